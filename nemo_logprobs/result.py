@@ -1,0 +1,30 @@
+"""What `token_logprobs` returns."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from torch import Tensor
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TokenLogprobs:
+    """Each tensor is shaped like the targets, and is the same on every rank of the vocabulary group.
+
+    The float tensors are float32 (float64 for float64 logits) and differentiable.
+
+    Attributes:
+        logprobs: Of the targets, under the filtered distribution.
+        in_support: Whether the target was in the kept set.
+        num_kept: The size of the kept set, before an outside target is added to it.
+        entropy: Of the filtered distribution. Needs `entropy=True`.
+        unfiltered_logprobs: With the temperature alone, as a KL term wants. Needs `unfiltered=True`.
+        unfiltered_entropy: With the temperature alone. Needs both.
+    """
+
+    logprobs: Tensor
+    in_support: Tensor
+    num_kept: Tensor
+    entropy: Tensor | None = None
+    unfiltered_logprobs: Tensor | None = None
+    unfiltered_entropy: Tensor | None = None
