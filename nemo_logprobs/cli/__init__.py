@@ -1,0 +1,70 @@
+"""The `nemo-logprobs` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.metadata
+import sys
+import traceback
+from collections.abc import Sequence
+
+_COMMANDS = {
+    "parity": "check a sampler's recorded logprobs against a sharded model",
+    "bench": "measure time, memory and traffic against other implementations",
+}
+
+_EXTRAS = {
+    "transformers": "parity",
+    "tqdm": "parity",
+    "numba": "numba",
+    "filelock": "numba",
+    "triton": "triton",
+    "megatron": "megatron",
+}
+"""For each optional module, the extra that installs it."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status: 2 for an error, and 130 for Ctrl-C."""
+    argv = sys.argv[1:] if argv is None else list(argv)
+    try:
+        args = _parser(argv).parse_args(argv)
+        return args.run(args)
+    except KeyboardInterrupt:
+        print("\nnemo-logprobs: interrupted", file=sys.stderr)
+        return 130
+    except ImportError as error:
+        message = str(error)
+        if extra := _EXTRAS.get((error.name or "").partition(".")[0]):
+            message += f". Install the {extra} extra: pip install '.[{extra}]' in a clone of nemo-logprobs."
+    except (ValueError, OSError) as error:
+        message = str(error)
+    except Exception as error:
+        # Left to Python this would exit with 1, which a caller of `parity` reads as a mismatch.
+        traceback.print_exc()
+        message = f"unexpected {type(error).__name__}: {error}"
+    print("nemo-logprobs: error:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+    return 2
+
+
+def printable(text: str) -> str:
+    """Text with its control characters spelled out, so that a file's contents cannot steer the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="nemo-logprobs", description="Logprobs over sharded logits that match the sampler's."
+    )
+    version = importlib.metadata.version("nemo-logprobs")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        # Without abbreviations, a new flag never changes the meaning of a command line that worked.
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name in argv[:1]:  # a command's imports are paid for only by those who run it
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser
