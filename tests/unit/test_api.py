@@ -1,0 +1,79 @@
+"""The public surface. Whatever is pinned here is promised for good."""
+
+import dataclasses
+import inspect
+import itertools
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import nemo_logprobs
+from nemo_logprobs import Sampling, conformance, token_logprobs
+
+SHARD = "group=None, vocab_start=None, vocab_size=None"
+SIGNATURES = {
+    "Sampling": "(*, temperature=1.0, top_k=None, top_p=None, min_p=None, keep_top_k_ties=True, "
+    "keep_top_p_ties=False, min_p_last=False)",
+    "TokenLogprobs": "(*, logprobs, in_support, num_kept, entropy=None, unfiltered_logprobs=None, "
+    "unfiltered_entropy=None)",
+    "token_logprobs": f"(logits, targets, sampling=Sampling(), *, {SHARD}, outside='include', entropy=False, "
+    "unfiltered=False, inplace_backward=False, check=True, backend=None)",
+    "log_softmax": f"(logits, sampling=Sampling(), *, targets=None, {SHARD}, check=True, backend=None)",
+    "_compute_distributed_log_softmax_with_sampling": "(vocab_parallel_logits, group, top_k=None, "
+    "top_p=None)",
+}
+
+
+def test_public_names():
+    assert sorted(nemo_logprobs.__all__) == sorted(SIGNATURES)
+    assert conformance.__all__ == []
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signature(name):
+    parameters = inspect.signature(getattr(nemo_logprobs, name)).parameters.values()
+    bare = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
+    assert str(bare).replace(repr(Sampling()), "Sampling()") == SIGNATURES[name]
+
+
+def test_importing_needs_only_torch():
+    script = """
+import sys, torch
+before = set(sys.modules)
+import nemo_logprobs.conformance
+print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names - {"torch"})
+"""
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert loaded.stdout.split() == ["nemo_logprobs"]
+
+
+def test_the_default_backend_does_without_numba_and_triton():
+    script = """
+import sys
+sys.modules["numba"] = sys.modules["triton"] = None
+import torch, nemo_logprobs
+print(nemo_logprobs.token_logprobs(torch.arange(5.0), torch.tensor(3)).logprobs.item())
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert float(run.stdout) == pytest.approx(-1.451914, abs=1e-5)
+
+
+def test_sampling_is_a_frozen_value_even_with_tensors():
+    a, b = (Sampling(top_p=torch.tensor([0.5, 0.9]), top_k=3) for _ in range(2))
+    assert a == b
+    assert hash(a) == hash(b)
+    assert a != Sampling(top_p=torch.tensor([0.5, 0.8]), top_k=3)
+    assert a != Sampling(top_p=0.5, top_k=3)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        a.top_k = 4
+
+
+@pytest.mark.parametrize(("entropy", "unfiltered"), list(itertools.product([False, True], repeat=2)))
+def test_optional_outputs_come_only_on_request(entropy, unfiltered):
+    out = token_logprobs(torch.zeros(2, 5), torch.tensor([0, 1]), entropy=entropy, unfiltered=unfiltered)
+    assert (out.entropy is not None) == entropy
+    assert (out.unfiltered_logprobs is not None) == unfiltered
+    assert (out.unfiltered_entropy is not None) == (entropy and unfiltered)
+    assert (out.in_support.dtype, out.num_kept.is_floating_point()) == (torch.bool, False)
