@@ -1,0 +1,148 @@
+"""The opening exchange of a checked call.
+
+Each rank sends one fixed-size record, even if its own arguments are bad. All ranks judge the same
+records, so they all raise the same error, and none is left waiting in a collective.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from . import kernels
+from .arguments import Arguments, Call, parse
+from .cutoff import Plan
+from .dtensor import Layout
+from .kernels.state import NO_TARGET
+from .sampling import EXPECTED, IGNORE_INDEX, OFF, in_range
+from .shard import lay_out
+
+# What the ranks must agree on. A record has a digest of each.
+OPTIONS = ("operation", "dtype", "backend", "shape of the rows", "vocab_size", "passing vocab_start")
+OPTIONS += ("requires_grad", *Plan._fields)
+VALUES = (*OFF, "targets")
+
+# The record: what the host knows, then what is worked out on the device.
+FIELDS = ("bad", "width", "start", *(f"option {name}" for name in OPTIONS))
+FIELDS += (*(f"value {name}" for name in VALUES), *(f"invalid {name}" for name in OFF), "lowest", "highest")
+
+
+def agree(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | None) -> Call:
+    """The call, with its place in the vocabulary and its backend settled. It reads the device once."""
+    try:
+        call = parse(given, layout, group)
+        backend = kernels.choose(call.backend, call.logits.device.type, call.logits.dtype)
+        options = _options(given, call, backend)
+        record, problem = _record(call, options), None
+    except ValueError as error:
+        if group is None:
+            raise
+        record, problem = torch.ones(len(FIELDS), dtype=torch.int64), str(error)
+
+    if group is not None:
+        record = record.to(_device_for(group, given.logits))
+        parts = [torch.empty_like(record) for _ in range(group.size())]
+        dist.all_gather(parts, record, group)
+        record = torch.stack(parts)
+    ranks = dict(zip(FIELDS, record.view(-1, len(FIELDS)).T.tolist(), strict=True))
+
+    def gather(detail: Any) -> list[Any]:
+        """On the way to an error, fetch what the records had no room for."""
+        details = [detail] * len(ranks["bad"])
+        if group is not None:
+            dist.all_gather_object(details, detail, group)
+        return details
+
+    if any(ranks["bad"]):
+        raise ValueError(_first(gather(problem)))
+    if any(any(ranks[f"invalid {name}"]) for name in OFF):
+        raise ValueError(_first(gather(_invalid_setting(call))))
+    for name in OPTIONS:
+        if len(set(ranks[f"option {name}"])) > 1:
+            raise ValueError(_disagreement(name, f"in rank order, {', '.join(gather(options[name]))}"))
+    for name in VALUES:
+        if len(set(digests := ranks[f"value {name}"])) > 1:
+            other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
+            raise ValueError(_disagreement(name, f"rank {other}'s values differ from rank 0's"))
+
+    starts, size = lay_out(
+        ranks["width"], None if call.vocab_start is None else ranks["start"], call.vocab_size
+    )
+    for target in (ranks["lowest"][0], ranks["highest"][0]):
+        if not 0 <= target < size:
+            raise ValueError(
+                f"targets holds the id {target}, but the vocabulary has the ids 0 to {size - 1}. Use global "
+                f"ids, and {IGNORE_INDEX} for a row to ignore. If the logits are a shard, pass its group."
+            )
+    start = starts[0 if group is None else group.rank()]
+    return dataclasses.replace(call, vocab_start=start, vocab_size=size, backend=backend)
+
+
+def _options(given: Arguments, call: Call, backend: str) -> dict[str, str]:
+    # Only log_softmax has a collective in its backward pass.
+    backward = given.operation == "log_softmax" and call.logits.requires_grad and torch.is_grad_enabled()
+    values = (given.operation, call.logits.dtype, backend, tuple(call.logits.shape[:-1]), call.vocab_size)
+    options = dict(
+        zip(OPTIONS, map(str, (*values, call.vocab_start is not None, backward, *call.plan)), strict=True)
+    )
+    for name in ("top_k", "top_p", "min_p"):
+        options[name] = "on" if getattr(call.plan, name) else "off"
+    return options | {"include_outside": f"outside={given.outside!r}"}
+
+
+def _record(call: Call, options: dict[str, str]) -> Tensor:
+    known = [0, call.logits.shape[-1], call.vocab_start or 0, *map(_text_digest, options.values())]
+    head = torch.tensor(known, dtype=torch.int64, device="cpu").to(call.targets.device, non_blocking=True)
+    if not len(call.targets):
+        return torch.nn.functional.pad(head, (0, len(FIELDS) - len(known)))
+    table = torch.cat([(call.settings + 0.0).view(torch.int64), call.targets[:, None]], 1)  # -0 becomes +0
+    valid = torch.stack([in_range(name, column) for name, column in zip(OFF, call.settings.T, strict=True)])
+    ids = call.targets.masked_fill((call.targets == IGNORE_INDEX) | (call.targets == NO_TARGET), 0)
+    return torch.cat([head, _column_digests(table), (~valid).sum(1), torch.stack(ids.aminmax())])
+
+
+@functools.lru_cache(maxsize=1024)
+def _text_digest(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest(), "little")
+
+
+def _column_digests(table: Tensor) -> Tensor:
+    """A hash of each column that depends on the order of its rows. The arithmetic wraps."""
+    mixed = table + torch.arange(len(table), device=table.device)[:, None] * 0x2545F4914F6CDD1D
+    for multiplier in (0x5851F42D4C957F2D, 0x14057B7EF767814F):
+        mixed = (mixed ^ (mixed >> 31)) * multiplier
+    return (mixed ^ (mixed >> 31)).sum(0)
+
+
+def _device_for(group: dist.ProcessGroup, logits: Any) -> torch.device:
+    """The logits' device, unless they are so wrong that the group can't communicate there."""
+    served = [pair.split(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    if isinstance(logits, Tensor) and logits.device.type in served:
+        return logits.device
+    return torch.device("cpu" if "cpu" in served else served[0])
+
+
+def _invalid_setting(call: Call) -> str | None:
+    for name, column in zip(OFF, call.settings.T, strict=True):
+        for row in (~in_range(name, column)).nonzero()[:1, 0].tolist():
+            return f"{name} is {column[row].item():g} in row {row}. It must be {EXPECTED[name]}."
+    return None
+
+
+def _first(problems: Sequence[str | None]) -> str:
+    rank, problem = next((rank, problem) for rank, problem in enumerate(problems) if problem)
+    return problem if len(set(problems)) == 1 else f"On rank {rank} of the vocabulary group: {problem}"
+
+
+def _disagreement(name: str, detail: str) -> str:
+    return (
+        f"The ranks disagree on {name}: {detail}. Every rank of the vocabulary group must make the same call "
+        "on the same rows. Check that the group is the tensor-parallel one."
+    )

@@ -1,0 +1,242 @@
+"""One rank's arguments, validated as far as they can be without reading a tensor or asking another rank."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .cutoff import Plan
+from .dtensor import Layout, broadcasts, is_dtensor
+from .kernels import BACKENDS
+from .kernels.keys import FORMATS
+from .kernels.state import NO_TARGET
+from .sampling import FLAGS, OFF, Sampling, is_integer, setting
+from .shard import MAX_VOCAB, Shard, lay_out, require_supported_size
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Arguments:
+    """A call as the user made it."""
+
+    operation: str
+    logits: Any
+    targets: Any
+    sampling: Any
+    group: Any
+    vocab_start: Any
+    vocab_size: Any
+    backend: Any
+    outside: Any = "-inf"
+    entropy: Any = False
+    unfiltered: Any = False
+    inplace_backward: Any = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Call:
+    """The same on plain, local tensors."""
+
+    logits: Tensor  # [..., width]
+    targets: Tensor  # int64 [rows]
+    settings: Tensor  # float64 [rows, 4]
+    plan: Plan
+    group: dist.ProcessGroup | None
+    vocab_start: int | None
+    vocab_size: int | None
+    backend: str | None
+
+    @property
+    def shard(self) -> Shard:
+        assert self.vocab_start is not None
+        width = self.logits.shape[-1]
+        columns = width if self.vocab_size is None else min(max(self.vocab_size - self.vocab_start, 0), width)
+        return Shard(self.vocab_start, columns, self.group)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter)
+
+
+def vocabulary_group(group: Any, layout: Layout | None) -> dist.ProcessGroup | None:
+    """The ranks that share the vocabulary, if there are several."""
+    if layout is not None:
+        return layout.group
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise ValueError(
+            f"group is {group!r}. It must be None or a ProcessGroup that this rank belongs to, such as "
+            "mesh.get_group('tp')."
+        )
+    return group if group is not None and group.size() > 1 else None
+
+
+def parse(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | None) -> Call:
+    logits, targets, sampling = given.logits, given.targets, given.sampling
+    if layout is not None:  # first, since moving rows is a collective that no rank may miss
+        logits, targets = logits.to_local(), layout.local_rows("targets", targets)
+        if isinstance(sampling, Sampling):
+            local = {name: layout.local_rows(name, getattr(sampling, name)) for name in OFF}
+            sampling = dataclasses.replace(sampling, **local)
+
+    if not isinstance(logits, Tensor) or logits.dtype not in FORMATS or logits.dim() == 0 or logits.is_nested:
+        raise ValueError(
+            f"logits is {_describe(logits)}. It must be a [..., vocabulary] tensor of float32, bfloat16, "
+            "float16 or float64."
+        )
+    if not isinstance(sampling, Sampling):
+        raise ValueError(f"sampling is {_describe(sampling)}. Pass a Sampling, such as Sampling(top_p=0.9).")
+    _require_choice("outside", given.outside, ("include", "-inf"))
+    _require_choice("backend", given.backend, (None, *BACKENDS))
+    for name in ("entropy", "unfiltered", "inplace_backward"):
+        _require_choice(name, getattr(given, name), (False, True))
+    for name in FLAGS:
+        _require_choice(name, getattr(sampling, name), (False, True))
+    if given.inplace_backward and (not is_plain(logits) or logits.is_neg() or _may_overlap(logits)):
+        raise ValueError(
+            f"The logits ({type(logits).__name__}, strides {logits.stride()}) don't have memory of their own for "
+            "each element, so they can't hold their gradient. Pass inplace_backward=False, or clone them."
+        )
+
+    start, size = (
+        _whole_number("vocab_start", given.vocab_start, 0),
+        _whole_number("vocab_size", given.vocab_size, 1),
+    )
+    if layout is not None:
+        _require_own_layout(given.group, start, layout)
+        start, size = layout.start, lay_out([given.logits.shape[-1]], None, size)[1]
+    elif group is None:
+        start, size = 0, lay_out([logits.shape[-1]], [start or 0], size)[1]
+
+    values = {name: setting(sampling, name) for name in OFF}
+    greedy = not isinstance(values["temperature"], Tensor) and values["temperature"] == 0
+    if not isinstance(values["top_k"], Tensor) and values["top_k"] >= (size or MAX_VOCAB):
+        values["top_k"] = 0
+    used = {
+        name: not greedy and (isinstance(value, Tensor) or value != OFF[name])
+        for name, value in values.items()
+    }
+    plan = Plan(
+        top_k=used["top_k"],
+        top_p=used["top_p"],
+        min_p=used["min_p"],
+        keep_top_k_ties=bool(sampling.keep_top_k_ties),
+        keep_top_p_ties=bool(sampling.keep_top_p_ties),
+        min_p_last=bool(sampling.min_p_last),
+        include_outside=given.outside == "include",
+        entropy=bool(given.entropy),
+        unfiltered=bool(given.unfiltered),
+    )
+    return Call(
+        logits=logits,
+        targets=_targets(targets, logits, required=given.operation == "token_logprobs"),
+        settings=_settings(values, logits),
+        plan=plan,
+        group=group,
+        vocab_start=start,
+        vocab_size=size,
+        backend=given.backend,
+    )
+
+
+def require_placed(call: Call) -> None:
+    """Without the opening exchange, a rank has to know its place by itself."""
+    if call.vocab_start is None:
+        raise ValueError(
+            "With check=False the ranks don't exchange their widths, so plain shards need vocab_start. "
+            "Pass this rank's first id."
+        )
+    require_supported_size(call.vocab_size or max(call.vocab_start + call.logits.shape[-1], 1))
+
+
+def _targets(targets: Any, logits: Tensor, required: bool) -> Tensor:
+    rows = logits.shape[:-1]
+    if targets is None and not required:
+        return logits.new_full((math.prod(rows),), NO_TARGET, dtype=torch.int64)
+    if not isinstance(targets, Tensor) or not is_integer(targets.dtype):
+        raise ValueError(f"targets is {_describe(targets)}. It must be a tensor of integer token ids.")
+    _require_plain("targets", targets)
+    if targets.shape != rows:
+        raise ValueError(
+            f"targets has the shape {tuple(targets.shape)}, but this rank's logits {tuple(logits.shape)} "
+            f"need {tuple(rows)}: one id for each row. Shift them yourself, as in logits[:, :-1] and ids[:, 1:]."
+        )
+    if targets.device != logits.device:
+        raise ValueError(f"targets is on {targets.device} and logits on {logits.device}. Move the targets.")
+    return targets.to(torch.int64, copy=type(targets) is not Tensor).contiguous().view(-1)
+
+
+def _settings(values: dict[str, float | Tensor], logits: Tensor) -> Tensor:
+    rows = logits.shape[:-1]
+    table = logits.new_empty((*rows, len(values)), dtype=torch.float64)
+    for column, (name, value) in enumerate(values.items()):
+        if isinstance(value, Tensor):
+            _require_plain(name, value)
+            if not broadcasts(value.shape, rows):
+                raise ValueError(
+                    f"{name} has the shape {tuple(value.shape)}, which doesn't broadcast to this rank's "
+                    f"rows, {tuple(rows)}. One value for each sequence of [B, S] rows has the shape [B, 1]."
+                )
+            table[..., column].copy_(value)
+        else:
+            table[..., column].fill_(value)
+    return table.view(-1, len(values))
+
+
+def _require_own_layout(group: Any, start: int | None, layout: Layout) -> None:
+    if group is not None:
+        given = vocabulary_group(group, None)
+        ranks = [None if g is None else dist.get_process_group_ranks(g) for g in (given, layout.group)]
+        if ranks[0] != ranks[1]:
+            raise ValueError(
+                f"group has the ranks {ranks[0]}, but the DTensor's vocabulary is split over {ranks[1]}. "
+                "A DTensor brings its own group: pass none."
+            )
+    if start is not None and start != layout.start and layout.start < layout.logits.shape[-1]:
+        raise ValueError(
+            f"vocab_start is {start}, but this rank's shard of the DTensor starts at {layout.start}. "
+            "A DTensor knows its own: pass none."
+        )
+
+
+def _require_plain(name: str, tensor: Tensor) -> None:
+    if is_dtensor(tensor):
+        raise ValueError(
+            f"{name} is a DTensor, but the logits are not. Pass this rank's rows, with to_local()."
+        )
+
+
+def _require_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if not isinstance(value, str | int | None) or value not in choices:
+        raise ValueError(f"{name} is {value!r}. It must be one of {choices}.")
+
+
+def _whole_number(name: str, value: Any, least: int) -> int | None:
+    if value is None:
+        return None
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Integral)
+        or not least <= int(value) < 1 << 31
+    ):
+        raise ValueError(f"{name} is {value!r}. It must be None, or an integer from {least} to 2^31 - 1.")
+    return int(value)
+
+
+def _may_overlap(tensor: Tensor) -> bool:
+    span = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < span:
+            return tensor.numel() > 0
+        span += (size - 1) * stride
+    return False
+
+
+def _describe(value: Any) -> str:
+    if not isinstance(value, Tensor):
+        return f"of type {type(value).__name__}"
+    return "a nested tensor" if value.is_nested else f"a {value.dtype} tensor of shape {tuple(value.shape)}"
