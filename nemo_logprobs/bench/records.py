@@ -1,0 +1,92 @@
+"""What a run is asked for, and what it finds. The field names are the JSON's keys."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from ..sampling import Sampling
+
+FORMAT_VERSION = 1
+
+SETTINGS = {
+    "top-p": Sampling(top_p=0.95),
+    "top-k": Sampling(top_k=50),
+    "both": Sampling(temperature=0.6, top_k=20, top_p=0.95),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan:
+    device: str
+    ranks: int
+    threads: int
+    rows: list[int]
+    vocab_size: int | None
+    dtypes: list[str]
+    settings: dict[str, list[str]]  # For each kind of logits.
+    contenders: list[str]
+    allocators: list[str]
+    repeats: int
+    logits_cache: str | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Case:
+    """One tensor of logits."""
+
+    logits: str
+    dtype: str
+    rows: int
+    vocab_size: int
+    shard_bytes: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Timing:
+    """Forward plus backward. Each repeat counts its slowest rank."""
+
+    median_ms: float
+    min_ms: float
+    max_ms: float
+    repeats: int
+    gb_per_s: float  # Of one read and one write of the shard, which is all that a copy does.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Collectives:
+    count: int
+    bytes_per_token: float
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Agreement:
+    against: str
+    max_abs_error: float | None  # None if it is not finite.
+    rows_apart: int
+    agrees: bool
+
+
+@dataclasses.dataclass(kw_only=True)
+class Result:
+    """One contender on one case. Memory and collectives are the largest of any rank."""
+
+    case: Case
+    setting: str | None  # None for a contender that does not filter.
+    contender: str
+    status: str = "ok"  # Or "absent" or "failed", with a reason.
+    reason: str | None = None
+    time: dict[str, Timing] = dataclasses.field(default_factory=dict)  # By allocator.
+    peak_bytes: int | None = None
+    no_grad_peak_bytes: int | None = None
+    forward: Collectives | None = None
+    backward: Collectives | None = None
+    agreement: Agreement | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Run:
+    plan: Plan
+    environment: dict[str, Any]
+    results: list[Result]
+    unavailable: dict[str, str]  # Logits and measurements that could not be had, each with its reason.

@@ -1,0 +1,112 @@
+"""A run as text for a person, and as JSON for a program. Each is a list of independent sections."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Iterator
+
+from . import targets
+from .records import FORMAT_VERSION, SETTINGS, Collectives, Result, Run
+
+LEGEND = """\
+ms        median of forward plus backward on the slowest rank, over n repeats
+GB/s      one read and one write of the shard in that time; clone's is the device's copy speed
+peak      extra memory in shards, gradient included; no_grad is the same for forward alone
+forward   bytes per token that a rank puts into collectives (and how many collectives); backward likewise
+error     the largest difference in a logprob from the setting's first contender
+Megatron's losses overwrite float32 logits, so there they get a copy that is neither timed nor counted."""
+
+
+def as_json(run: Run) -> str:
+    document = {
+        "format_version": FORMAT_VERSION,
+        **dataclasses.asdict(run),
+        "sampling": {name: dataclasses.asdict(sampling) for name, sampling in SETTINGS.items()},
+        "targets": [dataclasses.asdict(verdict) for verdict in targets.evaluate(run.results)],
+    }
+    return json.dumps(document, indent=2, allow_nan=False) + "\n"
+
+
+def as_text(run: Run) -> str:
+    sections = [_heading(run), *_cases(run), LEGEND, _targets(run), _problems(run)]
+    return "\n\n".join(section for section in sections if section)
+
+
+def _heading(run: Run) -> str:
+    plan, found = run.plan, run.environment
+    versions = ", ".join(f"{name} {version}" for name, version in found["versions"].items() if version)
+    settings = "; ".join(
+        f"{name}: T={s.temperature}, k={s.top_k or 'off'}, p={s.top_p or 'off'}"
+        for name, s in SETTINGS.items()
+    )
+    hardware = f"{found['gpu'] or found['cpu']}; ranks: {plan.ranks}; threads per rank: {plan.threads}"
+    return f"{hardware}\n{versions}\n{settings}"
+
+
+def _cases(run: Run) -> Iterator[str]:
+    header = ["setting", "contender"]
+    for allocator in run.plan.allocators:
+        header += ["ms" if allocator == "default" else f"{allocator} ms", "n", "x clone", "GB/s"]
+    header += ["peak", "no_grad", "forward", "backward", "error"]
+    for case, results in itertools.groupby(run.results, lambda result: result.case):
+        title = f"{case.logits} logits, {case.dtype}, {case.rows:,} x {case.vocab_size:,}"
+        table = _table([header, *(_row(result, run) for result in results)], left=2)
+        yield f"{title}; a shard is {case.shard_bytes / 1e6:,.1f} MB\n{table}"
+
+
+def _row(result: Result, run: Run) -> list[str]:
+    cells = [result.setting or "none", result.contender]
+    if result.status != "ok" and not result.time:
+        return [*cells, result.status]
+    clone = targets.rival(result, "clone", run.results)
+    for allocator in run.plan.allocators:
+        if timing := result.time.get(allocator):
+            copies = _number(targets.time_ratio(result, clone, allocator))
+            cells += [_number(timing.median_ms), str(timing.repeats), copies, _number(timing.gb_per_s)]
+        else:
+            cells += ["-"] * 4
+    for peak in (result.peak_bytes, result.no_grad_peak_bytes):
+        cells.append(_number(targets.ratio(peak, result.case.shard_bytes)))
+    error = result.agreement.max_abs_error if result.agreement else None
+    return [*cells, _traffic(result.forward), _traffic(result.backward), _number(error, ".0e")]
+
+
+def _targets(run: Run) -> str:
+    rows = []
+    for v in sorted(targets.evaluate(run.results), key=lambda verdict: verdict.target):
+        where = [v.logits, v.dtype, v.setting or "", f"{v.rows:,}"]
+        rows.append([v.target, *where, _number(v.value), f"{v.relation} {v.bound:,g}", v.outcome])
+    header = ["target", "logits", "dtype", "setting", "rows", "found", "bound", "outcome"]
+    return f"{targets.CONDITIONS}\n{_table([header, *rows], left=4)}" if rows else ""
+
+
+def _problems(run: Run) -> str:
+    lines = [f"No {name}: {reason}" for name, reason in run.unavailable.items()]
+    for result in run.results:
+        if result.status != "ok":
+            lines.append(f"{result.contender}: {result.status}. {result.reason}")
+        if (check := result.agreement) and not check.agrees:
+            where = f"{check.rows_apart} rows: {result.case.logits}, {result.case.dtype}, {result.setting}"
+            lines.append(f"{result.contender} DISAGREES with {check.against} on {where}.")
+    return "\n".join(dict.fromkeys(lines))
+
+
+def _number(value: float | None, form: str | None = None) -> str:
+    if value is None:
+        return "-"
+    return format(value, form or (",.0f" if value >= 100 or isinstance(value, int) else ".2f"))
+
+
+def _traffic(collectives: Collectives | None) -> str:
+    return f"{collectives.bytes_per_token:,.0f} ({collectives.count})" if collectives else "-"
+
+
+def _table(rows: list[list[str]], left: int) -> str:
+    """Aligned columns: the first `left` of them to the left. A row may stop early."""
+    widths = [max(map(len, column)) for column in itertools.zip_longest(*rows, fillvalue="")]
+    return "\n".join(
+        "  ".join(cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(row))
+        for row in rows
+    )

@@ -1,0 +1,111 @@
+"""`nemo-logprobs bench`: time, peak memory and traffic, beside other implementations."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from .. import launch
+from ..bench import inputs, recorded, report, runner
+from ..bench.contenders import CONTENDERS
+from ..bench.records import SETTINGS, Plan, Run
+
+ALLOCATORS = ("default", "warm")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def several(flag: str, choices: Iterable[str], default: object, text: str) -> None:
+        parser.add_argument(flag, nargs="+", choices=choices, default=default, metavar="NAME", help=text)
+
+    add = parser.add_argument
+    add("--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu")
+    add("--tp", type=_count, metavar="N", help="ranks (default: torchrun's, else 2 on cpu and 1 on cuda)")
+    add("--threads", type=_count, default=1, metavar="N", help="for each rank (default: 1)")
+    add(
+        "--rows", type=_count, nargs="+", default=[1024], metavar="N", help="tokens in a call (default: 1024)"
+    )
+    add(
+        "--vocab-size",
+        type=_count,
+        metavar="N",
+        help="of synthetic and randn logits (default: 151936, 49152)",
+    )
+    several("--dtypes", ("bfloat16", "float16", "float32"), ["bfloat16"], "%(choices)s (default: bfloat16)")
+    several("--logits", inputs.KINDS, inputs.KINDS, "%(choices)s (default: all)")
+    several(
+        "--settings",
+        SETTINGS,
+        None,
+        "top-p is p=0.95, top-k is k=50, and both is T=0.6 k=20 p=0.95 "
+        "(default: all on real logits, and top-p on the others)",
+    )
+    several("--contenders", CONTENDERS, CONTENDERS, "%(choices)s (default: all)")
+    several(
+        "--allocators",
+        ALLOCATORS,
+        None,
+        "%(choices)s. A warm one reuses freed memory, as a GPU's does (default: both on cpu)",
+    )
+    add("--repeats", type=_count, default=15, metavar="N", help="slow contenders get fewer (default: 15)")
+    add("--logits-cache", metavar="FILE", help="keep the real logits here, so that later runs skip the model")
+    add("--json", metavar="OUT", help="also write the results to this file")
+    parser.epilog = (
+        "Exits with 1 if filtered contenders disagree or one of ours fails, and with 2 on bad input or when "
+        "nothing was measured. A missed target does not change the status."
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    plan = _plan(args)
+    found = launch.run(runner.measure, plan, ranks=plan.ranks, device=plan.device, threads=plan.threads)
+    if found is None:  # Under torchrun, rank 0 reports.
+        return 0
+    print(report.as_text(found))
+    if args.json:
+        Path(args.json).write_text(report.as_json(found))
+    return exit_status(found)
+
+
+def exit_status(found: Run) -> int:
+    for result in found.results:
+        ours_failed = result.contender.startswith("ours") and result.status != "ok"
+        if ours_failed or (result.agreement and not result.agreement.agrees):
+            return 1
+    return 0 if any(result.time for result in found.results) else 2
+
+
+def _plan(args: argparse.Namespace) -> Plan:
+    on_cpu = args.device == "cpu"
+    allocators = args.allocators or (ALLOCATORS if on_cpu else ["default"])
+    if "warm" in allocators and not on_cpu:
+        raise ValueError("--allocators warm is for --device cpu. A GPU's default allocator is warm already.")
+    for flag, name in (("--json", args.json), ("--logits-cache", args.logits_cache)):
+        if name is not None and (Path(name).is_dir() or not Path(name).parent.is_dir()):
+            raise ValueError(f"{flag} is {name!r}. It must name a file in a folder that exists.")
+    if args.logits_cache and Path(args.logits_cache).exists():
+        recorded.read_cache(Path(args.logits_cache))
+
+    def settings(kind: str) -> list[str]:
+        return [*dict.fromkeys(args.settings or (SETTINGS if kind == "real" else ["top-p"]))]
+
+    return Plan(
+        device=args.device,
+        ranks=args.tp or int(os.environ.get("WORLD_SIZE", 2 if on_cpu else 1)),
+        threads=args.threads,
+        rows=sorted(set(args.rows)),
+        vocab_size=args.vocab_size,
+        dtypes=[*dict.fromkeys(args.dtypes)],
+        settings={kind: settings(kind) for kind in args.logits},
+        contenders=[name for name in CONTENDERS if name in args.contenders],
+        allocators=[name for name in ALLOCATORS if name in allocators],
+        repeats=args.repeats,
+        logits_cache=args.logits_cache,
+    )
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"got {text!r}, and it must be a whole number from 1 up")
+    return int(text)
