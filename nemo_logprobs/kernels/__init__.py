@@ -17,7 +17,7 @@ BACKENDS = {
     "torch": ("torch", "TorchKernels"),
     "numba": ("numba", "NumbaKernels"),
 }
-FASTEST: dict[str, str] = {}
+FASTEST = {"cpu": "numba"}
 
 
 def load(name: str) -> type[Kernels]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..shard import Shard
 from .keys import FORMATS
-from .state import BLOCK, Bracket, Kept, Rows, Slopes, Ties
+from .state import BLOCK, TIES, Bracket, Kept, Rows, Slopes, Ties
 from .steps import Steps
 
 
@@ -49,6 +49,11 @@ class Kernels(abc.ABC):
     def new(self, dtype: torch.dtype, *shape: int) -> Tensor:
         """An uninitialised [rows, *shape] tensor."""
         return self.logits.new_empty((self.row_count, *shape), dtype=dtype)
+
+    def new_sums(self) -> Tensor:
+        return self.logits.new_empty(
+            (self.format.limbs, self.row_count, TIES + self.shard.ranks), dtype=torch.int64
+        )
 
     @abc.abstractmethod
     def index(self, targets: Tensor, settings: Tensor, top_k: bool) -> Tensor:

@@ -27,6 +27,11 @@ class Format(NamedTuple):
         return (1 << (self.bits - 1)) - (1 << self.mantissa)
 
     @property
+    def limbs(self) -> int:
+        """How many int64 hold a sum. float64 needs a second one, for what rounding left of each term."""
+        return 2 if self.bits == 64 else 1
+
+    @property
     def missing(self) -> int:
         """Lower than any key."""
         return -(1 << (self.bits - 1))

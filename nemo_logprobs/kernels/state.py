@@ -13,7 +13,7 @@ from torch import Tensor
 
 BLOCK = 64  # columns that share an entry in the index
 ONE = float(1 << 40)  # the mass of the likeliest token
-MASSLESS = -28.5  # below this z, a mass rounds to 0
+MASSLESS = -32.0  # below this z, a mass and a moment round to 0
 ALL = 1 << 62  # a count or mass that sets no limit
 NO_TARGET = -(1 << 63)  # the target of every row, in a call that has none
 

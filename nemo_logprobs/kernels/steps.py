@@ -145,6 +145,10 @@ class Steps:
         every, every_z, every_target = _slopes(rows, unfiltered, *grads[2:])
         return Slopes(kept, kept_z, every, every_z, kept_target + every_target)
 
+    def massless(self, rows: Rows) -> Tensor:
+        """A key at or below which no token adds to a sum."""
+        return key_below(rows.peak, rows.temperature * s.MASSLESS * self.format.limbs, self.dtype)
+
     def _z(self, keys: Tensor, rows: Rows) -> Tensor:
         z = (value_of(keys, self.dtype) - rows.peak) / rows.temperature
         return z.clamp(min=torch.finfo(torch.float64).min)

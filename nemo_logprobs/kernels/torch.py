@@ -12,7 +12,7 @@ from torch import Tensor
 from ..sampling import IGNORE_INDEX
 from . import state as s
 from .contract import Kernels
-from .keys import key_below, key_of, squash, value_of
+from .keys import key_of, squash, value_of
 from .state import BLOCK, Bracket, Kept, Rows, Slopes, Ties
 
 CPU_CHUNK, DEVICE_CHUNK = 1 << 19, 1 << 23  # logits in a chunk; a row is never split
@@ -85,7 +85,7 @@ class TorchKernels(Kernels):
             )
             tally.view(-1).index_add_(0, row * width + slot.where(inside, 0), weight)
         if floor is not None:
-            floor = torch.maximum(floor, key_below(rows.peak, rows.temperature * s.MASSLESS, self.dtype))
+            floor = torch.maximum(floor, self.steps.massless(rows))
             above = self._value(floor)
             for blocks in self._blocks(live, floor + 1):
                 mass = self._z(rows, blocks.row[:, None], blocks.values).exp_()
@@ -94,8 +94,7 @@ class TorchKernels(Kernels):
         return tally
 
     def sums(self, rows: Rows, key: Tensor, entropy: bool, unfiltered: bool) -> Tensor:
-        limbs, own = 1 + (self.dtype == torch.float64), s.TIES + self.shard.rank
-        sums = key.new_zeros((limbs, self.row_count, s.TIES + self.shard.ranks))
+        sums, own = self.new_sums().zero_(), s.TIES + self.shard.rank
         edge = self._value(key)
         for blocks in self._blocks(rows.state == s.SCORED, None if unfiltered else key):
             above = blocks.values > blocks.of(edge)
@@ -111,7 +110,7 @@ class TorchKernels(Kernels):
                     limb[:, s.TIED_MASS + offset].index_add_(0, blocks.row, (fixed * tied).sum(1))
                     if unfiltered:
                         limb[:, s.ALL_MASS + offset].index_add_(0, blocks.row, fixed.sum(1))
-                    if limbs > 1:
+                    if len(sums) > 1:
                         real = real * s.ONE - fixed
         sums[:, :, s.COUNT : s.TIES].masked_fill_((rows.state != s.SCORED)[:, None], 0)
         sums[0, :, own] += self.shard.start << 32

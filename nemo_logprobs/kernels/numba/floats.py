@@ -1,0 +1,218 @@
+"""Loading, storing and exponentiating vectors of logits.
+
+Numba has no 16-bit floats, so logits travel as integers, whose type names the format: int16 for bfloat16,
+uint16 for float16, int32 for float32 and int64 for float64.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from ..keys import FORMATS
+from ..state import ONE
+from .lanes import I32, Lanes, Lowered, call, constant, like
+
+DTYPES = {
+    types.int16: torch.bfloat16,
+    types.uint16: torch.float16,
+    types.int32: torch.float32,
+    types.int64: torch.float64,
+}
+
+LN2 = math.log(2)
+
+# 2^f on [-1/2, 1/2], highest power first: a minimax fit that is exactly 1 at 0, and within 3e-9 of the rest.
+EXP2 = (0.000153533621, 0.00133988746, 0.00961843736, 0.0555033247, 0.240226479, 0.693147203, 1.0)
+
+# Adding this to a double in [-1, 1] rounds it to a multiple of 1 / ONE, and leaves that in the low bits.
+ROUNDER = 1.5 * 2**52 / ONE
+
+
+class Row(NamedTuple):
+    address: int
+    stride: int  # in elements
+    width: int
+    fill: Any  # what a load gives past the width. Its type is the elements'
+
+
+def _access(
+    builder: ir.IRBuilder, row: ir.Value, start: ir.Value, vector: ir.Value, writes: bool
+) -> ir.Value:
+    """One vector access where the lanes are adjacent and all in the row, else one access for each."""
+    address, stride, width, _ = cgutils.unpack_tuple(builder, row, 4)
+    element, count = vector.type.element, start.type(vector.type.count)
+    base = builder.inttoptr(address, element.as_pointer())
+    left = builder.sub(width, start)
+    fits = builder.icmp_signed(">=", left, count)
+    adjacent = builder.and_(fits, builder.icmp_signed("==", stride, stride.type(1)))
+    result, buffer = cgutils.alloca_once(builder, vector.type), cgutils.alloca_once(builder, vector.type)
+    with builder.if_else(adjacent, likely=True) as (together, apart):
+        with together:
+            pointer = builder.bitcast(builder.gep(base, [start]), vector.type.as_pointer())
+            if writes:
+                builder.store(vector, pointer, align=1)
+            else:
+                builder.store(builder.load(pointer, align=1), result)
+        with apart:
+            builder.store(vector, buffer)
+            with cgutils.for_range(builder, builder.select(fits, count, left)) as loop:
+                near = builder.gep(builder.bitcast(buffer, element.as_pointer()), [loop.index])
+                far = builder.gep(base, [builder.mul(builder.add(start, loop.index), stride)])
+                builder.store(builder.load(near), far) if writes else builder.store(builder.load(far), near)
+            builder.store(builder.load(buffer), result)
+    return builder.load(result)
+
+
+@intrinsic(prefer_literal=True)
+def load(typing: Any, row: Any, start: Any, count: Any) -> Lowered:
+    lanes = Lanes(row[3], count.literal_value)
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        empty = ir.Constant(context.get_value_type(lanes), ir.Undefined)
+        fill = builder.insert_element(empty, builder.extract_value(args[0], 3), I32(0))
+        fill = builder.shuffle_vector(fill, empty, constant(like(empty, I32), 0))
+        return _access(builder, args[0], args[1], fill, writes=False)
+
+    return lanes(row, types.int64, count), generate
+
+
+@intrinsic
+def store(typing: Any, row: Any, start: Any, lanes: Lanes) -> Lowered:
+    """Write raw lanes, or float lanes rounded to the row's format. Those past its width are left out."""
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
+        vector = args[2] if lanes.dtype == row[3] else _encode(builder, args[2], DTYPES[row[3]])
+        _access(builder, args[0], args[1], vector, writes=True)
+
+    return types.none(row, types.int64, lanes), generate
+
+
+def _encode(builder: ir.IRBuilder, x: ir.Value, dtype: torch.dtype) -> ir.Value:
+    raw = like(x, ir.IntType(FORMATS[dtype].bits))
+    if dtype == torch.float16:
+        return builder.bitcast(builder.fptrunc(x, like(x, ir.HalfType())), raw)
+    if dtype != torch.bfloat16:
+        return builder.bitcast(x, raw)
+    word = builder.bitcast(x, like(x, I32))
+    odd = builder.and_(builder.lshr(word, constant(word.type, 16)), constant(word.type, 1))
+    nearest = builder.lshr(
+        builder.add(builder.add(word, constant(word.type, 0x7FFF)), odd), constant(word.type, 16)
+    )
+    return builder.trunc(
+        builder.select(builder.fcmp_ordered("ord", x, x), nearest, constant(word.type, 0x7FC0)), raw
+    )
+
+
+@intrinsic
+def values(typing: Any, raw: Lanes) -> Lowered:
+    """Raw lanes as float32, or float64."""
+    dtype = DTYPES[raw.dtype]
+    lanes = Lanes(types.float64 if dtype == torch.float64 else types.float32, raw.count)
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        x, result = args[0], context.get_value_type(lanes)
+        if dtype == torch.float16:
+            return builder.fpext(builder.bitcast(x, like(x, ir.HalfType())), result)
+        if dtype == torch.bfloat16:
+            x = builder.shl(builder.zext(x, like(x, I32)), constant(like(x, I32), 16))
+        return builder.bitcast(x, result)
+
+    return lanes(raw), generate
+
+
+@intrinsic
+def keys(typing: Any, raw: Lanes) -> Lowered:
+    form = FORMATS[DTYPES[raw.dtype]]
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        x = args[0]
+        magnitude = builder.and_(x, constant(x.type, ~form.missing))
+        # As signed integers, the negative floats from -0 to -inf are the lowest, and negative NaNs follow.
+        negative = builder.icmp_signed("<=", x, constant(x.type, form.missing + form.infinity))
+        return builder.select(negative, builder.neg(magnitude), magnitude)
+
+    return Lanes(types.Integer.from_bitwidth(form.bits), raw.count)(raw), generate
+
+
+@intrinsic
+def raw_of(typing: Any, row: Any, key: Any) -> Lowered:
+    """The element of a row that has this key."""
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        k = context.cast(builder, args[1], types.int64, row[3])
+        sign = k.type(FORMATS[DTYPES[row[3]]].missing)
+        return builder.select(builder.icmp_signed("<", k, k.type(0)), builder.or_(builder.neg(k), sign), k)
+
+    return row[3](row, types.int64), generate
+
+
+@intrinsic
+def widen(typing: Any, lanes: Lanes) -> Lowered:
+    """16-bit integers as int32. Wider ones stay as they are."""
+    wide = lanes if lanes.dtype.bitwidth >= 32 else Lanes(types.int32, lanes.count)
+    return wide(lanes), lambda context, builder, _, args: builder.sext(args[0], context.get_value_type(wide))
+
+
+@intrinsic
+def doubles(typing: Any, lanes: Lanes) -> Lowered:
+    wide = Lanes(types.float64, lanes.count)
+    return wide(lanes), lambda context, builder, _, args: builder.fpext(args[0], context.get_value_type(wide))
+
+
+@intrinsic
+def round_like(typing: Any, lanes: Lanes, model: Lanes) -> Lowered:
+    """Doubles in the float type of `model`. A value below its range becomes its lowest finite one."""
+    lowest = torch.finfo(torch.float64 if model.dtype == types.float64 else torch.float32).min
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        floor = constant(args[0].type, lowest)
+        return builder.fptrunc(
+            builder.select(builder.fcmp_ordered(">", args[0], floor), args[0], floor), args[1].type
+        )
+
+    return model(lanes, model), generate
+
+
+@intrinsic
+def power(typing: Any, lanes: Lanes) -> Lowered:
+    """t and 2^t for t <= 0. A t too low to matter is raised to a finite one whose power is exactly 0."""
+    single = lanes.dtype == types.float32
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        real, floor = args[0].type, constant(args[0].type, -127.0 if single else -1100.0)
+        t = builder.select(builder.fcmp_ordered(">", args[0], floor), args[0], floor)
+        if not single:
+            return context.make_tuple(builder, signature.return_type, [t, call(builder, "exp2", real, t)])
+        rounder = constant(real, 1.5 * 2**23 + 127)  # leaves round(t), biased as an exponent, in the low bits
+        shifted = builder.fadd(t, rounder)
+        fraction = builder.fsub(t, builder.fsub(shifted, rounder))
+        series = constant(real, EXP2[0])
+        for coefficient in EXP2[1:]:
+            series = call(builder, "fmuladd", real, series, fraction, constant(real, coefficient))
+        whole = builder.shl(builder.bitcast(shifted, like(t, I32)), constant(like(t, I32), 23))
+        return context.make_tuple(
+            builder, signature.return_type, [t, builder.fmul(series, builder.bitcast(whole, real))]
+        )
+
+    return types.UniTuple(lanes, 2)(lanes), generate
+
+
+@intrinsic
+def fixed(typing: Any, lanes: Lanes) -> Lowered:
+    """round(x * ONE) as int64, for x in [-1, 1]. AVX2 has no such conversion, but it can add doubles."""
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        x = builder.fpext(args[0], like(args[0], ir.DoubleType()))
+        rounder, integers = constant(x.type, ROUNDER), like(x, ir.IntType(64))
+        return builder.sub(
+            builder.bitcast(builder.fadd(x, rounder), integers), builder.bitcast(rounder, integers)
+        )
+
+    return Lanes(types.int64, lanes.count)(lanes), generate

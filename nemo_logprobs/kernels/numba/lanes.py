@@ -1,0 +1,154 @@
+"""Explicit SIMD vectors for Numba.
+
+Numba widens every integer to 64 bits and leaves vectorising to LLVM, which gives up on most loops that
+mix bit tricks, floats and int64 sums. `Lanes` is an LLVM vector as a Numba value, so the kernels are
+vectorised by construction, for whichever instruction set the host has. A scalar beside a vector is cast to
+its type and broadcast. There is no fast-math: a token's mass has the same bits in every lane and kernel.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+I32 = ir.IntType(32)
+Lowered = tuple[Any, Callable[..., Any]]  # what an intrinsic returns: a signature and its code generator
+
+
+class Lanes(types.Type):
+    def __init__(self, dtype: Any, count: int) -> None:
+        self.dtype, self.count = dtype, count
+        super().__init__(f"Lanes({dtype}, {count})")
+
+
+@register_model(Lanes)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: Lanes) -> None:
+        element = manager.lookup(lanes.dtype).get_value_type()
+        super().__init__(manager, lanes, ir.VectorType(element, lanes.count))
+
+
+def constant(vector: ir.VectorType, value: float) -> ir.Constant:
+    return ir.Constant(vector, [value] * vector.count)
+
+
+def like(vector: ir.Value, element: ir.Type) -> ir.VectorType:
+    return ir.VectorType(element, vector.type.count)
+
+
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    """Call an LLVM intrinsic that is overloaded on the vector type of its first argument."""
+    vector = arguments[0].type
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    full_name = f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}"
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, full_name), arguments)
+
+
+def _broadcast(context: Any, builder: ir.IRBuilder, value: ir.Value, given: Any, lanes: Lanes) -> ir.Value:
+    if isinstance(given, Lanes):
+        return value
+    empty = ir.Constant(context.get_value_type(lanes), ir.Undefined)
+    first = builder.insert_element(empty, context.cast(builder, value, given, lanes.dtype), I32(0))
+    return builder.shuffle_vector(first, empty, constant(like(empty, I32), 0))
+
+
+def _define(function: Callable[..., Any], on_integers: str, on_floats: str = "") -> None:
+    """Make `lanes OP lanes` and `lanes OP scalar` the builder's method, or the comparison, of that name."""
+    compares = not on_integers.rstrip("_").isalpha()
+
+    @type_callable(function)
+    def _(context: Any) -> Callable[..., Any]:
+        def typer(a: Any, b: Any) -> Lanes | None:
+            if isinstance(a, Lanes) and (a == b or isinstance(b, types.Number | types.Boolean)):
+                return Lanes(types.boolean, a.count) if compares else a
+            return None
+
+        return typer
+
+    @lower_builtin(function, Lanes, types.Any)
+    def _(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        lanes, other = signature.args
+        a, b = values[0], _broadcast(context, builder, values[1], other, lanes)
+        real = isinstance(lanes.dtype, types.Float)
+        if compares:
+            return (builder.fcmp_ordered if real else builder.icmp_signed)(on_integers, a, b)
+        return getattr(builder, on_floats if real else on_integers)(a, b)
+
+
+_define(operator.add, "add", "fadd")
+_define(operator.sub, "sub", "fsub")
+_define(operator.mul, "mul", "fmul")
+_define(operator.and_, "and_")
+_define(operator.or_, "or_")
+_define(operator.rshift, "ashr")
+_define(operator.lt, "<")
+_define(operator.le, "<=")
+_define(operator.eq, "==")
+_define(operator.ge, ">=")
+_define(operator.gt, ">")
+
+
+@intrinsic(prefer_literal=True)
+def repeat(typing: Any, value: Any, count: Any) -> Lowered:
+    lanes = Lanes(types.unliteral(value), count.literal_value)
+    return lanes(value, count), lambda context, builder, _, args: _broadcast(
+        context, builder, args[0], value, lanes
+    )
+
+
+@intrinsic(prefer_literal=True)
+def ramp(typing: Any, count: Any) -> Lowered:
+    """0, 1, 2 and so on, as int32."""
+    n = count.literal_value
+    return Lanes(types.int32, n)(count), lambda *_: ir.Constant(ir.VectorType(I32, n), list(range(n)))
+
+
+@intrinsic
+def where(typing: Any, mask: Lanes, lanes: Lanes, other: Any) -> Lowered:
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        return builder.select(args[0], args[1], _broadcast(context, builder, args[2], other, lanes))
+
+    return lanes(mask, lanes, other), generate
+
+
+@intrinsic
+def lane(typing: Any, lanes: Lanes, index: Any) -> Lowered:
+    return lanes.dtype(lanes, index), lambda _, builder, __, args: builder.extract_element(*args)
+
+
+@intrinsic
+def total(typing: Any, lanes: Lanes) -> Lowered:
+    """The sum of integer lanes."""
+    return lanes.dtype(lanes), lambda _, b, __, args: call(
+        b, "vector.reduce.add", args[0].type.element, args[0]
+    )
+
+
+@intrinsic
+def greatest(typing: Any, lanes: Lanes) -> Lowered:
+    """The maximum of integer lanes."""
+    return lanes.dtype(lanes), lambda _, b, __, args: call(
+        b, "vector.reduce.smax", args[0].type.element, args[0]
+    )
+
+
+@intrinsic
+def bits(typing: Any, mask: Lanes) -> Lowered:
+    """A mask of 64 lanes as an int64, with the first lane in the lowest bit."""
+    return types.int64(mask), lambda _, builder, __, args: builder.bitcast(args[0], ir.IntType(64))
+
+
+@intrinsic
+def count_ones(typing: Any, word: Any) -> Lowered:
+    return types.int64(word), lambda _, builder, __, args: builder.ctpop(args[0])
+
+
+@intrinsic
+def lowest_one(typing: Any, word: Any) -> Lowered:
+    return types.int64(word), lambda _, builder, __, args: builder.cttz(args[0], cgutils.true_bit)
