@@ -1,0 +1,112 @@
+"""Decide, before any rank starts, which tokens of a file are compared, and under which distribution."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+from ..rollouts.reader import read_rollouts
+from ..rollouts.record import Rollout
+from ..sampling import OFF, Sampling
+from .engine import obstacle, reported_sampling
+
+_SHORT = {"temperature": "T", "top_k": "k", "top_p": "p", "min_p": "min_p"}
+
+_UNREAD = {
+    "trainer_logprobs": "trainer_logprobs are not checked: only the sampler's logprobs are.",
+    "sampling_mask": "sampling_mask is not replayed: the kept sets are recomputed.",
+    **{name: f"{name} is ignored outside sampling_params. Move it there." for name in OFF},
+}
+"""Keys that a user could fairly expect to count, and that don't."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """One rollout's share of the work."""
+
+    line: int
+    setting: str
+    sampling: Sampling
+    ids: list[int]  # the prompt and the completion, up to the last token compared
+    prompt_length: int
+    recorded: dict[int, float]  # the sampler's logprob, by position in `ids`
+
+
+@dataclasses.dataclass(kw_only=True)
+class Plan:
+    """What to compare, and an account of every token that is left out."""
+
+    path: str
+    model: str = ""
+    dtype: str | None = None
+    comparisons: list[Comparison] = dataclasses.field(default_factory=list)
+    not_compared: dict[str, list[int]] = dataclasses.field(default_factory=dict)  # reason: tokens by rollout
+    masked: int = 0
+    missing: int = 0
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    def note(self, text: str | None) -> None:
+        if text and text not in self.notes:
+            self.notes.append(text)
+
+
+def make_plan(path: str, overrides: Mapping[str, str]) -> Plan:
+    """Read a whole file. `overrides` supplies or replaces the keys that say what produced it."""
+    plan = Plan(path=path)
+    for line, rollout in read_rollouts(path):
+        for name, value in overrides.items():
+            if (stated := getattr(rollout, name)) not in (None, value):
+                plan.note(f"The file's {name}, {stated}, is replaced by {value}.")
+        for key in rollout.other_keys:
+            plan.note(_UNREAD.get(key))
+        _add(plan, line, dataclasses.replace(rollout, **overrides))  # type: ignore[arg-type]
+
+    if not plan.comparisons:
+        counts = {"masked by loss_mask": plan.masked, "without a logprob": plan.missing}
+        counts |= {f"left out ({reason})": sum(sizes) for reason, sizes in plan.not_compared.items()}
+        account = "; ".join(f"{count:,} {why}" for why, count in counts.items() if count)
+        raise ValueError(f"{path}: nothing compared. Its completion tokens: {account or 'none'}.")
+    return plan
+
+
+def _add(plan: Plan, line: int, rollout: Rollout) -> None:
+    start = len(rollout.prompt_token_ids)
+    sampled = {start + i: logprob for i, logprob in enumerate(rollout.logprobs) if rollout.loss_mask[i]}
+    recorded = {position: logprob for position, logprob in sampled.items() if logprob is not None}
+    plan.masked += len(rollout.token_ids) - len(sampled)
+    plan.missing += len(sampled) - len(recorded)
+    if reason := obstacle(rollout):
+        plan.not_compared.setdefault(reason, []).append(len(recorded))
+    if reason or not recorded:
+        return
+
+    if not rollout.model:
+        raise ValueError(f"{plan.path}, line {line}: There is no model. Add that key, or pass --model.")
+    if not plan.comparisons:
+        plan.model, plan.dtype = rollout.model, rollout.dtype
+    for name in ("model", "dtype"):
+        if getattr(rollout, name) != getattr(plan, name):
+            raise ValueError(
+                f"{plan.path}, line {line}: {name} is {getattr(rollout, name)!r}, but on line "
+                f"{plan.comparisons[0].line} it is {getattr(plan, name)!r}. Split the file, or pass --{name}."
+            )
+    sampling, note = reported_sampling(rollout)
+    plan.note(note)
+    comparison = Comparison(
+        line=line,
+        setting=_label(rollout, sampling),
+        sampling=sampling,
+        ids=(rollout.prompt_token_ids + rollout.token_ids)[: max(recorded) + 1],
+        prompt_length=start,
+        recorded=recorded,
+    )
+    plan.comparisons.append(comparison)
+
+
+def _label(rollout: Rollout, reported: Sampling) -> str:
+    params = {name: rollout.sampling_params.get(name, off) for name, off in OFF.items()}
+    if params["temperature"] == 0:
+        return "greedy"
+    active = {name: value for name, value in params.items() if value not in (OFF[name], -1)}
+    label = " ".join(f"{_SHORT[name]}={value:g}" for name, value in ({"temperature": 1} | active).items())
+    return f"{label} (raw)" if active and reported == Sampling() else label

@@ -1,0 +1,106 @@
+"""Read a rollout file: JSON Lines or a JSON array, gzipped or not, in UTF-8 or, with a BOM, UTF-16."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import gzip
+import io
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from .record import Rollout, from_json, without_repeats
+
+MAX_CHARACTERS = 2**28
+"""The most that is parsed at once: one line, or the whole of an array or of indented JSON."""
+
+_SPACE = re.compile(r"\s*")
+
+
+def read_rollouts(path: str | os.PathLike[str]) -> Iterator[tuple[int, Rollout]]:
+    """Each rollout, with the line on which it starts. A ValueError names the file, the line and the cause."""
+    with _open(path) as file:
+        parser = _Parser(file)
+        try:
+            for value in parser.values():
+                yield parser.line, from_json(value)
+        except json.JSONDecodeError as error:
+            cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+            problem = f"Not valid JSON: {cause}. Write one whole JSON object on each line."
+        except RecursionError:
+            problem = "The JSON is nested too deeply to be a rollout."
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            problem = f"The gzip data is damaged or cut off ({error}). Write or copy the file again."
+        except ValueError as error:
+            problem = str(error)
+        else:
+            return
+    raise ValueError(f"{path}, line {parser.line}: {problem}")
+
+
+@contextlib.contextmanager
+def _open(path: str | os.PathLike[str]) -> Iterator[TextIO]:
+    with open(path, "rb") as raw:
+        data: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        encoding = "utf-8"
+        with contextlib.suppress(EOFError, zlib.error, gzip.BadGzipFile):  # reading reports these
+            if data.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+                encoding = "utf-16"
+        # A stray byte can only be in a string, such as a prompt's text: anywhere else it is invalid JSON.
+        with io.TextIOWrapper(data, encoding=encoding, errors="replace") as text:
+            yield text
+
+
+class _Parser:
+    """The JSON values in a file. `line` is where the current value, or the error in it, lies."""
+
+    def __init__(self, file: TextIO) -> None:
+        self.file, self.line = file, 1
+        self.decoder = json.JSONDecoder(object_pairs_hook=without_repeats)
+
+    def values(self) -> Iterator[object]:
+        while text := _bounded(self.file.readline(MAX_CHARACTERS + 1)):
+            text = text.removeprefix("\ufeff")  # on any line, since files get concatenated
+            if text.lstrip().startswith("[") or text.strip() == "{":
+                yield from self._document(_bounded(text + self.file.read(MAX_CHARACTERS + 1)))
+            elif text.strip():
+                yield self.decoder.decode(text.rstrip())
+            self.line += 1
+
+    def _document(self, text: str) -> Iterator[object]:
+        """Values that may span lines. An array stands for its items."""
+        first_line, position, in_array = self.line, 0, False
+
+        def advance(to: int) -> str:
+            """Move to the next character from `to` on that is not a space, and return it."""
+            nonlocal position
+            to = _SPACE.match(text, to).end()  # type: ignore[union-attr]
+            self.line += text.count("\n", position, to)
+            position = to
+            return text[to : to + 1]
+
+        while char := advance(position):
+            if char == ("]" if in_array else "["):
+                in_array = not in_array
+                advance(position + 1)
+                continue
+            try:
+                value, end = self.decoder.raw_decode(text, position)
+            except json.JSONDecodeError as error:
+                self.line = first_line + error.lineno - 1
+                raise
+            yield value
+            if advance(end) == ",":
+                advance(position + 1)
+        if in_array:
+            raise ValueError("The array has no closing bracket, so the file may be cut off. Write it again.")
+
+
+def _bounded(text: str) -> str:
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"Over {MAX_CHARACTERS:,} characters in one piece. Write one rollout on each line.")
+    return text

@@ -1,0 +1,130 @@
+"""The reader takes a file as people save it, or says on which line it cannot."""
+
+import gzip
+import json
+
+import pytest
+
+from nemo_logprobs.rollouts import reader
+from nemo_logprobs.rollouts.reader import read_rollouts
+from nemo_logprobs.rollouts.record import Rollout
+
+RECORD = {
+    "prompt_token_ids": [1, 2],
+    "token_ids": [3, 4],
+    "logprobs": [-0.5, -1.25],
+    "sampling_params": {"temperature": 0.7, "top_k": 20},
+    "dtype": "bfloat16",
+    "engine_kind": "v0",
+}
+ROLLOUT = Rollout(**RECORD, loss_mask=[True, True])
+LINE = json.dumps(RECORD)
+TWO = f"{LINE}\n{LINE}\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(data):
+        path = tmp_path / "rollouts.jsonl"
+        path.write_bytes(data if isinstance(data, bytes) else data.encode())
+        return list(read_rollouts(path))
+
+    return read
+
+
+def changed(**changes):
+    return json.dumps(RECORD | changes)
+
+
+CONTAINERS = {
+    "plain": (TWO, [1, 2]),
+    "no final newline": (TWO.rstrip(), [1, 2]),
+    "CRLF": (TWO.replace("\n", "\r\n"), [1, 2]),
+    "blank lines": (f"\n{LINE}\n \t\n{LINE}\n\n", [2, 4]),
+    "two files with BOMs, joined": (f"\ufeff{LINE}\n" * 2, [1, 2]),
+    "UTF-16": (TWO.encode("utf-16"), [1, 2]),
+    "gzip": (gzip.compress(TWO.encode("utf-8-sig")), [1, 2]),
+    "array on one line": (f"[{LINE},{LINE}]", [1, 1]),
+    "array": (f"\n[\n{LINE},\n\n{LINE}\n]\n", [3, 5]),
+    "indented objects": ((json.dumps(RECORD, indent=2) + "\n") * 2, [1, 21]),
+}
+
+
+@pytest.mark.parametrize(("data", "lines"), CONTAINERS.values(), ids=CONTAINERS)
+def test_containers(read, data, lines):
+    assert read(data) == [(line, ROLLOUT) for line in lines]
+
+
+def test_spellings(read):
+    record = {
+        "promptTokenIds": ["1", 2.0],
+        "TOKEN_IDS": [3, " 4 "],
+        "log_probs": ["-0.5", "-1.25e0"],
+        "Sampling Params": {"Temperature": "0.7", "top-k": "20", "top_p": None},
+        "dtype": "torch.BFloat16",
+        "engine_kind": " V0",
+        "loss_mask": [True, "1"],
+        "model": "",
+        "format_version": "1",
+    }
+    assert read(json.dumps(record)) == [(1, ROLLOUT)]
+
+
+@pytest.mark.parametrize("absent", [None, float("nan"), float("-inf"), -9999, "NaN", "-9999.0"])
+def test_a_missing_logprob_is_not_a_number(read, absent):
+    ((_, rollout),) = read(changed(logprobs=[absent, 0]))
+    assert rollout.logprobs == [None, 0.0]
+
+
+def test_unknown_keys_are_allowed_and_remembered(read):
+    ((_, rollout),) = read(changed(text="TEXT").encode().replace(b"TEXT", b"caf\xe9"))
+    assert rollout.other_keys == ("text",)
+
+
+BAD_LINES = [
+    (LINE[:-20], "Not valid JSON"),
+    (LINE + " x", "Not valid JSON"),
+    ("7", "A rollout is 7. It must be a JSON object"),
+    ('{"a":' * 100_000, "nested too deeply"),
+    (changed(token_ids=None), "There is no token_ids"),
+    (changed(token_ids=[3, 4, 5]), "token_ids has 3 entries but logprobs has 2"),
+    (changed(loss_mask=[1]), "token_ids has 2 entries but loss_mask has 1"),
+    (changed(loss_mask=[1, 0.5]), "loss_mask[1] is 0.5"),
+    (changed(prompt_token_ids=[]), "at least one token"),
+    (changed(token_ids="3 4"), "It must be a list"),
+    *[(changed(token_ids=[3, bad]), "token_ids[1] is") for bad in (-100, 1.5, True, None, "x", 10**400)],
+    *[(changed(logprobs=[bad, 0]), "logprobs[0] is") for bad in ({"3": -0.2}, "-0,5", False, float("inf"))],
+    (changed(sampling_params={"top_p": 0}), "top_p is 0. It must be a number in (0, 1]"),
+    (changed(sampling_params={"top_k": 2.5}), "top_k is 2.5"),
+    (changed(sampling_params={"temperature": float("nan")}), "temperature is nan"),
+    (changed(sampling_params={"top_p": 0.9, "topP": 0.8}), "'top_p' is given twice"),
+    (LINE[:-1] + ', "dtype": "float32"}', "'dtype' is given twice"),
+    (changed(dtype="int8"), "one of float32, bfloat16, float16"),
+    (changed(engine_version="latest"), "such as '0.9.2'"),
+    (changed(format_version=2), "needs a later nemo-logprobs"),
+]
+
+
+@pytest.mark.parametrize(("line", "cause"), BAD_LINES, ids=[cause for _, cause in BAD_LINES])
+@pytest.mark.parametrize("template", ["{0}\n\n{1}\n{0}\n", "[\n{0},\n{1}]"], ids=["lines", "array"])
+def test_an_error_names_the_file_the_line_and_the_cause(read, template, line, cause):
+    with pytest.raises(ValueError, match=r"rollouts\.jsonl, line 3: ") as caught:
+        read(template.format(LINE, line))
+    assert cause in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [(f"[{LINE},\n", "no closing bracket"), (gzip.compress(TWO.encode())[:-12], "damaged or cut off")],
+    ids=["array", "gzip"],
+)
+def test_a_file_that_is_cut_off_is_not_taken_for_a_shorter_one(read, data, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(data)
+
+
+def test_the_size_limit_is_on_a_line_not_on_the_file(read, monkeypatch):
+    monkeypatch.setattr(reader, "MAX_CHARACTERS", len(LINE) + 1)
+    assert len(read(TWO)) == 2
+    with pytest.raises(ValueError, match=r"line 3: Over \d+ characters"):
+        read(TWO + changed(text="longer"))
