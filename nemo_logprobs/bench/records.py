@@ -25,7 +25,7 @@ class Plan:
     vocab_size: int | None
     dtypes: list[str]
     settings: dict[str, list[str]]  # For each kind of logits.
-    contenders: list[str]
+    contenders: dict[str, list[str]]  # Likewise.
     allocators: list[str]
     repeats: int
     logits_cache: str | None

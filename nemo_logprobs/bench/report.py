@@ -84,6 +84,10 @@ def _targets(run: Run) -> str:
 
 def _problems(run: Run) -> str:
     lines = [f"No {name}: {reason}" for name, reason in run.unavailable.items()]
+    everyone = dict.fromkeys(itertools.chain(*run.plan.contenders.values()))
+    for kind, names in run.plan.contenders.items():
+        if left_out := ", ".join(name for name in everyone if name not in names):
+            lines.append(f"Not run on {kind} logits, to save time: {left_out}. Name them in --contenders.")
     for result in run.results:
         if result.status != "ok":
             lines.append(f"{result.contender}: {result.status}. {result.reason}")

@@ -69,9 +69,9 @@ def measure(device: torch.device, plan: Plan) -> Run:
 def _trials(team: Team, device: torch.device, plan: Plan, kind: str) -> list[list[Trial]]:
     """For each dtype and number of rows, the trials that share one shard."""
     shard, targets, vocab_size = inputs.load(team, device, plan, kind)
-    filtered = [name for name in plan.contenders if CONTENDERS[name].filtered]
+    filtered = [name for name in plan.contenders[kind] if CONTENDERS[name].filtered]
     entries: list[tuple[str | None, str]] = list(itertools.product(plan.settings[kind], filtered))
-    entries += [(None, name) for name in plan.contenders if name not in filtered]
+    entries += [(None, name) for name in plan.contenders[kind] if name not in filtered]
     cases = []
     for dtype, rows in itertools.product(plan.dtypes, plan.rows):
         cast = shard[:rows].to(getattr(torch, dtype), copy=True)

@@ -13,6 +13,7 @@ from ..bench.contenders import CONTENDERS
 from ..bench.records import SETTINGS, Plan, Run
 
 ALLOCATORS = ("default", "warm")
+SORTS = ("all-to-all", "all-gather")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "top-p is p=0.95, top-k is k=50, and both is T=0.6 k=20 p=0.95 "
         "(default: all on real logits, and top-p on the others)",
     )
-    several("--contenders", CONTENDERS, CONTENDERS, "%(choices)s (default: all)")
+    several(
+        "--contenders",
+        CONTENDERS,
+        None,
+        "%(choices)s (default: all, with the two that sort on the first of --logits only)",
+    )
     several(
         "--allocators",
         ALLOCATORS,
@@ -90,6 +96,11 @@ def _plan(args: argparse.Namespace) -> Plan:
     def settings(kind: str) -> list[str]:
         return [*dict.fromkeys(args.settings or (SETTINGS if kind == "real" else ["top-p"]))]
 
+    def contenders(kind: str) -> list[str]:
+        if args.contenders:
+            return [name for name in CONTENDERS if name in args.contenders]
+        return [name for name in CONTENDERS if kind == args.logits[0] or name not in SORTS]
+
     return Plan(
         device=args.device,
         ranks=args.tp or int(os.environ.get("WORLD_SIZE", 2 if on_cpu else 1)),
@@ -98,7 +109,7 @@ def _plan(args: argparse.Namespace) -> Plan:
         vocab_size=args.vocab_size,
         dtypes=[*dict.fromkeys(args.dtypes)],
         settings={kind: settings(kind) for kind in args.logits},
-        contenders=[name for name in CONTENDERS if name in args.contenders],
+        contenders={kind: contenders(kind) for kind in args.logits},
         allocators=[name for name in ALLOCATORS if name in allocators],
         repeats=args.repeats,
         logits_cache=args.logits_cache,

@@ -29,7 +29,7 @@ PLAN = Plan(
     vocab_size=101,
     dtypes=["bfloat16"],
     settings={"real": ["top-p"]},
-    contenders=["ours"],
+    contenders={"real": ["ours"]},
     allocators=["default"],
     repeats=1,
     logits_cache=None,
@@ -158,7 +158,7 @@ def test_synthetic_kept_sets_resemble_a_model():
 def test_report_of_every_contender(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # Megatron's fused loss runs, without the wait to compile.
     status, found = bench(
-        tmp_path, "--logits synthetic --rows 16 --vocab-size 512 --settings top-p both --dtypes float32"
+        tmp_path, "--logits synthetic randn --rows 16 --vocab-size 512 --settings top-p both --dtypes float32"
     )
     assert status == 0 and found["format_version"] == 1 and found["unavailable"] == {}
     assert found["environment"]["versions"]["torch"] == torch.__version__
@@ -174,6 +174,7 @@ def test_report_of_every_contender(tmp_path, capsys, monkeypatch):
         "clone": [0, 0, 0, 0],
     }
     text = capsys.readouterr().out
+    assert "Not run on randn logits, to save time: all-to-all, all-gather" in text
     for result in found["results"]:
         name = result["contender"]
         if name in ("compiled", "liger"):
@@ -199,7 +200,9 @@ def test_megatron_cannot_spoil_float32_logits():
 
 
 def check_logits_survive(device):
-    plan = dataclasses.replace(PLAN, dtypes=["float32"], contenders=["megatron"], settings={"randn": []})
+    plan = dataclasses.replace(
+        PLAN, dtypes=["float32"], contenders={"randn": ["megatron"]}, settings={"randn": []}
+    )
     [[trial]] = runner._trials(Team(), device, plan, "randn")
     before = trial.shard.clone()
     trial.first_call()
