@@ -31,10 +31,9 @@ class NumbaKernels(Kernels):
             )
 
     def index(self, targets: Tensor, settings: Tensor, top_k: bool) -> Tensor:
-        peaks, blocks = self.new(self.format.wire, 4), self.blocks.numpy()
-        entries = _grid(blocks, blocks.dtype.type(self.format.missing))
+        peaks = self.new(self.format.wire, 4)
         self._run(
-            scans.index, entries, blocks, targets, settings, top_k, self.shard.start, self.format.bits, peaks
+            scans.index, self.blocks, targets, settings, top_k, self.shard.start, self.format.bits, peaks
         )
         return peaks
 
@@ -49,10 +48,7 @@ class NumbaKernels(Kernels):
 
     def sums(self, rows: Rows, key: Tensor, entropy: bool, unfiltered: bool) -> Tensor:
         out, own = self.new_sums(), s.TIES + self.shard.rank
-        massless = self.steps.massless(rows)
-        self._run(
-            scans.sums, self.blocks, rows, key, massless, entropy, unfiltered, own, self.shard.start, out
-        )
+        self._run(scans.sums, self.blocks, rows, key, entropy, unfiltered, own, self.shard.start, out)
         return out
 
     def locate(self, ties: Ties) -> Kept:
@@ -76,9 +72,10 @@ class NumbaKernels(Kernels):
         self._run(scans.sum_kept, self.blocks, rows, kept, _floats(upstream), out)
         return out
 
-    def _run(self, kernel: Kernel, *arguments: Any) -> None:
-        logits = _floats(self.logits)._replace(width=self.shard.columns)
-        kernel(self.row_count, self.logits.shape[-1], logits, *map(_to_numpy, arguments))
+    def _run(self, kernel: Kernel, blocks: Tensor, *arguments: Any) -> None:
+        logits, entries = _floats(self.logits)._replace(width=self.shard.columns), blocks.numpy()
+        index = _grid(entries, entries.dtype.type(self.format.missing))
+        kernel(self.row_count, self.logits.shape[-1], logits, index, *map(_to_numpy, arguments))
 
 
 def _to_numpy(value: Any) -> Any:

@@ -16,8 +16,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ..keys import FORMATS
-from ..state import ONE
-from .lanes import I32, Lanes, Lowered, call, constant, like
+from ..state import BLOCK, ONE
+from .lanes import I32, I64, Lanes, Lowered, call, constant, like
 
 DTYPES = {
     types.int16: torch.bfloat16,
@@ -28,8 +28,8 @@ DTYPES = {
 
 LN2 = math.log(2)
 
-# 2^f on [-1/2, 1/2], highest power first: a minimax fit that is exactly 1 at 0, and within 3e-9 of the rest.
-EXP2 = (0.000153533621, 0.00133988746, 0.00961843736, 0.0555033247, 0.240226479, 0.693147203, 1.0)
+# 2^f on [-1/2, 1/2], highest power first: a minimax fit that is exactly 1 at 0, and within 1e-7 of the rest.
+EXP2 = (0.00132647272, 0.00967151281, 0.0555073374, 0.240222421, 0.693146978, 1.0)
 
 # Adding this to a double in [-1, 1] rounds it to a multiple of 1 / ONE, and leaves that in the low bits.
 ROUNDER = 1.5 * 2**52 / ONE
@@ -204,15 +204,60 @@ def power(typing: Any, lanes: Lanes) -> Lowered:
     return types.UniTuple(lanes, 2)(lanes), generate
 
 
+def _fixed(builder: ir.IRBuilder, real: ir.Value) -> ir.Value:
+    """round(x * ONE) as int64, for x in [-1, 1]. AVX2 has no such conversion, but it can add doubles."""
+    x = builder.fpext(real, like(real, ir.DoubleType()))
+    rounder, integers = constant(x.type, ROUNDER), like(x, I64)
+    return builder.sub(
+        builder.bitcast(builder.fadd(x, rounder), integers), builder.bitcast(rounder, integers)
+    )
+
+
 @intrinsic
 def fixed(typing: Any, lanes: Lanes) -> Lowered:
-    """round(x * ONE) as int64, for x in [-1, 1]. AVX2 has no such conversion, but it can add doubles."""
+    return Lanes(types.int64, lanes.count)(lanes), lambda _, builder, __, args: _fixed(builder, args[0])
 
-    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        x = builder.fpext(args[0], like(args[0], ir.DoubleType()))
-        rounder, integers = constant(x.type, ROUNDER), like(x, ir.IntType(64))
-        return builder.sub(
-            builder.bitcast(builder.fadd(x, rounder), integers), builder.bitcast(rounder, integers)
+
+@intrinsic
+def fixed_sum(typing: Any, lanes: Lanes, second_limb: Any) -> Lowered:
+    """The sum of `fixed` over the lanes, or for doubles on request, of what that rounding leaves."""
+
+    def in_doubles(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        x, rounder = args[0], constant(args[0].type, ROUNDER)
+        left = builder.fmul(
+            builder.fsub(x, builder.fsub(builder.fadd(x, rounder), rounder)), constant(x.type, ONE)
         )
+        return call(builder, "vector.reduce.add", I64, _fixed(builder, builder.select(args[1], left, x)))
 
-    return Lanes(types.int64, lanes.count)(lanes), generate
+    def in_halves(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        # The same integers as two halves of 20 bits, which saves widening every lane.
+        x, result = args[0], I64(0)
+        half, rounder = constant(x.type, math.sqrt(ONE)), constant(x.type, 1.5 * 2**23)
+        for _half in range(2):
+            shifted = call(builder, "fmuladd", x.type, x, half, rounder)
+            x = call(builder, "fmuladd", x.type, x, half, builder.fsub(rounder, shifted))
+            digits = builder.sub(
+                builder.bitcast(shifted, like(x, I32)), builder.bitcast(rounder, like(x, I32))
+            )
+            digits = builder.sext(call(builder, "vector.reduce.add", I32, digits), I64)
+            result = builder.add(builder.mul(result, I64(math.isqrt(int(ONE)))), digits)
+        return result
+
+    return types.int64(lanes, types.boolean), in_doubles if lanes.dtype == types.float64 else in_halves
+
+
+@intrinsic
+def prefetch(typing: Any, row: Any, start: Any) -> Lowered:
+    """Start fetching the block at `start` into the cache."""
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
+        size, pointer = row[3].bitwidth // 8, ir.IntType(8).as_pointer()
+        signature = ir.FunctionType(ir.VoidType(), [pointer, I32, I32, I32])
+        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        first = builder.add(builder.extract_value(args[0], 0), builder.mul(args[1], I64(size)))
+        for line in range(0, BLOCK * size, 64):
+            builder.call(
+                function, [builder.inttoptr(builder.add(first, I64(line)), pointer), I32(0), I32(2), I32(1)]
+            )
+
+    return types.none(row, types.int64), generate

@@ -17,7 +17,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-I32 = ir.IntType(32)
+I32, I64 = ir.IntType(32), ir.IntType(64)
 Lowered = tuple[Any, Callable[..., Any]]  # what an intrinsic returns: a signature and its code generator
 
 
@@ -123,14 +123,6 @@ def lane(typing: Any, lanes: Lanes, index: Any) -> Lowered:
 
 
 @intrinsic
-def total(typing: Any, lanes: Lanes) -> Lowered:
-    """The sum of integer lanes."""
-    return lanes.dtype(lanes), lambda _, b, __, args: call(
-        b, "vector.reduce.add", args[0].type.element, args[0]
-    )
-
-
-@intrinsic
 def greatest(typing: Any, lanes: Lanes) -> Lowered:
     """The maximum of integer lanes."""
     return lanes.dtype(lanes), lambda _, b, __, args: call(
@@ -141,7 +133,7 @@ def greatest(typing: Any, lanes: Lanes) -> Lowered:
 @intrinsic
 def bits(typing: Any, mask: Lanes) -> Lowered:
     """A mask of 64 lanes as an int64, with the first lane in the lowest bit."""
-    return types.int64(mask), lambda _, builder, __, args: builder.bitcast(args[0], ir.IntType(64))
+    return types.int64(mask), lambda _, builder, __, args: builder.bitcast(args[0], I64)
 
 
 @intrinsic
@@ -152,3 +144,15 @@ def count_ones(typing: Any, word: Any) -> Lowered:
 @intrinsic
 def lowest_one(typing: Any, word: Any) -> Lowered:
     return types.int64(word), lambda _, builder, __, args: builder.cttz(args[0], cgutils.true_bit)
+
+
+@intrinsic
+def save(typing: Any, array: Any, lanes: Lanes) -> Lowered:
+    """Store the lanes at the start of an array. Integers may narrow to fit it."""
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
+        data = context.make_array(array)(context, builder, args[0]).data
+        vector = builder.trunc(args[1], like(args[1], context.get_value_type(array.dtype)))
+        builder.store(vector, builder.bitcast(data, vector.type.as_pointer()), align=1)
+
+    return types.none(array, lanes), generate
