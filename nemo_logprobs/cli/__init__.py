@@ -11,12 +11,14 @@ from collections.abc import Sequence
 
 _COMMANDS = {
     "parity": "check a sampler's recorded logprobs against a sharded model",
+    "config": "show what a config makes its engine draw from and report",
     "bench": "measure time, memory and traffic against other implementations",
 }
 
 _EXTRAS = {
     "transformers": "parity",
     "tqdm": "parity",
+    **dict.fromkeys(["yaml", "omegaconf", "tokenizers", "huggingface_hub"], "config"),
     "numba": "numba",
     "filelock": "numba",
     "triton": "triton",

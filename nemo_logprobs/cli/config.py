@@ -1,0 +1,70 @@
+"""`nemo-logprobs config FILE`: what a config makes its engine draw from, and what the engine reports."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from ..edits import Edits
+from ..policy.config import SamplingConfig, resolve
+from ..policy.engines import ENGINES
+from ..sampling import FLAGS, OFF
+from . import printable
+
+_KEYWORDS = ("engine_kind", "engine_version", "logprobs_mode", "dtype", "model")
+_LONGEST_CELL = 40
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a trainer's or an engine's config, in YAML or JSON")
+    parser.add_argument("--engine-kind", metavar="KIND", help=f"{', '.join(ENGINES)} (default: the file's)")
+    parser.add_argument("--engine-version", metavar="VERSION", help="vLLM's, such as 0.10.2")
+    parser.add_argument("--logprobs-mode", metavar="MODE", help="raw_logprobs or processed_logprobs")
+    parser.add_argument("--dtype", help="of the engine's logits, to which V0 rounds its parameters")
+    parser.add_argument("--model", help="the checkpoint's folder or name, for its defaults and its tokenizer")
+
+
+def run(args: argparse.Namespace) -> int:
+    config = resolve(
+        args.file, {name: getattr(args, name) for name in _KEYWORDS}, spell_words=bool(args.model)
+    )
+    print("\n".join(map(printable, _lines(config))))
+    return 0
+
+
+def _lines(config: SamplingConfig) -> Iterator[str]:
+    yield f"Engine:    {config.engine} ({config.origins['engine']})"
+    yield f"Logprobs:  {config.logprobs_mode} ({config.origins['logprobs_mode']})"
+    yield ""
+    rows = [("setting", "drawn", "reported", "origin"), *_rows(config)]
+    widths = [max(len(row[column]) for row in rows) for column in range(3)]
+    for *cells, origin in rows:
+        yield "  ".join([*map(str.ljust, cells, widths), origin])
+    for note in config.notes:
+        yield ""
+        yield from textwrap.wrap(
+            f"Note: {printable(note)}", 100, break_long_words=False, break_on_hyphens=False
+        )
+
+
+def _rows(config: SamplingConfig) -> Iterator[tuple[str, str, str, str]]:
+    drawn, reported = config.drawn, config.reported
+    for name in OFF:
+        yield name, _cell(getattr(drawn, name)), _cell(getattr(reported, name)), config.origins[name]
+    for name, governed in zip(FLAGS, ("top_k", "top_p", "min_p"), strict=True):
+        if getattr(drawn, governed):
+            also = _cell(getattr(reported, name)) if getattr(reported, governed) else "-"
+            yield name, _cell(getattr(drawn, name)), also, config.origins[name]
+    for field in dataclasses.fields(Edits):
+        if (value := getattr(config.edits, field.name)) != field.default:
+            also = _cell(value) if config.reports_edits else "off"
+            yield field.name, _cell(value), also, config.origins[field.name]
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, tuple) and len(str(value)) > _LONGEST_CELL:
+        return f"{len(value)} entries" if len(value) > 1 else "1 entry"
+    return "off" if value is None else str(list(value) if isinstance(value, tuple) else value)

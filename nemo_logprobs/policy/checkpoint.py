@@ -1,0 +1,93 @@
+"""What a checkpoint adds to sampling: its default settings, its end-of-text ids and its tokenizer."""
+
+from __future__ import annotations
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+from .files import Section, parse, read_text
+from .tree import Node
+from .values import Setting, is_null
+from .values import parse as parse_value
+
+
+class Checkpoint:
+    """A folder, or a name on the Hugging Face Hub. Nothing is opened until it is needed."""
+
+    def __init__(self, model: Setting) -> None:
+        self.model = model
+
+    def setting(self, name: str, file: str = "generation_config.json") -> Setting | None:
+        node = self._json(file)
+        key = "min_new_tokens" if name == "min_tokens" else name
+        return None if is_null(node.fields.get(key)) else parse_value(name, node.fields[key], node.where(key))
+
+    def end_ids(self) -> list[Setting]:
+        """The ids that vLLM holds back under `min_tokens`: the tokenizer's and the generation config's."""
+        stated = self.setting("eos_token_id") or self.setting("eos_token_id", "config.json")
+        found = [stated] if stated else []
+        config = self._json("tokenizer_config.json")
+        token = config.fields.get("eos_token")
+        text = token.get("content") if isinstance(token, dict) else token
+        if text and self._file("tokenizer.json"):
+            found.append(Setting(tuple(self._encode(text)), config.where("eos_token")))
+        return found
+
+    def spell(self, word: str) -> list[tuple[int, ...]]:
+        """The token sequences that vLLM bans for a word: as it begins a text, and as it follows a space."""
+        bare, spaced = (tuple(self._encode(space + word.lstrip())) for space in ("", " "))
+        if not bare:
+            raise ValueError(f"The bad word {word!r} has no tokens in {self.model.value}. Remove it.")
+        return [bare, spaced] if len(spaced) == len(bare) and spaced[0] != bare[0] else [bare]
+
+    def _encode(self, text: str) -> list[int]:
+        if (path := self._file("tokenizer.json")) is None:
+            raise ValueError(
+                f"{self.model.origin} is {self.model.value!r}, which has no tokenizer.json. "
+                "Give bad_words as lists of token ids, or name a checkpoint that has one."
+            )
+        return _tokenizer(path, path.stat().st_mtime_ns).encode(text, add_special_tokens=False).ids
+
+    def _json(self, name: str) -> Node:
+        path = self._file(name)
+        return Node(parse(read_text(path), path) if path else Section())
+
+    def _file(self, name: str) -> Path | None:
+        model, origin = self.model
+        if not isinstance(model, str | os.PathLike):
+            raise ValueError(f"{origin} is a {type(model).__name__}. Expected a checkpoint's folder or name.")
+        if (folder := Path(model).expanduser()).is_dir():
+            return folder / name if (folder / name).is_file() else None
+        return _download(str(model), origin, name)
+
+
+@functools.lru_cache(maxsize=2)  # a worker reads its config at every step
+def _tokenizer(path: Path, modified: int) -> Any:
+    from tokenizers import Tokenizer
+
+    try:
+        tokenizer = Tokenizer.from_str(read_text(path))
+    except Exception as error:  # the library raises nothing narrower
+        raise ValueError(f"{path} is not a tokenizer: {error}. Download it again.") from None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+@functools.lru_cache(maxsize=64)
+def _download(model: str, origin: str, name: str) -> Path | None:
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    try:
+        if cached := try_to_load_from_cache(model, name):  # a path, or the knowledge that there is none
+            return Path(cached) if isinstance(cached, str) else None
+        return Path(hf_hub_download(model, name))
+    except Exception as error:
+        if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, FileNotFoundError):
+            return None
+        raise ValueError(
+            f"{origin} is {model!r}, which is not a folder, and its {name} could not be fetched from the "
+            f"Hugging Face Hub ({type(error).__name__}). Give the checkpoint's folder as the model."
+        ) from error

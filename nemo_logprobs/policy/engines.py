@@ -1,0 +1,134 @@
+"""What each engine does when it samples, and which logprobs it returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from .settings import Settings
+from .values import Setting
+
+Version = tuple[int, ...]
+
+EDITS = (
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("logit_bias", "allowed_token_ids", "bad_words", "min_tokens"),
+)
+RAW: tuple[str, ...] = ()
+PROCESSED = ("edits", "temperature", "top_k", "top_p", "min_p")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Engine:
+    """One sampler's behaviour.
+
+    Attributes:
+        modes: For each `logprobs_mode`, the steps that the logprobs include. The first is the default.
+        edits: The edits that it makes as vLLM does. Any other is refused.
+        min_temperature: It raises any lower temperature, other than 0, to this.
+        rounds: It holds its parameters in the logits' dtype.
+        fills: The settings that its server takes from the checkpoint when a request leaves them out.
+        defaults: Its own values for what is still left out, where they are not "off".
+        joint: It measures top-p on the whole distribution, and not on what top-k leaves.
+    """
+
+    name: str
+    modes: Mapping[str, tuple[str, ...]]
+    edits: tuple[str, ...] = ()
+    min_p_last: bool = False
+    keep_top_k_ties: bool = True
+    keep_top_p_ties: bool = False
+    min_temperature: float = 0.0
+    rounds: bool = False
+    fills: tuple[str, ...] = ()
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    joint: bool = False
+
+
+_RAW_FIRST = {"raw_logprobs": RAW, "processed_logprobs": PROCESSED}
+_PROCESSED_FIRST = {"processed_logprobs": PROCESSED, "raw_logprobs": RAW}
+_FILLS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+ENGINES = {
+    "v0": Engine(
+        name="vLLM V0",
+        modes={"processed_logprobs": PROCESSED},
+        edits=EDITS,
+        min_p_last=True,
+        min_temperature=0.01,
+        rounds=True,
+        fills=_FILLS,
+    ),
+    "v1": Engine(name="vLLM V1", modes=_RAW_FIRST, edits=EDITS, min_temperature=0.01, fills=_FILLS),
+    "transformers": Engine(
+        name="transformers",
+        modes=_PROCESSED_FIRST,
+        edits=("repetition_penalty", "min_tokens", "suppress_tokens"),
+        min_p_last=True,
+        fills=(*_FILLS, "do_sample", "min_tokens", "suppress_tokens"),
+        defaults={"top_k": 50, "do_sample": False},
+    ),
+    "sglang": Engine(
+        name="SGLang",
+        modes={"processed_logprobs": ("temperature",), "raw_logprobs": RAW},
+        min_p_last=True,
+        keep_top_p_ties=True,
+        joint=True,
+    ),
+    "megatron": Engine(name="Megatron", modes=_PROCESSED_FIRST),
+    "trtllm": Engine(name="TensorRT-LLM", modes=_RAW_FIRST),
+}
+
+_RELEASES: list[tuple[tuple[str, ...], Version, Version, dict[str, Any]]] = [
+    # Engines, the first version, the first version after, and what is different in between.
+    (("v0", "v1"), (0,), (0, 8), {"fills": ()}),
+    (("v1",), (0,), (0, 10), {"modes": {"raw_logprobs": RAW}}),
+    (("v1",), (0, 10), (0, 10, 2), {"modes": {"raw_logprobs": RAW, "processed_logprobs": ("edits",)}}),
+    (("v1",), (0, 17), (10**6,), {"keep_top_k_ties": False}),
+    (("v1",), (0, 35), (10**6,), {"fills": (*_FILLS, "presence_penalty", "frequency_penalty")}),
+]
+_V1_IS_DEFAULT, _V0_IS_GONE = (0, 8), (0, 11)
+_NAMES = {"hf": "transformers", "dynamo": "v1"}
+
+
+def choose_engine(settings: Settings, notes: list[str]) -> tuple[Engine, str]:
+    """The engine, and how it was chosen."""
+    version = settings.get("engine_version")
+    kind, origin = settings.get("engine_kind") or settings.get("backend") or ("vllm", "")
+    kind = _NAMES.get(kind, kind)
+    if kind == "vllm":
+        kind, origin = _vllm_kind(version)
+    if kind not in ENGINES:
+        raise ValueError(f"{origin} is {kind!r}, an unknown engine. It must be vllm, {', '.join(ENGINES)}.")
+    engine = ENGINES[kind]
+    if version:
+        release = ".".join(map(str, version.value))
+        if kind == "v0" and version.value >= _V0_IS_GONE:
+            raise ValueError(
+                f"{origin} asks for V0, but {version.origin} is {release}, and vLLM has no V0 from 0.11. "
+                "Correct one of the two."
+            )
+        engine = dataclasses.replace(engine, name=f"{engine.name} {release}")
+        for kinds, first, after, changes in _RELEASES:
+            if kind in kinds and first <= version.value < after:
+                engine = dataclasses.replace(engine, **changes)
+    if kind == "v0" and origin == "NRL_VLLM_USE_V1" and os.environ.get("VLLM_USE_FLASHINFER_SAMPLER") == "1":
+        notes.append("With VLLM_USE_FLASHINFER_SAMPLER=1, V0's logprobs leave out top_k and top_p.")
+        modes = {"processed_logprobs": ("edits", "temperature", "min_p")}
+        engine = dataclasses.replace(engine, modes=modes, min_p_last=False, keep_top_p_ties=True)
+    return engine, origin
+
+
+def _vllm_kind(version: Setting | None) -> Setting:
+    if version and version.value >= _V0_IS_GONE:
+        return Setting("v1", version.origin)
+    use_v1 = os.environ.get("NRL_VLLM_USE_V1")
+    if use_v1 not in (None, "0", "1"):
+        raise ValueError(f"NRL_VLLM_USE_V1 is {use_v1!r}. It must be 0 for V0 or 1 for V1.")
+    if use_v1:
+        return Setting(f"v{use_v1}", "NRL_VLLM_USE_V1")
+    if version and version.value < _V1_IS_DEFAULT:
+        return Setting("v0", version.origin)
+    return Setting("v1", "the default")

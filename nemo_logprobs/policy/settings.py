@@ -1,0 +1,171 @@
+"""The settings that a config states, under our names, each checked and with its origin."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import json
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..sampling import OFF
+from . import values
+from .trainers import MEGATRON_RL, PLAIN, REQUEST, SAMPLING_PARAMS, TRAINERS, TRANSFORMERS, Trainer
+from .tree import MISSING, Node, normal
+from .values import ALIASES, HARMLESS, READ, REFUSED, Setting
+
+Settings = dict[str, Setting]
+Entry = tuple[str, Node, Any]  # our name for a setting, its section, and its key there
+
+_KNOWN = {*READ, *ALIASES, *REFUSED}
+_INCIDENTAL = {"backend", "dtype", "model"}  # may be left to the command line, and may mean something else
+_SPELLED = {name for name in (*READ, *ALIASES) if name[0] != "_"} - {*_INCIDENTAL, "eos_token_id", "use_vllm"}
+
+
+def read_settings(root: Node, notes: list[str]) -> tuple[Trainer, Settings]:
+    trainer, section = _recognise(root)
+    entries = [*_entries(section, trainer, notes), *_entries_at(trainer.elsewhere, root, section)]
+    if section is not root:
+        entries += _strays(root, section)
+    settings = _read(entries, trainer)
+    if settings.get("backend", ("vllm",))[0] in ("vllm", "dynamo"):
+        settings = _read([*entries, *_entries_at(trainer.for_vllm, root, section)], trainer)
+    for path in trainer.extras:
+        if extras := _extras(section, path):
+            settings |= _read(list(_entries(extras, PLAIN, notes)), PLAIN)
+    stated = settings.keys() - _INCIDENTAL
+    if trainer is PLAIN and not stated and (root.file or root.names() - _KNOWN - HARMLESS):
+        sections = ", ".join(path for trainer in TRAINERS for path in trainer.sections)
+        raise ValueError(
+            f"{root.file or 'The config'} has no sampling settings. Expected {', '.join(OFF)} or the like, "
+            f"at the top level or under one of {sections}. Pass the file or the section that has them."
+        )
+    for (key, value), implied in trainer.implied_by.items():
+        if key in settings and settings[key].value == value:
+            settings = {
+                name: Setting(given, settings[key].origin) for name, given in implied.items()
+            } | settings
+    for name, value in trainer.implied.items():
+        settings.setdefault(name, values.parse(name, value, f"{trainer.name}'s default"))
+    return trainer, settings
+
+
+def _recognise(root: Node) -> tuple[Trainer, Node]:
+    found = [(t, node) for t in TRAINERS for path in t.sections if (node := root.child(path))]
+    found = [pair for pair in found if pair[1].names() & OFF.keys()] or found[:1]
+    if len(found) > 1:
+        paths = " and ".join(node.path.rstrip(".") for _, node in found)
+        raise ValueError(f"{root.file or 'The config'} has settings under {paths}. Pass the section to use.")
+    if found:
+        return found[0]
+    if root.file and root.file.name.lower() == "generation_config.json":
+        return TRANSFORMERS, root
+    names = root.names()
+    # `backend` is a common word: it speaks for NeMo RL only when nothing else speaks.
+    for marks in (names - {"backend", "model_name"}, names):
+        if trainer := next((trainer for trainer in TRAINERS if marks.intersection(trainer.marks)), None):
+            return trainer, root
+    return PLAIN, root
+
+
+def _entries(section: Node, trainer: Trainer, notes: list[str]) -> Iterator[Entry]:
+    unknown = []
+    for key in section.fields:
+        name = normal(key).removeprefix(trainer.prefix)
+        if trainer.prefix and name == normal(key) and name not in OFF:
+            continue  # one of the trainer's other arguments
+        if name in _KNOWN:
+            yield ALIASES.get(name, name), section, key
+        elif name not in HARMLESS:
+            if meant := _meant(name):
+                raise _misspelt(section, key, trainer.prefix + meant)
+            unknown.append(key)
+    if unknown and trainer is SAMPLING_PARAMS:
+        if stated := [key for key in unknown if not values.is_null(section.value(key))]:
+            raise ValueError(
+                f"{section.where(stated[0])} is not a sampling parameter that we know, and it might change "
+                "the distribution. If it doesn't, remove it."
+            )
+    elif unknown and trainer in (PLAIN, REQUEST):
+        names = ", ".join(map(str, unknown[:8])) + (", ..." if len(unknown) > 8 else "")
+        notes.append(f"These keys are not known, and are taken not to affect sampling: {names}.")
+
+
+@functools.lru_cache(maxsize=4096)  # a worker reads its config at every step
+def _meant(name: str) -> str | None:
+    """The setting of which this unknown key is probably a misspelling."""
+    name = "temperature" if name == "temp" else name
+    similar = [known for known in (*_SPELLED, *HARMLESS) if abs(len(known) - len(name)) <= 2]
+    close = difflib.get_close_matches(name, similar, n=1, cutoff=0.8)
+    return close[0] if close and close[0] in _SPELLED else None
+
+
+def _misspelt(section: Node, key: Any, meant: str) -> ValueError:
+    return ValueError(f"{section.where(key)} is not a setting. If you meant {meant}, rename it.")
+
+
+def _entries_at(paths: Mapping[str, str], root: Node, section: Node) -> Iterator[Entry]:
+    for path, name in paths.items():
+        parent, _, last = path.lstrip("/").rpartition(".")
+        if node := (root if path.startswith("/") else section).child(parent):
+            yield from ((name, node, key) for key in node.spellings(last))
+            for key in node.fields if name == "logprobs_mode" else ():
+                if normal(key) != name and _meant(normal(key)) == name:
+                    raise _misspelt(node, key, name)
+
+
+def _strays(root: Node, section: Node) -> Iterator[Entry]:
+    """Settings at the top level, beside a trainer's section. They may only repeat it."""
+    for name in OFF:
+        for key in root.spellings(name):
+            if not section.spellings(name):
+                raise ValueError(f"{root.where(key)} is not read there. Move it to {section.path}{name}.")
+            yield name, root, key
+
+
+def _extras(section: Node, name: str) -> Node | None:
+    for key in section.spellings(name):
+        given = section.value(key)
+        if not values.is_null(given) and not section.child(name):
+            try:  # on TRL's command line it is JSON
+                return Node(dict(json.loads(given)), f"{section.where(key)}: ")
+            except (TypeError, ValueError):
+                raise ValueError(f"{section.where(key)} is {given!r}. It must be a mapping.") from None
+    return section.child(name)
+
+
+def _read(entries: list[Entry], trainer: Trainer) -> Settings:
+    settings: Settings = {}
+    for name, node, key in entries:
+        given, where = node.value(key), node.where(key)
+        if isinstance(given, str) and given == MISSING:
+            if name in _INCIDENTAL:
+                continue
+            raise ValueError(f"{where} is {MISSING}, to be filled in later. Give it a value.")
+        if name in REFUSED:
+            if not values.is_neutral(name, given):
+                raise ValueError(
+                    f"{where} is {reprlib.repr(given)}, which changes the distribution in a way that cannot "
+                    "be reproduced from the logits and the tokens. Sample without it."
+                )
+            continue
+        if values.is_null(given):
+            if trainer.null_is_unset or name not in ("top_k", "top_p", "min_p"):
+                continue
+            setting = Setting(None, where)
+        elif trainer is MEGATRON_RL and name == "top_p" and str(given).strip() in ("0", "0.0"):
+            setting = Setting(None, where)
+        else:
+            setting = values.parse(name, given, where)
+        first = settings.setdefault(name, setting)
+        if first.value != setting.value and name != "model":
+            raise ValueError(
+                f"{first.origin} is {_shown(first)}, but {where} is {_shown(setting)}. "
+                "They are the same setting: remove one, or make them agree."
+            )
+    return settings
+
+
+def _shown(setting: Setting) -> str:
+    return "off" if setting.value is None else reprlib.repr(setting.value)

@@ -1,0 +1,160 @@
+"""One way to look into a mapping, a config object or a file. Only the values asked for are resolved."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from .files import Section
+from .inheritance import compose
+
+MISSING = "???"
+"""OmegaConf's mark for a value that the command line has to supply."""
+
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "max": max,
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    """A section of a config. Its keys are matched without regard to case or surrounding spaces."""
+
+    fields: Mapping[Any, Any]
+    path: str = ""  # the keys that lead here, each followed by a dot
+    file: Path | None = None
+    parent: Node | None = None
+
+    @staticmethod
+    def of(source: Any) -> Node:
+        if isinstance(source, str | os.PathLike):
+            file = Path(source).expanduser()
+            return Node(compose(file), file=file)
+        if (fields := _fields(source)) is None:
+            raise ValueError(
+                f"The sampling config is {source!r}. Expected a mapping, a config object or a file's path."
+            )
+        return Node(fields)
+
+    def names(self) -> set[str]:
+        return {normal(key) for key in self.fields}
+
+    def spellings(self, name: str) -> list[Any]:
+        return [key for key in self.fields if normal(key) == name]
+
+    def where(self, key: Any) -> str:
+        place = f" in {self.fields.places[key]}" if isinstance(self.fields, Section) else ""
+        return f"{self.path}{key}{place}"
+
+    def child(self, path: str) -> Node | None:
+        """The section at a dotted path, or None."""
+        name, _, rest = path.partition(".")
+        if not name:
+            return self
+        for key in self.spellings(name):
+            if node := self._enter(key):
+                return node.child(rest)
+        return None
+
+    def value(self, key: Any, pending: tuple[str, ...] = ()) -> Any:
+        where = self.where(key)
+        if where in pending:
+            raise ValueError("it refers to itself")
+        try:
+            value = self.fields[key]
+            return self._resolve(value, (*pending, where)) if self.file else value
+        except ImportError:
+            raise
+        except Exception as error:  # OmegaConf's own errors, from a user's DictConfig too
+            if type(error).__name__ == "MissingMandatoryValue":
+                return MISSING
+            if pending:
+                raise
+            reason = str(error).partition("\n")[0]
+            raise ValueError(
+                f"{where} cannot be resolved: {reason}. Correct it, or write its value."
+            ) from None
+
+    def _enter(self, key: Any, pending: tuple[str, ...] = ()) -> Node | None:
+        fields = _fields(self.value(key, pending))
+        return None if fields is None else Node(fields, f"{self.path}{key}.", self.file, self)
+
+    def _resolve(self, value: Any, pending: tuple[str, ...]) -> Any:
+        """Evaluate `${...}` by OmegaConf's grammar, but never by its registry, which may hold an `eval`."""
+        if isinstance(value, list):
+            return [self._resolve(item, pending) for item in value]
+        if not isinstance(value, str) or "${" not in value:
+            return value
+        from omegaconf.grammar_parser import parse
+        from omegaconf.grammar_visitor import GrammarVisitor
+
+        def call(name: str, args: tuple, args_str: tuple) -> Any:
+            if name in _ARITHMETIC:
+                return _ARITHMETIC[name](*map(float, args))
+            if name == "oc.decode":  # numbers in strings are read as numbers anyway
+                return args[0]
+            if name not in ("oc.select", "oc.env"):
+                known = ", ".join(["oc.select", "oc.env", "oc.decode", *_ARITHMETIC])
+                raise ValueError(f"the resolver {name!r} is not among {known}")
+            try:
+                return os.environ[args[0]] if name == "oc.env" else self._select(args[0], pending)
+            except KeyError:
+                if len(args) > 1:
+                    return args[1]
+                if name == "oc.env":
+                    raise ValueError(f"the environment variable {args[0]} is not set") from None
+                return None
+
+        def select(key: Any, memo: Any) -> Any:
+            path = getattr(key, "raw", key)  # a plain string before OmegaConf 2.4
+            try:
+                return self._select(path, pending)
+            except KeyError:
+                raise ValueError(f"there is no key {path!r}") from None
+
+        return GrammarVisitor(select, call, None).visit(parse(value))
+
+    def _select(self, path: str, pending: tuple[str, ...]) -> Any:
+        node, dots = self, len(path) - len(path.lstrip("."))
+        while node.parent and dots != 1:  # no dot starts at the root, one here, and two at the parent
+            node, dots = node.parent, dots - 1
+        *sections, last = re.findall(r"[^.\[\]]+", path)
+        for index, key in enumerate(sections):
+            if key in node.fields and (inner := node._enter(key, pending)):
+                node = inner
+            elif index == len(sections) - 1 and isinstance(node.fields.get(key), list):
+                return node.value(key, pending)[int(last)]
+            else:
+                raise KeyError(path)
+        if last not in node.fields:
+            raise KeyError(path)
+        return node.value(last, pending)
+
+
+def normal(key: Any) -> str:
+    return str(key).strip().lower()
+
+
+def _fields(source: Any) -> Mapping[Any, Any] | None:
+    if isinstance(source, Mapping):
+        return source
+    if slots := getattr(source, "__struct_fields__", None) or getattr(source, "__slots__", None):
+        return {name: getattr(source, name) for name in slots if hasattr(source, name)} | _attributes(source)
+    if isinstance(source, type) or not hasattr(source, "__dict__"):
+        return None
+    fields = _attributes(source)
+    if "transformers_version" in fields and not hasattr(source, "_get_default_generation_params"):
+        fields["top_k"] = fields.get("top_k") or 0  # before transformers 5, None is off and not unset
+    return fields
+
+
+def _attributes(source: Any) -> dict[str, Any]:
+    return {**getattr(source, "__dict__", {}), **(getattr(source, "model_extra", None) or {})}
