@@ -50,6 +50,9 @@ def unwrap(outcomes):
 def serve(rank, size, store, environment, pipe):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(1)
+    if sys.platform == "linux":  # With more ranks than cores, gloo's threads preempt the ones they wait for.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     groups = join_world("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
     with contextlib.suppress(EOFError):
         while True:
@@ -86,7 +89,9 @@ class Pool:
         return unwrap([outcomes.get(pipe, (None, "no answer")) for pipe in pipes])
 
     def _start(self):
-        context = multiprocessing.get_context("spawn")
+        # A fork server imports torch once for all ranks, but a GPU's driver does not survive a fork.
+        context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+        context.set_forkserver_preload(["torch._dynamo", "torch.distributed.tensor", "pytest"])
         self.directory = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = context.Pipe()

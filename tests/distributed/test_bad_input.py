@@ -89,14 +89,14 @@ DISAGREEMENTS = {
     "targets": ("target", targets([0, 11, 22])),
     "order of targets": ("target", targets([11, 0, 23])),
     "ignored rows": ("target", targets([0, -100, 23])),
-    "temperature": ("option|setting|sampling", sampling(temperature=0.9)),
-    "top_k": ("option|setting|sampling", sampling(top_k=3)),
-    "top_p": ("option|setting|sampling", sampling(top_p=0.9)),
-    "a flag": ("option|setting|sampling", sampling(keep_top_p_ties=True)),
-    "a row's min_p": ("option|setting|sampling", per_row("min_p", [0.0, 0.1, 0.0])),
-    "entropy": ("option|entropy", lambda call: {"entropy": True}),
-    "unfiltered": ("option|unfiltered", lambda call: {"unfiltered": True}),
-    "outside": ("option|outside", lambda call: {"outside": "-inf"}),
+    "temperature": ("temperature", sampling(temperature=0.9)),
+    "top_k": ("top_k", sampling(top_k=3)),
+    "top_p": ("top_p", sampling(top_p=0.9)),
+    "a flag": ("keep_top_p_ties", sampling(keep_top_p_ties=True)),
+    "a row's min_p": ("min_p", per_row("min_p", [0.0, 0.1, 0.0])),
+    "entropy": ("entropy", lambda call: {"entropy": True}),
+    "unfiltered": ("unfiltered", lambda call: {"unfiltered": True}),
+    "outside": ("outside", lambda call: {"outside": "-inf"}),
     "operation": ("operation|log_softmax", lambda call: {"operation": log_softmax}),
 }
 
@@ -116,7 +116,7 @@ OTHERS = {
     "unknown outside": ("outside", lambda call: {"outside": "drop"}),
     "requires_grad": ("grad", lambda call: {"logits": call["logits"].requires_grad_()}),
     "another backend": ("backend", lambda call: {"backend": "numba"}),
-    "rows swapped": ("option|setting|sampling", per_row("top_k", [2, 1, 3])),
+    "rows swapped": ("top_k", per_row("top_k", [2, 1, 3])),
 }
 
 FAULTS = BAD_ARGUMENTS | DISAGREEMENTS | BAD_SHARDS | OTHERS

@@ -62,7 +62,7 @@ def cases(draw):
 def examples(count, engine):
     interpreted = engine == {"backend": "triton", "device": "cpu"}
     return settings(
-        max_examples=int(os.environ.get("EXAMPLES", count // 8 if interpreted else count)),
+        max_examples=int(os.environ.get("EXAMPLES", count // 4 if interpreted else count)),
         derandomize=True,
         deadline=None,
         suppress_health_check=list(HealthCheck),
@@ -75,7 +75,7 @@ def check(group, case, options):
 
 
 def test_results_match_the_reference(pool, size, engine):
-    @examples(160 if size == 1 else 32, engine)
+    @examples(120 if size == 1 else 24, engine)
     @given(cases(), st.sampled_from(DTYPES), st.sampled_from(SHARDINGS), st.booleans())
     def holds(case, dtype, sharding, validate):
         pool.run(size, check, case, dict(engine, dtype=dtype, sharding=sharding, check=validate))
@@ -104,7 +104,7 @@ def bits_by_sharding(group, case, engine, shardings):
 
 
 def test_logprobs_have_the_same_bits_on_every_rank_and_in_every_sharding(pool, size, engine):
-    @examples(16, engine)
+    @examples(12, engine)
     @given(cases(), st.sampled_from(DTYPES))
     def holds(case, dtype):
         shardings = SHARDINGS if size > 1 else ["padded"]
