@@ -1,0 +1,299 @@
+"""The logprob functions of `nemo_rl.distributed.model_utils`, with their signatures and conventions.
+
+The logits are already tempered, so no temperature is applied. A token outside the kept set gives -inf, and
+no gradient. The wrappers shift the targets and return float32 [B, S - 1]. Those that take a
+context-parallel group sum the gradient over it; those that take `seq_index` don't.
+
+`top_k=` and `top_p=` are another way to pass `sampling_params`. `chunk_size` changes nothing, since there
+is no vocabulary-sized temporary to bound.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from ..arguments import vocabulary_group
+from ..dtensor import Layout, is_dtensor
+from ..logprobs import token_logprobs
+from ..result import TokenLogprobs
+from ..sampling import IGNORE_INDEX, Sampling
+from ..sequence import Alignment, align, context_group, together
+
+__all__ = [
+    "DistributedLogprob",
+    "TrainingSamplingParams",
+    "dtensor_from_parallel_logits_to_logprobs",
+    "from_parallel_logits_to_logprobs",
+    "from_parallel_logits_to_logprobs_packed_sequences",
+    "get_logprobs_from_vocab_parallel_logits",
+    "get_next_token_logprobs_from_logits",
+]
+
+
+@dataclasses.dataclass
+class TrainingSamplingParams:
+    """The filters. `temperature` is for the worker, which divides by it. NeMo RL's own class works too."""
+
+    top_k: int | None = None
+    top_p: float = 1.0
+    temperature: float = 1.0
+
+
+class DistributedLogprob:
+    """Used as NeMo RL's autograd Function is: through `apply`."""
+
+    @staticmethod
+    def apply(
+        vocab_parallel_logits: Tensor,
+        target: Tensor,
+        vocab_start_index: int,
+        vocab_end_index: int,
+        group: ProcessGroup | None,
+        inference_only: bool = False,
+        top_k: int | None = None,
+        top_p: float | None = None,
+    ) -> Tensor:
+        """The logprobs of targets that are aligned with the rows, with no shift."""
+        shard = _Shard(vocab_parallel_logits, vocab_start_index, vocab_end_index, group, inference_only)
+        with together(shard.ranks, "vocabulary", shard.logits, {}):
+            shard.validate()
+        return shard.score(target, _sampling(None, top_k, top_p)).logprobs.float()
+
+
+def from_parallel_logits_to_logprobs(
+    vocab_parallel_logits: Tensor,
+    target: Tensor,
+    vocab_start_index: int,
+    vocab_end_index: int,
+    tp_group: ProcessGroup | None,
+    inference_only: bool = False,
+    cp_group: ProcessGroup | None = None,
+    chunk_size: int | None = None,
+    sampling_params: TrainingSamplingParams | None = None,
+    *,
+    top_k: int | None = None,
+    top_p: float | None = None,
+) -> Tensor:
+    """For [B, S / CP, V / TP] logits in zigzag order, which may be padded beyond the [B, S] targets."""
+    shard = _Shard(vocab_parallel_logits, vocab_start_index, vocab_end_index, tp_group, inference_only)
+    cp = context_group(cp_group, None)
+
+    def arrange() -> tuple[Alignment, Tensor]:
+        padding = max(shard.logits.shape[1] * _size(cp) - target.shape[-1], 0)
+        return _shifted(shard.logits, F.pad(target.long(), (0, padding), value=IGNORE_INDEX), cp_group=cp)
+
+    logprobs = _logprobs(shard, cp, arrange, (sampling_params, top_k, top_p))
+    return _SumGradient.apply(logprobs, cp)[:, 1 : target.shape[1]]
+
+
+def from_parallel_logits_to_logprobs_packed_sequences(
+    vocab_parallel_logits: Tensor,
+    target: Tensor,
+    cu_seqlens_padded: Tensor,
+    unpacked_seqlen: int,
+    vocab_start_index: int,
+    vocab_end_index: int,
+    group: ProcessGroup | None,
+    inference_only: bool = False,
+    cp_group: ProcessGroup | None = None,
+    chunk_size: int | None = None,
+    sampling_params: TrainingSamplingParams | None = None,
+    target_is_pre_rolled: bool = False,
+    *,
+    top_k: int | None = None,
+    top_p: float | None = None,
+) -> Tensor:
+    """For [1, T / CP, V / TP] logits and [1, T] targets, or [1, T / CP] pre-rolled ones.
+
+    The result is unpacked, to [sequences, unpacked_seqlen - 1].
+    """
+    shard = _Shard(vocab_parallel_logits, vocab_start_index, vocab_end_index, group, inference_only)
+    cp = context_group(cp_group, None)
+
+    def arrange() -> tuple[Alignment, Tensor]:
+        if not isinstance(unpacked_seqlen, int) or unpacked_seqlen < 1:
+            raise ValueError(f"unpacked_seqlen is {unpacked_seqlen!r}. It must be a positive integer.")
+        total, bounds = shard.logits.shape[1] * _size(cp), cu_seqlens_padded
+        if isinstance(bounds, Tensor) and bounds.dim() == 1 and bool((bounds < total).all()):
+            bounds = F.pad(bounds, (0, 1), value=total)  # Rows after the last sequence are padding.
+        ids = target.new_zeros((1, total)) if target_is_pre_rolled else target
+        rows, targets = _shifted(shard.logits, ids, cu_seqlens=bounds, cp_group=cp)
+        return rows, target if target_is_pre_rolled else targets
+
+    packed = _SumGradient.apply(_logprobs(shard, cp, arrange, (sampling_params, top_k, top_p)), cp)[0]
+    bounds = cu_seqlens_padded.to(packed.device)[:, None]
+    places = bounds[:-1] + torch.arange(1, unpacked_seqlen, device=packed.device)
+    return F.pad(packed, (0, 1))[places.where(places < bounds[1:], -1)]
+
+
+def dtensor_from_parallel_logits_to_logprobs(
+    vocab_parallel_logits: Tensor,
+    target: Tensor,
+    vocab_start_index: int,
+    vocab_end_index: int,
+    tp_group: ProcessGroup | None,
+    inference_only: bool = False,
+    seq_index: Tensor | None = None,
+    chunk_size: int | None = None,
+    sampling_params: TrainingSamplingParams | None = None,
+    *,
+    top_k: int | None = None,
+    top_p: float | None = None,
+) -> Tensor:
+    """For a DTensor's local logits. Under context parallelism `target` is a DTensor on a mesh with "cp"."""
+    shard = _Shard(vocab_parallel_logits, vocab_start_index, vocab_end_index, tp_group, inference_only)
+    mesh = getattr(target, "device_mesh", None)
+    cp = context_group(mesh.get_group("cp"), None) if mesh and "cp" in (mesh.mesh_dim_names or ()) else None
+
+    def arrange() -> tuple[Alignment, Tensor]:
+        return _shifted(shard.logits, target, cp_group=cp, seq_index=seq_index)
+
+    return _logprobs(shard, cp, arrange, (sampling_params, top_k, top_p))[:, 1:]
+
+
+def get_logprobs_from_vocab_parallel_logits(
+    vocab_parallel_logits: Tensor,
+    input_ids: Tensor,
+    seq_index: Tensor | None = None,
+    chunk_size: int | None = None,
+    sampling_params: TrainingSamplingParams | None = None,
+    *,
+    top_k: int | None = None,
+    top_p: float | None = None,
+) -> Tensor:
+    """For DTensor logits, whose shards may be uneven."""
+    logits: Any = vocab_parallel_logits
+    if not is_dtensor(logits):
+        raise ValueError(
+            f"vocab_parallel_logits is a {type(logits).__name__}, not a DTensor. For plain tensors use "
+            "get_next_token_logprobs_from_logits."
+        )
+    layout, local = Layout(logits), logits.to_local()
+    return dtensor_from_parallel_logits_to_logprobs(
+        local,
+        input_ids,
+        layout.start,
+        layout.start + local.shape[-1],
+        layout.group,
+        seq_index=seq_index,
+        sampling_params=sampling_params,
+        top_k=top_k,
+        top_p=top_p,
+    )
+
+
+def get_next_token_logprobs_from_logits(
+    input_ids: Tensor,
+    next_token_logits: Tensor,
+    seq_index: Tensor | None = None,
+    vocab_parallel_rank: int | None = None,
+    vocab_parallel_group: ProcessGroup | None = None,
+    context_parallel_group: ProcessGroup | None = None,
+    sampling_params: TrainingSamplingParams | None = None,
+    chunk_size: int | None = None,
+    *,
+    top_k: int | None = None,
+    top_p: float | None = None,
+) -> Tensor:
+    """For Megatron's shards, a DTensor or whole logits."""
+    logits, group = next_token_logits, vocab_parallel_group
+    filters: dict[str, Any] = {"sampling_params": sampling_params, "top_k": top_k, "top_p": top_p}
+    if is_dtensor(logits):
+        return get_logprobs_from_vocab_parallel_logits(logits, input_ids, seq_index, **filters)
+    rank = (0 if group is None else group.rank()) if vocab_parallel_rank is None else vocab_parallel_rank
+    start, end = rank * logits.shape[-1], (rank + 1) * logits.shape[-1]
+    if group is None and context_parallel_group is None:
+        return dtensor_from_parallel_logits_to_logprobs(
+            logits, input_ids, start, end, None, seq_index=seq_index, **filters
+        )
+    return from_parallel_logits_to_logprobs(
+        logits, input_ids, start, end, group, cp_group=context_parallel_group, **filters
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Shard:
+    logits: Tensor
+    start: int
+    end: int
+    group: ProcessGroup | None
+    inference_only: bool
+
+    @property
+    def ranks(self) -> ProcessGroup | None:
+        return vocabulary_group(self.group, None)
+
+    def validate(self) -> None:
+        shape = tuple(self.logits.shape)
+        if shape[-1:] != (self.end - self.start,):
+            raise ValueError(
+                f"The logits have the shape {shape}, for the ids from {self.start} to {self.end}. "
+                "There must be a column for each. Pass its own shard, or correct vocab_end_index."
+            )
+
+    def score(self, targets: Tensor, sampling: Sampling) -> TokenLogprobs:
+        logits = self.logits.detach() if self.inference_only else self.logits
+        return token_logprobs(
+            logits, targets, sampling, group=self.group, vocab_start=self.start, outside="-inf"
+        )
+
+
+def _logprobs(
+    shard: _Shard,
+    cp: ProcessGroup | None,
+    arrange: Callable[[], tuple[Alignment, Tensor]],
+    filters: tuple[Any, Any, Any],
+) -> Tensor:
+    """[B, S], with 0 at each sequence's first token. Bad input raises on every rank of both groups."""
+    facts: dict[str, Any] = {}
+    with together(cp, "context-parallel", shard.logits, facts):
+        with together(shard.ranks, "vocabulary", shard.logits, facts):
+            rows, targets = arrange()
+            shard.validate()
+            sampling = _sampling(*filters)
+            facts |= rows.facts | {"the filters": sampling, "dtype": shard.logits.dtype}
+        result = shard.score(targets, sampling)
+    return rows.restore(result).logprobs.float()
+
+
+def _shifted(logits: Tensor, ids: Tensor, **layout: Any) -> tuple[Alignment, Tensor]:
+    rows = align(logits, ids, **layout)
+    return rows, rows.targets
+
+
+def _sampling(params: Any, top_k: Any, top_p: Any) -> Sampling:
+    if params is not None:
+        if top_k is not None or top_p is not None:
+            raise ValueError(
+                f"Both sampling_params ({params}) and top_k={top_k}, top_p={top_p} were given. Pass only one."
+            )
+        top_k, top_p = params.top_k, params.top_p
+    return Sampling(top_k=None if isinstance(top_k, int) and top_k < 0 else top_k, top_p=top_p)
+
+
+def _size(group: ProcessGroup | None) -> int:
+    return 1 if group is None else group.size()
+
+
+class _SumGradient(torch.autograd.Function):
+    """NeMo RL's Megatron loss divides by the context-parallel size, and counts on this sum to undo it."""
+
+    @staticmethod
+    def forward(ctx: Any, logprobs: Tensor, group: ProcessGroup | None) -> Tensor:
+        ctx.group = group
+        return logprobs.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        if ctx.group is not None:
+            grad = grad.clone(memory_format=torch.contiguous_format)
+            dist.all_reduce(grad, group=ctx.group)
+        return grad, None

@@ -1,0 +1,230 @@
+"""The base class that gives a policy worker the sampler's logprobs."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from ..agreement import agree
+from ..arguments import Arguments, parse, require_placed, vocabulary_group
+from ..dtensor import Layout, is_dtensor
+from ..edits import Edits, edited_rows, validate
+from ..logprobs import token_logprobs
+from ..result import TokenLogprobs
+from ..sampling import OFF, Sampling
+from ..sequence import Alignment, align, context_group, like_ids, together
+from .config import SamplingConfig, load_sampling
+
+
+class SamplingLogprobsMixin:
+    """Scores tokens as the inference engine does, from the settings in `self.cfg["generation"]`.
+
+    It needs no `__init__`, and reads the config at each call. With no generation config it scores raw.
+
+    Attributes:
+        sampling_overrides: Keywords for `load_sampling`, such as {"engine_kind": "v0"}.
+    """
+
+    cfg: Any
+    sampling_overrides: Mapping[str, Any] | None = None
+    _warned_of_raw_logprobs = False
+
+    def compute_logprobs(
+        self,
+        logits: Tensor,
+        input_ids: Tensor,
+        *,
+        token_mask: Tensor | None = None,
+        distribution: Literal["reported", "drawn"] = "reported",
+        reference: bool = False,
+        tempered: bool = False,
+        cu_seqlens: Tensor | None = None,
+        cp_group: ProcessGroup | None = None,
+        seq_index: Tensor | None = None,
+        group: ProcessGroup | None = None,
+        vocab_start: int | None = None,
+        vocab_size: int | None = None,
+        outside: Literal["include", "-inf"] = "include",
+        entropy: bool = False,
+        unfiltered: bool = False,
+        inplace_backward: bool = False,
+        check: bool = True,
+        backend: str | None = None,
+    ) -> TokenLogprobs:
+        """Each token's logprob given those before it, for scoring and for training alike.
+
+        The results are shaped like `input_ids`, with 0 at each sequence's first token and wherever
+        `token_mask` is off. Under context parallelism they are plain tensors in sequence order on every
+        rank, and backward takes this rank's slice, with no factor.
+
+        Args:
+            logits: [B, S, V]: whole, a DTensor, or this rank's part. Packed ones are [1, T, V].
+            input_ids: [B, S] whole sequences, with no shift. -100 marks padding that was not in the prompt.
+            token_mask: [B, S], on at the sampled tokens. Edits need it: each run in it is one request.
+            distribution: The one that the engine's logprobs describe, or the one that it draws from.
+            reference: That distribution without its filters and edits, as `unfiltered_logprobs` is.
+            tempered: The logits are already divided by the config's temperature.
+            cu_seqlens: The padded boundaries of packed sequences. `input_ids` then has a right-padded row
+                for each sequence, or is packed too.
+            cp_group: The ranks that share the sequences, in Megatron's zigzag unless `seq_index` is given.
+                A DTensor split along the sequence brings its own.
+            seq_index: The position of each row, for all those ranks in order.
+
+        The other arguments are those of `token_logprobs`.
+
+        Raises:
+            ValueError: For a bad argument or config. With `check`, on every rank of both groups.
+        """
+        layout = Layout(logits) if is_dtensor(logits) else None  # type: ignore[arg-type]
+        tp, cp = vocabulary_group(group, layout), context_group(cp_group, logits)
+        place: dict[str, Any] = dict(
+            group=group, vocab_start=vocab_start, vocab_size=vocab_size, backend=backend
+        )
+        options: dict[str, Any] = dict(
+            outside=outside, entropy=entropy, unfiltered=unfiltered, inplace_backward=inplace_backward
+        )
+        facts = {"outside": outside, "entropy": entropy, "unfiltered": unfiltered, "vocab_size": vocab_size}
+
+        with together(cp if check else None, "context-parallel", logits, facts):
+            with together(tp if check else None, "vocabulary", logits, facts):
+                rows = align(
+                    logits,
+                    input_ids,
+                    token_mask=token_mask,
+                    cu_seqlens=cu_seqlens,
+                    cp_group=cp_group,
+                    seq_index=seq_index,
+                    check=check,
+                )
+                sampling, edits, divided_by = _distribution(self, distribution, reference, tempered)
+                if edits and token_mask is None:
+                    raise ValueError(
+                        f"The generation config edits the logits ({_changes(edits)}), which depends on where "
+                        "each output starts. Pass token_mask, with 1 at the sampled tokens."
+                    )
+                facts |= rows.facts | {"the settings": (sampling, edits, divided_by), "dtype": logits.dtype}
+            if edits:
+                given = Arguments(
+                    operation="token_logprobs",
+                    logits=logits,
+                    targets=rows.targets,
+                    sampling=sampling,
+                    **place,
+                    **options,
+                )
+                rows, result = _score_edited(given, layout, rows, edits, divided_by, check)
+            else:
+                result = token_logprobs(logits, rows.targets, sampling, check=check, **place, **options)
+        result = rows.restore(result)
+        return like_ids(result, input_ids, logits) if is_dtensor(input_ids) and cp is None else result
+
+    def _get_top_k_top_p_params(self) -> tuple[int | None, float | None]:
+        """The filters behind the engine's logprobs. Each is None if it is off, or if those are raw."""
+        sampling: Any = _distribution(self, "reported", False, False)[0]
+        return sampling.top_k, sampling.top_p
+
+
+def _distribution(
+    worker: SamplingLogprobsMixin, distribution: str, reference: bool, tempered: bool
+) -> tuple[Sampling, Edits, float]:
+    """The settings for the logits as they were given, and the temperature that those are divided by."""
+    if distribution not in ("reported", "drawn"):
+        raise ValueError(f"distribution is {distribution!r}. It must be 'reported' or 'drawn'.")
+    for name, value in (("reference", reference), ("tempered", tempered)):
+        if not isinstance(value, bool):
+            raise ValueError(f"{name} is {value!r}. It must be True or False.")
+    if getattr(worker, "cfg", None) is None:
+        raise ValueError(
+            f"{type(worker).__name__} has no cfg. Set self.cfg to a config whose 'generation' holds the "
+            "sampler's settings, or to {} for raw logprobs."
+        )
+    generation = _entry(worker.cfg, "generation")
+    if generation is None:
+        return Sampling(), Edits(), 1.0
+
+    loaded = load_sampling(generation, **(worker.sampling_overrides or {}))
+    sampling, edits = loaded.drawn, loaded.edits
+    if distribution == "reported":
+        sampling, edits = loaded.reported, edits if loaded.reports_edits else Edits()
+        _warn_once(worker, loaded)
+
+    divided_by = 1.0
+    if tempered:  # by the number in the config, which the engine may have raised or rounded
+        configured = _entry(generation, "temperature")
+        divided_by = float(loaded.drawn.temperature if configured is None else configured) or 1.0
+    if reference or sampling.temperature == 0:
+        sampling = Sampling(temperature=sampling.temperature or 1.0)
+    sampling = dataclasses.replace(sampling, temperature=sampling.temperature / divided_by)
+    return sampling, Edits() if reference else edits, divided_by
+
+
+def _score_edited(
+    given: Arguments, layout: Layout | None, rows: Alignment, edits: Edits, divided_by: float, check: bool
+) -> tuple[Alignment, TokenLogprobs]:
+    """Scores an edited copy of the rows that have a target, and returns those rows with the results."""
+    group = vocabulary_group(given.group, layout)
+    call = agree(given, layout, group) if check else parse(given, layout, group)
+    require_placed(call)
+    if call.vocab_size is None:
+        raise ValueError(
+            "With check=False, edits to plain shards need vocab_size to check their ids. Pass it."
+        )
+    validate(edits, call.vocab_size)
+
+    def score(logits: Tensor, targets: Tensor, sampling: Sampling, inplace: bool) -> TokenLogprobs:
+        return token_logprobs(
+            logits,
+            targets,
+            sampling,
+            group=group,
+            vocab_start=call.vocab_start,
+            vocab_size=call.vocab_size,
+            outside=given.outside,
+            entropy=given.entropy,
+            inplace_backward=inplace,
+            check=False,
+            backend=given.backend,
+        )
+
+    # This comes first so that its backward runs last, when the copy is gone.
+    tempering = Sampling(temperature=given.sampling.temperature)
+    unedited = score(call.logits, given.targets, tempering, False) if given.unfiltered else None
+
+    index = rows.scored.nonzero(as_tuple=True)
+    rows = rows.only(index)
+    edited = edited_rows(call.logits, index, edits, rows.history(), call.shard.start, divided_by)
+    result = score(edited, rows.targets, given.sampling, given.inplace_backward)
+    if unedited is not None:
+        result = dataclasses.replace(
+            result,
+            unfiltered_logprobs=unedited.logprobs[index],
+            unfiltered_entropy=None if unedited.entropy is None else unedited.entropy[index],
+        )
+    return rows, result
+
+
+def _entry(config: Any, key: str) -> Any:
+    return config.get(key) if isinstance(config, Mapping) else getattr(config, key, None)
+
+
+def _warn_once(worker: SamplingLogprobsMixin, loaded: SamplingConfig) -> None:
+    drawn = loaded.drawn if loaded.drawn.temperature else loaded.reported  # greedy is scored raw either way
+    alike = all(getattr(drawn, name) == getattr(loaded.reported, name) for name in OFF)
+    if worker._warned_of_raw_logprobs or (alike and (loaded.reports_edits or not loaded.edits)):
+        return
+    worker._warned_of_raw_logprobs = True
+    warnings.warn(
+        f"{loaded.engine} returns {loaded.logprobs_mode}, which are not of the distribution that it draws "
+        "tokens from. The scores match the engine's, so a policy gradient taken from them is biased. Pass "
+        "distribution='drawn', or on vLLM 0.10.2 or later set logprobs_mode to 'processed_logprobs'.",
+        stacklevel=4,
+    )
+
+
+def _changes(edits: Edits) -> str:
+    return ", ".join(name for name, value in vars(edits).items() if value != getattr(Edits(), name))

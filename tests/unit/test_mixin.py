@@ -1,0 +1,356 @@
+"""The mixin on one process, against a token-by-token sampler and the reference definition."""
+
+import inspect
+import math
+import pickle
+import re
+import types
+import warnings
+
+import pytest
+import torch
+from torch.profiler import profile
+
+from nemo_logprobs import Sampling, reference, token_logprobs
+from nemo_logprobs.edits import Edits, validate
+from nemo_logprobs.policy import SamplingLogprobsMixin
+
+VOCAB = 12
+FILTERS = {"temperature": 0.7, "top_k": 8, "top_p": 0.9}
+EDITS = {
+    "none": {},
+    "repetition": {"repetition_penalty": 1.7},
+    "presence": {"presence_penalty": 0.9},
+    "frequency": {"frequency_penalty": -0.4},
+    "bias": {"logit_bias": {1: 2.5, 11: -1.0}},
+    "allowed": {"allowed_token_ids": [0, 1, 2, 4, 7, 11]},
+    "bad-words": {"bad_words": [[5], [0, 1], [2, 1], [1, 2, 0]]},
+    "min-tokens": {"min_tokens": 3, "stop_token_ids": [2, 9]},
+}
+EDITS["all"] = {key: value for edits in EDITS.values() for key, value in edits.items()}
+FLOATS = ("logprobs", "entropy", "unfiltered_logprobs", "unfiltered_entropy")
+
+
+class Worker(SamplingLogprobsMixin):
+    def __init__(self, generation, **overrides):
+        self.cfg, self.sampling_overrides = {"generation": generation}, overrides
+
+
+def v0(**generation):
+    return Worker(generation, engine_kind="v0")
+
+
+@pytest.fixture(autouse=True)
+def default_engine(monkeypatch):
+    monkeypatch.delenv("NRL_VLLM_USE_V1", raising=False)
+
+
+def batch(dtype=torch.float32, device="cpu"):
+    """Few distinct ids, so that they repeat and form bad words. The first sequence has two requests."""
+    generator = torch.Generator().manual_seed(0)
+    logits = (2 * torch.randn(3, 16, VOCAB, generator=generator)).to(device, dtype).requires_grad_()
+    ids, mask = torch.randint(3, (3, 16), generator=generator), torch.zeros(3, 16, dtype=torch.int64)
+    ids[:, 1], ids[0, 8], ids[1, 9], ids[2, :2] = 7, 4, 11, -100
+    mask[0, 3:8] = mask[0, 10:] = mask[1, 2:13] = mask[2, 5:] = 1
+    return logits, ids.to(device), mask.to(device)
+
+
+def edited(row, prompt, output, edits):
+    """What a sampler does for one token of one request."""
+    values, penalty = [], edits.get("repetition_penalty", 1)
+    for token, value in enumerate(row):
+        value = value + edits.get("logit_bias", {}).get(token, 0)
+        if token in prompt + output:
+            value = value / penalty if value > 0 else value * penalty
+        value = value - edits.get("frequency_penalty", 0) * output.count(token)
+        value = value - edits.get("presence_penalty", 0) * (token in output)
+        banned = token not in edits.get("allowed_token_ids", [token])
+        banned |= any([*output, token][-len(word) :] == word for word in edits.get("bad_words", []))
+        banned |= len(output) < edits.get("min_tokens", 0) and token in edits["stop_token_ids"]
+        values.append(value.new_tensor(-math.inf) if banned else value)
+    return torch.stack(values)
+
+
+def token_by_token(logits, ids, mask, sampling, edits):
+    """The reference's results for the tokens under the mask, in order."""
+    rows = []
+    for sequence, position in mask.nonzero().tolist():
+        start = max(i for i in range(position) if not mask[sequence, i]) + 1
+        before = ids[sequence, :position].tolist()
+        rows.append(edited(logits[sequence, position - 1].double(), before[:start], before[start:], edits))
+    return reference.token_logprobs(torch.stack(rows), ids[mask == 1], sampling)
+
+
+def gradient(values, logits):
+    upstream = torch.randn(values.shape, generator=torch.Generator().manual_seed(1))
+    return torch.autograd.grad(values, logits, upstream.to(values), retain_graph=True)[0]
+
+
+def close(actual, expected):
+    torch.testing.assert_close(actual.double(), expected.double(), rtol=1e-6, atol=1e-5)
+
+
+@pytest.mark.parametrize("tempered", [False, True], ids=["untempered", "tempered"])
+@pytest.mark.parametrize("edits", EDITS.values(), ids=EDITS)
+def test_values_and_gradients(engine, edits, tempered):
+    logits, ids, mask = batch(device=engine["device"])
+    given, before = logits / 0.7 if tempered else logits, [x.detach().clone() for x in (logits, ids, mask)]
+    out = v0(**FILTERS, **edits).compute_logprobs(
+        given,
+        ids,
+        token_mask=mask,
+        tempered=tempered,
+        entropy=True,
+        unfiltered=True,
+        backend=engine["backend"],
+    )
+    expected = token_by_token(logits, ids, mask, Sampling(**FILTERS), edits)
+    unedited = token_by_token(logits, ids, mask, Sampling(**FILTERS), {})
+    assert not edits or not torch.allclose(expected.logprobs, unedited.logprobs, atol=0.01)
+
+    on = mask == 1
+    for name in FLOATS:
+        ours, theirs = getattr(out, name), getattr(unedited if "unfiltered" in name else expected, name)
+        assert ours.shape == ids.shape and not ours[~on].any()
+        close(ours[on], theirs)
+        close(gradient(ours[on], logits), gradient(theirs, logits))
+    assert torch.equal(out.in_support[on], expected.in_support) and out.in_support[~on].all()
+    assert torch.equal(out.num_kept[on], expected.num_kept) and not out.num_kept[~on].any()
+    assert all(map(torch.equal, before, (logits, ids, mask)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
+def test_edits_are_not_rounded_to_the_logits_dtype(dtype):
+    logits, ids, mask = batch(dtype)
+    out = v0(**FILTERS, **EDITS["all"]).compute_logprobs(logits, ids, token_mask=mask).logprobs
+    close(out[mask == 1], token_by_token(logits, ids, mask, Sampling(**FILTERS), EDITS["all"]).logprobs)
+    assert gradient(out, logits).isfinite().all()
+
+
+def test_a_penalty_is_not_ignored():
+    logits, ids, mask = torch.tensor([[[2.0, 1, 0]] * 2]), torch.tensor([[0, 0]]), torch.tensor([[0, 1]])
+    out = v0(repetition_penalty=1.1).compute_logprobs(logits, ids, token_mask=mask)
+    close(out.logprobs, torch.tensor([[0, -0.472222]]))
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_edits_cost_one_copy(inplace):
+    generator = torch.Generator().manual_seed(0)
+    logits = (5 * torch.randn(2, 256, 8192, generator=generator)).requires_grad_()
+    ids = torch.randint(8192, (2, 256), generator=generator)
+
+    def peak(edits):
+        with profile(profile_memory=True) as run:
+            out = v0(top_k=5, **edits).compute_logprobs(
+                logits, ids, token_mask=ids >= 0, backend="numba", inplace_backward=inplace and bool(edits)
+            )
+            torch.autograd.grad(out.logprobs.sum(), logits)
+        events = sorted(run.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+        sizes = torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"])
+        return sizes.cumsum(0).max().item() / logits.nbytes
+
+    plain = peak({})
+    assert plain >= 1  # the gradient
+    assert peak(EDITS["all"]) - plain < 1.1
+
+
+RAW, TEMPERED, FILTERED = Sampling(), Sampling(temperature=0.7), Sampling(**FILTERS)
+PROCESSED = {**FILTERS, "vllm_cfg": {"logprobs_mode": "processed_logprobs"}}
+
+
+@pytest.mark.filterwarnings("ignore:.*raw_logprobs")
+@pytest.mark.parametrize("tempered", [False, True], ids=["untempered", "tempered"])
+@pytest.mark.parametrize(
+    ("generation", "use_v1", "keywords", "expected"),
+    [
+        (FILTERS, "0", {}, FILTERED),
+        (FILTERS, "1", {}, RAW),
+        (FILTERS, None, {}, RAW),
+        (PROCESSED, None, {}, FILTERED),
+        (FILTERS, None, {"distribution": "drawn"}, FILTERED),
+        (FILTERS, None, {"reference": True}, RAW),
+        (FILTERS, None, {"reference": True, "distribution": "drawn"}, TEMPERED),
+        ({**PROCESSED, **EDITS["all"]}, None, {"reference": True}, TEMPERED),
+        ({**FILTERS, **EDITS["all"]}, None, {}, RAW),
+        ({**PROCESSED, "temperature": 0}, None, {}, RAW),
+        ({"temperature": 0.005}, "0", {}, Sampling(temperature=0.01)),
+        (
+            {"temperature": 0.7, "vllm_cfg": {"precision": "bfloat16"}},
+            "0",
+            {},
+            Sampling(temperature=0.69921875),
+        ),
+        (None, "0", {}, RAW),
+    ],
+)
+def test_which_distribution(monkeypatch, generation, use_v1, keywords, expected, tempered):
+    if use_v1:
+        monkeypatch.setenv("NRL_VLLM_USE_V1", use_v1)
+    logits, ids, _ = batch(torch.float64)
+    divisor = ((generation or {}).get("temperature") or 1) if tempered else 1
+    out = Worker(generation).compute_logprobs(logits / divisor, ids, tempered=tempered, **keywords).logprobs
+    close(out[:, 1:], token_logprobs(logits[:, :-1], ids[:, 1:], expected).logprobs)
+    assert not out[:, 0].any()
+
+
+@pytest.mark.parametrize(
+    ("generation", "keywords", "count"),
+    [
+        (FILTERS, {}, 1),
+        (EDITS["presence"], {}, 1),
+        (FILTERS, {"distribution": "drawn"}, 0),
+        (PROCESSED, {}, 0),
+        ({"temperature": 1.0, "top_p": 1.0, "top_k": None}, {}, 0),
+        ({"temperature": 0.0}, {}, 0),
+    ],
+)
+def test_raw_logprobs_warn_once(generation, keywords, count):
+    worker, (logits, ids, _) = Worker(generation), batch()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(3):
+            worker.compute_logprobs(logits, ids, **keywords)
+    assert [("processed_logprobs" in str(w.message), w.filename) for w in caught] == [
+        (True, __file__)
+    ] * count
+
+
+class Bare(SamplingLogprobsMixin):
+    pass
+
+
+def test_needs_no_init_pickles_and_follows_its_config():
+    worker, (logits, ids, _) = Bare(), batch()
+    with pytest.raises(ValueError, match="Bare has no cfg"):
+        worker.compute_logprobs(logits, ids)
+    worker.cfg = {}
+    assert worker._get_top_k_top_p_params() == (None, None)
+    worker.cfg = types.SimpleNamespace(generation=dict(PROCESSED))
+    assert worker._get_top_k_top_p_params() == (8, 0.9)
+    first = worker.compute_logprobs(logits, ids).logprobs
+    assert torch.equal(pickle.loads(pickle.dumps(worker)).compute_logprobs(logits, ids).logprobs, first)
+    worker.cfg.generation.update(top_k=-1, top_p=1.0)
+    assert worker._get_top_k_top_p_params() == (None, None)
+    with pytest.warns(UserWarning, match="raw_logprobs"):
+        assert Worker(FILTERS)._get_top_k_top_p_params() == (None, None)
+
+
+def test_labels_do_not_cross_a_packing_boundary():
+    logits = torch.randn(1, 5, VOCAB, generator=torch.Generator().manual_seed(0))
+    raw, bounds = logits[0].log_softmax(1), torch.tensor([0, 3, 5])
+    packed = Worker(None).compute_logprobs(logits, torch.tensor([[4, 5, 6, 7, 8]]), cu_seqlens=bounds)
+    close(packed.logprobs, torch.tensor([[0, raw[0, 5], raw[1, 6], 0, raw[3, 8]]]))
+    unpacked = Worker(None).compute_logprobs(logits, torch.tensor([[4, 5, 6], [7, 8, 0]]), cu_seqlens=bounds)
+    close(unpacked.logprobs, torch.tensor([[0, raw[0, 5], raw[1, 6]], [0, raw[3, 8], 0]]))
+
+
+def test_history_does_not_cross_a_packing_boundary():
+    worker, (logits, ids, mask) = v0(**FILTERS, **EDITS["all"]), batch()
+    mask[1, :2] = 1  # so that one run of the packed mask covers two sequences
+    bounds = torch.tensor([0, 16, 16, 32, 48], dtype=torch.int32)
+    packed = worker.compute_logprobs(
+        logits.view(1, 48, VOCAB), ids.view(1, 48), token_mask=mask.view(1, 48), cu_seqlens=bounds
+    )
+    assert torch.equal(
+        packed.logprobs.view(3, 16), worker.compute_logprobs(logits, ids, token_mask=mask).logprobs
+    )
+
+
+@pytest.mark.parametrize("edits", ["none", "all"])
+@pytest.mark.parametrize("shape", [(0, 4), (2, 0), (2, 1), (2, 4)], ids=str)
+def test_nothing_to_score(shape, edits):
+    logits, ids = torch.ones(*shape, VOCAB, requires_grad=True), torch.zeros(shape, dtype=torch.int64)
+    out = v0(**FILTERS, **EDITS[edits]).compute_logprobs(logits, ids, token_mask=ids).logprobs
+    assert out.shape == shape and not out.any() and not gradient(out, logits).any()
+
+
+IDS, ONES = torch.zeros(2, 4, dtype=torch.int64), torch.ones(2, 4)
+PACKED = {"logits": torch.zeros(1, 8, VOCAB)}
+BAD = {
+    "logits is a torch.float32 tensor of shape (8, 12)": {"logits": torch.zeros(8, VOCAB)},
+    "logits is of type NoneType": {"logits": None},
+    "input_ids is of type list": {"input_ids": IDS.tolist()},
+    "input_ids is a torch.float32": {"input_ids": ONES},
+    "logits have 2 x 3 rows": {"logits": torch.zeros(2, 3, VOCAB)},
+    "holds the id 12": {"input_ids": IDS + VOCAB},
+    "token_mask is a torch.float32 tensor of shape (2, 3)": {"token_mask": ONES[:, 1:]},
+    "values other than 0 and 1": {"token_mask": ONES / 2},
+    "distribution is 'raw'": {"distribution": "raw"},
+    "tempered is 0.7": {"tempered": 0.7},
+    "cp_group is 2": {"cp_group": 2},
+    "a batch of 2": {"cu_seqlens": torch.tensor([0, 2, 4])},
+    "cu_seqlens is of type list": {**PACKED, "cu_seqlens": [0, 4, 8]},
+    "cu_seqlens is [0, 4, 9]": {**PACKED, "cu_seqlens": torch.tensor([0, 4, 9])},
+    "cu_seqlens is [1, 4, 8]": {**PACKED, "cu_seqlens": torch.tensor([1, 4, 8])},
+    "cu_seqlens is [0, 9, 8]": {**PACKED, "cu_seqlens": torch.tensor([0, 9, 8])},
+    "cu_seqlens is []": {**PACKED, "cu_seqlens": IDS[0, :0]},
+    "cu_seqlens has 3 sequences": {**PACKED, "cu_seqlens": torch.tensor([0, 2, 4, 8])},
+    "token_mask is on at [0, 3]": {**PACKED, "cu_seqlens": torch.tensor([0, 3, 8]), "token_mask": ONES},
+    "seq_index is [0, 1, 1, 3]": {"seq_index": torch.tensor([0, 1, 1, 3])},
+    "top_p is 1.5": {"generation": {"top_p": 1.5}},
+    "temprature": {"generation": {"temprature": 0.7}},
+    "guided_decoding": {"generation": {"guided_decoding": {"regex": "a+"}}},
+    "(presence_penalty), which depends": {"generation": EDITS["presence"]},
+    "logit_bias is ((12, 1.0),)": {"generation": {"logit_bias": {12: 1.0}}, "token_mask": ONES},
+    "bad_words is ((12, 1),)": {"generation": {"bad_words": [[12, 1]]}, "token_mask": ONES},
+    "allowed_token_ids is (11,)": {
+        "generation": {"allowed_token_ids": [11]},
+        "token_mask": ONES,
+        "vocab_size": 11,
+    },
+}
+
+
+@pytest.mark.parametrize("message", BAD)
+def test_bad_input(message):
+    arguments = {"logits": torch.zeros(2, 4, VOCAB), "input_ids": IDS, **BAD[message]}
+    with pytest.raises(ValueError, match=re.escape(message)):
+        v0(**arguments.pop("generation", FILTERS)).compute_logprobs(**arguments)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"repetition_penalty": 0},
+        {"presence_penalty": math.nan},
+        {"logit_bias": [(1, 1.0), (1, 2.0)]},
+        {"allowed_token_ids": []},
+        {"bad_words": [[]]},
+        {"bad_words": ["word"]},
+        {"min_tokens": -1},
+        {"stop_token_ids": [], "min_tokens": 1},
+    ],
+    ids=str,
+)
+def test_bad_edits(fields):
+    with pytest.raises(ValueError, match=f"^{next(iter(fields))} is"):
+        validate(Edits(**fields), VOCAB)
+
+
+def test_edits_are_values():
+    edits = Edits(**EDITS["all"])
+    assert {pickle.loads(pickle.dumps(edits))} == {edits}
+    assert [name for name in EDITS if not Edits(**EDITS[name])] == ["none"]
+    assert not Edits(stop_token_ids=[2], logit_bias={3: 0.0})
+
+
+def bare_signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+def test_signatures():
+    assert {name for name in vars(SamplingLogprobsMixin) if name[0] != "_"} == {
+        "compute_logprobs",
+        "sampling_overrides",
+    }
+    assert bare_signature(SamplingLogprobsMixin.compute_logprobs) == (
+        "(self, logits, input_ids, *, token_mask=None, distribution='reported', reference=False, "
+        "tempered=False, cu_seqlens=None, cp_group=None, seq_index=None, group=None, vocab_start=None, "
+        "vocab_size=None, outside='include', entropy=False, unfiltered=False, inplace_backward=False, "
+        "check=True, backend=None)"
+    )
+    assert bare_signature(Edits) == (
+        "(*, repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0, logit_bias=(), "
+        "allowed_token_ids=None, bad_words=(), min_tokens=0, stop_token_ids=())"
+    )

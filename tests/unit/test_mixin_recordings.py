@@ -1,0 +1,50 @@
+"""vLLM's own float32 logprobs, through the mixin and the real model."""
+
+import functools
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import nemo_logprobs
+from nemo_logprobs.policy import SamplingLogprobsMixin
+
+DATA = Path(__file__).parents[1] / "data"
+RECORDINGS = {
+    "v0": Path(nemo_logprobs.__file__).parent / "data" / "v0_float32.jsonl",
+    "v1": DATA / "v1_float32_all.jsonl",
+    "v1-raw": DATA / "v1_raw_float32.jsonl",
+}
+
+
+@pytest.fixture(scope="module")
+def logits_of():
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
+    hidden = functools.cache(lambda ids: model.model(torch.tensor([ids]), use_cache=False).last_hidden_state)
+    return torch.no_grad()(lambda ids: model.lm_head(hidden(tuple(ids))))
+
+
+@pytest.mark.filterwarnings("ignore:.*raw_logprobs")
+@pytest.mark.parametrize("recording", RECORDINGS)
+def test_every_row_matches(logits_of, recording, record_property):
+    worker, errors = SamplingLogprobsMixin(), {}
+    for row in map(json.loads, RECORDINGS[recording].read_text().splitlines()):
+        worker.cfg = {"generation": {**row["sampling_params"], "eos_token_id": row["eos_token_id"]}}
+        worker.sampling_overrides = {
+            key: row[key] for key in ("engine_kind", "engine_version", "logprobs_mode")
+        }
+        prompt, ids = row["prompt_token_ids"], row["prompt_token_ids"] + row["token_ids"]
+        logits, mask = logits_of(ids), torch.arange(len(ids))[None] >= len(prompt)
+        expected = torch.tensor([[0.0] * len(prompt) + row["logprobs"]])
+        for tempered in (False, True):
+            given = logits / (row["sampling_params"]["temperature"] or 1) if tempered else logits
+            out = worker.compute_logprobs(given, torch.tensor([ids]), token_mask=mask, tempered=tempered)
+            assert out.in_support.all()
+            errors.setdefault(row["setting"], []).append((out.logprobs - expected).abs().max())
+    worst = {setting: torch.stack(values).max().item() for setting, values in errors.items()}
+    record_property("max_abs_error", max(worst.values()))
+    assert {"penalties", "min_tokens"} < worst.keys()
+    assert all(error < 1e-4 for error in worst.values()), worst
