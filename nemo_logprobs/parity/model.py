@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,7 +32,17 @@ def load(name: str, dtype: torch.dtype, device: torch.device) -> Any:
             f"The checkpoint {name!r} lacks {len(missing)} of the model's weights, such as {missing[0]}, "
             "and they would be random. Pass --model with a complete checkpoint."
         )
+    if device.type == "cpu" and dtype != torch.float32:
+        for layer in model.modules():
+            if type(layer) is nn.Linear:
+                layer.forward = functools.partial(_widened_linear, layer)  # type: ignore[method-assign]
     return model.to(device).eval()
+
+
+def _widened_linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    """A 16-bit product as a GPU takes it, summed in float32 and rounded once. A CPU's own is often slow."""
+    bias = None if layer.bias is None else layer.bias.float()
+    return nn.functional.linear(x.float(), layer.weight.float(), bias).to(x.dtype)
 
 
 class ShardedModel:
