@@ -10,7 +10,9 @@ HAS_GPU = torch.cuda.is_available()
 ENGINES = [
     ("torch", "cpu"),
     ("numba", "cpu"),
+    ("triton", "cpu"),  # Under the interpreter.
     ("torch", "cuda"),
+    ("triton", "cuda"),
 ]
 
 # Triton reads this when it is imported, and processes that the tests start inherit it.

@@ -9,6 +9,7 @@ import datetime
 import multiprocessing
 import multiprocessing.connection
 import os
+import pathlib
 import pickle
 import sys
 import tempfile
@@ -50,10 +51,12 @@ def unwrap(outcomes):
 def serve(rank, size, store, environment, pipe):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(1)
-    if sys.platform == "linux":  # With more ranks than cores, gloo's threads preempt the ones they wait for.
-        with contextlib.suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     groups = join_world("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
+    # With more ranks than cores, gloo's polling threads preempt the very threads that they wait for.
+    for name in pathlib.Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):
+            if name.read_text().startswith("gloo_tcp"):
+                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
     with contextlib.suppress(EOFError):
         while True:
             size, function, args = pickle.loads(pipe.recv_bytes())
