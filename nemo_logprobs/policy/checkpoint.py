@@ -18,6 +18,7 @@ class Checkpoint:
 
     def __init__(self, model: Setting) -> None:
         self.model = model
+        self._read: dict[str, Node] = {}
 
     def setting(self, name: str, file: str = "generation_config.json") -> Setting | None:
         node = self._json(file)
@@ -51,8 +52,10 @@ class Checkpoint:
         return _tokenizer(path, path.stat().st_mtime_ns).encode(text, add_special_tokens=False).ids
 
     def _json(self, name: str) -> Node:
-        path = self._file(name)
-        return Node(parse(read_text(path), path) if path else Section())
+        if name not in self._read:
+            path = self._file(name)
+            self._read[name] = Node(parse(read_text(path), path) if path else Section())
+        return self._read[name]
 
     def _file(self, name: str) -> Path | None:
         model, origin = self.model

@@ -11,11 +11,11 @@ import torch
 from ..edits import Edits
 from ..sampling import FLAGS, OFF, Sampling
 from .checkpoint import Checkpoint
-from .engines import EDITS, ENGINES, Engine, choose_engine
+from .engines import EDITS, Engine, choose_engine
 from .settings import Settings, read_settings
 from .trainers import PLAIN, REQUEST, TRANSFORMERS, Trainer
 from .tree import Node
-from .values import Setting, parse
+from .values import REFUSED, Setting, parse
 
 _PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 _DTYPES = {
@@ -96,7 +96,7 @@ def resolve(source: Any, keywords: dict[str, Any], spell_words: bool = True) -> 
     if keywords.get("dtype") is not None:
         _dtype(settings["dtype"])  # a wrong argument is an error even where nothing is rounded
 
-    engine, engine_origin = choose_engine(settings, notes)
+    engine, engine_origin = choose_engine(settings)
     checkpoint = Checkpoint(settings["model"]) if "model" in settings else None
     if trainer in (PLAIN, REQUEST, TRANSFORMERS):
         _fill(settings, engine, trainer, checkpoint, notes)
@@ -155,7 +155,7 @@ def _fill(
             notes.append("The checkpoint's defaults fill what a request omits. Give the model to see them.")
         return
     for name in omitted:
-        if setting := checkpoint.setting(name):
+        if (setting := checkpoint.setting(name)) and name not in REFUSED:
             settings[name] = setting
             notes.append(f"{name} is left out, so the checkpoint's default applies: {setting.value}.")
 
@@ -291,11 +291,9 @@ def _note_gaps(
     gaps = gaps if drawn.temperature else []  # greedy is scored raw either way
     gaps += ["the edits"] if edits and "edits" not in steps else []
     if gaps:
-        fixable = engine.name.startswith(ENGINES["v1"].name)
-        fix = " To include them, set logprobs_mode to processed_logprobs, on vLLM 0.10.2 or later." * fixable
         notes.append(
-            f"{engine.name}'s logprobs leave out {', '.join(gaps)}, so they are not of the distribution that "
-            f"the tokens were drawn from.{fix}"
+            f"{engine.name}'s logprobs leave out {', '.join(gaps)}, so they are not of the distribution "
+            f"that the tokens were drawn from. {engine.remedy}".rstrip()
         )
     if engine.joint and drawn.top_k and drawn.top_p:
         notes.append(

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .settings import Settings
-from .values import Setting
+from .values import REFUSED, Setting
 
 Version = tuple[int, ...]
 
@@ -26,6 +26,7 @@ class Engine:
 
     Attributes:
         modes: For each `logprobs_mode`, the steps that the logprobs include. The first is the default.
+        remedy: How to make the logprobs include every step.
         edits: The edits that it makes as vLLM does. Any other is refused.
         min_temperature: It raises any lower temperature, other than 0, to this.
         rounds: It holds its parameters in the logits' dtype.
@@ -36,6 +37,7 @@ class Engine:
 
     name: str
     modes: Mapping[str, tuple[str, ...]]
+    remedy: str = ""
     edits: tuple[str, ...] = ()
     min_p_last: bool = False
     keep_top_k_ties: bool = True
@@ -61,13 +63,20 @@ ENGINES = {
         rounds=True,
         fills=_FILLS,
     ),
-    "v1": Engine(name="vLLM V1", modes=_RAW_FIRST, edits=EDITS, min_temperature=0.01, fills=_FILLS),
+    "v1": Engine(
+        name="vLLM V1",
+        modes=_RAW_FIRST,
+        remedy="Set logprobs_mode to processed_logprobs, on vLLM 0.10.2 or later.",
+        edits=EDITS,
+        min_temperature=0.01,
+        fills=_FILLS,
+    ),
     "transformers": Engine(
         name="transformers",
         modes=_PROCESSED_FIRST,
         edits=("repetition_penalty", "min_tokens", "suppress_tokens"),
         min_p_last=True,
-        fills=(*_FILLS, "do_sample", "min_tokens", "suppress_tokens"),
+        fills=(*_FILLS, "do_sample", "min_tokens", "suppress_tokens", *REFUSED),
         defaults={"top_k": 50, "do_sample": False},
     ),
     "sglang": Engine(
@@ -93,7 +102,7 @@ _V1_IS_DEFAULT, _V0_IS_GONE = (0, 8), (0, 11)
 _NAMES = {"hf": "transformers", "dynamo": "v1"}
 
 
-def choose_engine(settings: Settings, notes: list[str]) -> tuple[Engine, str]:
+def choose_engine(settings: Settings) -> tuple[Engine, str]:
     """The engine, and how it was chosen."""
     version = settings.get("engine_version")
     kind, origin = settings.get("engine_kind") or settings.get("backend") or ("vllm", "")
@@ -115,9 +124,11 @@ def choose_engine(settings: Settings, notes: list[str]) -> tuple[Engine, str]:
             if kind in kinds and first <= version.value < after:
                 engine = dataclasses.replace(engine, **changes)
     if kind == "v0" and origin == "NRL_VLLM_USE_V1" and os.environ.get("VLLM_USE_FLASHINFER_SAMPLER") == "1":
-        notes.append("With VLLM_USE_FLASHINFER_SAMPLER=1, V0's logprobs leave out top_k and top_p.")
         modes = {"processed_logprobs": ("edits", "temperature", "min_p")}
-        engine = dataclasses.replace(engine, modes=modes, min_p_last=False, keep_top_p_ties=True)
+        remedy = "Unset VLLM_USE_FLASHINFER_SAMPLER."
+        engine = dataclasses.replace(
+            engine, modes=modes, remedy=remedy, min_p_last=False, keep_top_p_ties=True
+        )
     return engine, origin
 
 

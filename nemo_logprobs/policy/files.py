@@ -18,6 +18,10 @@ class Section(dict):
             self[key], self.places[key] = value, place
 
 
+def normal(key: Any) -> str:
+    return str(key).strip().lower()
+
+
 def read_text(path: Path) -> str:
     data = path.read_bytes()
     try:
@@ -58,7 +62,7 @@ def _parse_json(text: str, path: Path) -> Any:
 def _parse_yaml(text: str, path: Path) -> Any:
     import yaml
 
-    class Loader(yaml.SafeLoader):  # builds only numbers, strings, dates, lists and mappings
+    class Loader(yaml.SafeLoader):  # builds only plain data
         pass
 
     def entries(loader: Loader, pairs: list) -> list[tuple[Any, Any, str]]:
@@ -74,6 +78,7 @@ def _parse_yaml(text: str, path: Path) -> Any:
         return Section(entries(loader, node.value))
 
     Loader.add_constructor("tag:yaml.org,2002:map", section)
+    Loader.add_constructor("tag:yaml.org,2002:timestamp", Loader.construct_yaml_str)
     try:
         documents = [document for document in yaml.load_all(text, Loader) if document is not None]
     except yaml.MarkedYAMLError as error:

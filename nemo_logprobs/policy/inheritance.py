@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import re
 from pathlib import Path
 from typing import Any
 
-from .files import Section, parse, read_text
+from .files import Section, normal, parse, read_text
 
 _PACKAGE_HEADER = re.compile(r"\A(?:\s*#.*\n)*?\s*#\s*@package\s+(\S+)")
 
@@ -32,8 +33,9 @@ class _Composer:
             package = header[1]
         if not children:
             self.roots = [path.parent, *_search_path(own)]
-        where = f"defaults in {own.places.get('defaults')}"
-        entries = own.pop("defaults", None) or []
+        defaults = next((key for key in own if normal(key) == "defaults"), None)
+        where = f"{defaults} in {own.places.get(defaults)}"
+        entries = own.pop(defaults, None) or []
         entries = entries if isinstance(entries, list) else [entries]
 
         parents = []
@@ -78,7 +80,10 @@ class _Composer:
     def _find(self, folder: Path, name: str) -> Path | None:
         paths = [folder / name, *(root / name.lstrip("/") for root in self.roots)]
         candidates = (Path(f"{path}{suffix}") for path in paths for suffix in ("", ".yaml"))
-        return next((path for path in candidates if path.is_file()), None)
+        found = next((path for path in candidates if path.is_file()), None)
+        if found and (short := Path(os.path.normpath(found))).resolve() == found.resolve():
+            return short  # a link may make the two differ
+        return found
 
 
 def _search_path(tree: Section) -> list[Path]:

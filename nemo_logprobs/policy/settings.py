@@ -11,8 +11,9 @@ from typing import Any
 
 from ..sampling import OFF
 from . import values
+from .files import normal
 from .trainers import MEGATRON_RL, PLAIN, REQUEST, SAMPLING_PARAMS, TRAINERS, TRANSFORMERS, Trainer
-from .tree import MISSING, Node, normal
+from .tree import MISSING, Node
 from .values import ALIASES, HARMLESS, READ, REFUSED, Setting
 
 Settings = dict[str, Setting]
@@ -20,6 +21,7 @@ Entry = tuple[str, Node, Any]  # our name for a setting, its section, and its ke
 
 _KNOWN = {*READ, *ALIASES, *REFUSED}
 _INCIDENTAL = {"backend", "dtype", "model"}  # may be left to the command line, and may mean something else
+_WEAK_MARKS = {"backend", "model_name"}  # common words, which count when no other mark is there
 _SPELLED = {name for name in (*READ, *ALIASES) if name[0] != "_"} - {*_INCIDENTAL, "eos_token_id", "use_vllm"}
 
 
@@ -34,24 +36,30 @@ def read_settings(root: Node, notes: list[str]) -> tuple[Trainer, Settings]:
     for path in trainer.extras:
         if extras := _extras(section, path):
             settings |= _read(list(_entries(extras, PLAIN, notes)), PLAIN)
-    stated = settings.keys() - _INCIDENTAL
-    if trainer is PLAIN and not stated and (root.file or root.names() - _KNOWN - HARMLESS):
+    if not settings.keys() - _INCIDENTAL and section is root and _is_something_else(root, trainer):
         sections = ", ".join(path for trainer in TRAINERS for path in trainer.sections)
         raise ValueError(
             f"{root.file or 'The config'} has no sampling settings. Expected {', '.join(OFF)} or the like, "
             f"at the top level or under one of {sections}. Pass the file or the section that has them."
         )
     for (key, value), implied in trainer.implied_by.items():
-        if key in settings and settings[key].value == value:
-            settings = {
-                name: Setting(given, settings[key].origin) for name, given in implied.items()
-            } | settings
+        for name in implied if key in settings and settings[key].value == value else ():
+            settings.setdefault(name, Setting(implied[name], settings[key].origin))
     for name, value in trainer.implied.items():
-        settings.setdefault(name, values.parse(name, value, f"{trainer.name}'s default"))
+        settings.setdefault(name, values.parse(name, value, f"the default of {trainer.name}"))
     return trainer, settings
 
 
+def _is_something_else(root: Node, trainer: Trainer) -> bool:
+    """Whether a config that states no setting is probably the wrong one, and not a wish for the defaults."""
+    if trainer is TRANSFORMERS or (root.names() - _WEAK_MARKS).intersection(trainer.marks):
+        return False
+    return bool(root.file or root.names() - _KNOWN - HARMLESS - _WEAK_MARKS)
+
+
 def _recognise(root: Node) -> tuple[Trainer, Node]:
+    for path in (path for trainer in TRAINERS for path in trainer.sections):
+        _refuse_misspelt_section(root, path)
     found = [(t, node) for t in TRAINERS for path in t.sections if (node := root.child(path))]
     found = [pair for pair in found if pair[1].names() & OFF.keys()] or found[:1]
     if len(found) > 1:
@@ -62,22 +70,37 @@ def _recognise(root: Node) -> tuple[Trainer, Node]:
     if root.file and root.file.name.lower() == "generation_config.json":
         return TRANSFORMERS, root
     names = root.names()
-    # `backend` is a common word: it speaks for NeMo RL only when nothing else speaks.
-    for marks in (names - {"backend", "model_name"}, names):
+    for marks in (names - _WEAK_MARKS, names):
         if trainer := next((trainer for trainer in TRAINERS if marks.intersection(trainer.marks)), None):
             return trainer, root
     return PLAIN, root
+
+
+def _refuse_misspelt_section(node: Node, path: str) -> None:
+    name, _, rest = path.partition(".")
+    for key in node.fields:
+        inner = node.child(f"{normal(key)}.{rest}") if _resembles(normal(key), name) else None
+        if inner and inner.names() & OFF.keys():
+            raise _misspelt(node, key, name)
+    if rest and (inner := node.child(name)):
+        _refuse_misspelt_section(inner, rest)
+
+
+@functools.lru_cache(maxsize=4096)  # a worker reads its config at every step
+def _resembles(given: str, name: str) -> bool:
+    near = given != name and abs(len(given) - len(name)) <= 2
+    return near and difflib.SequenceMatcher(None, given, name).ratio() >= 0.8
 
 
 def _entries(section: Node, trainer: Trainer, notes: list[str]) -> Iterator[Entry]:
     unknown = []
     for key in section.fields:
         name = normal(key).removeprefix(trainer.prefix)
-        if trainer.prefix and name == normal(key) and name not in OFF:
+        if trainer.prefix and name == normal(key) and name not in _SPELLED:
             continue  # one of the trainer's other arguments
         if name in _KNOWN:
             yield ALIASES.get(name, name), section, key
-        elif name not in HARMLESS:
+        elif name not in HARMLESS and name not in trainer.extras:
             if meant := _meant(name):
                 raise _misspelt(section, key, trainer.prefix + meant)
             unknown.append(key)
@@ -92,7 +115,7 @@ def _entries(section: Node, trainer: Trainer, notes: list[str]) -> Iterator[Entr
         notes.append(f"These keys are not known, and are taken not to affect sampling: {names}.")
 
 
-@functools.lru_cache(maxsize=4096)  # a worker reads its config at every step
+@functools.lru_cache(maxsize=4096)
 def _meant(name: str) -> str | None:
     """The setting of which this unknown key is probably a misspelling."""
     name = "temperature" if name == "temp" else name
@@ -102,7 +125,7 @@ def _meant(name: str) -> str | None:
 
 
 def _misspelt(section: Node, key: Any, meant: str) -> ValueError:
-    return ValueError(f"{section.where(key)} is not a setting. If you meant {meant}, rename it.")
+    return ValueError(f"{section.where(key)} is not a key that is read. If you meant {meant}, rename it.")
 
 
 def _entries_at(paths: Mapping[str, str], root: Node, section: Node) -> Iterator[Entry]:
@@ -111,7 +134,7 @@ def _entries_at(paths: Mapping[str, str], root: Node, section: Node) -> Iterator
         if node := (root if path.startswith("/") else section).child(parent):
             yield from ((name, node, key) for key in node.spellings(last))
             for key in node.fields if name == "logprobs_mode" else ():
-                if normal(key) != name and _meant(normal(key)) == name:
+                if _resembles(normal(key), name):
                     raise _misspelt(node, key, name)
 
 
@@ -143,13 +166,6 @@ def _read(entries: list[Entry], trainer: Trainer) -> Settings:
             if name in _INCIDENTAL:
                 continue
             raise ValueError(f"{where} is {MISSING}, to be filled in later. Give it a value.")
-        if name in REFUSED:
-            if not values.is_neutral(name, given):
-                raise ValueError(
-                    f"{where} is {reprlib.repr(given)}, which changes the distribution in a way that cannot "
-                    "be reproduced from the logits and the tokens. Sample without it."
-                )
-            continue
         if values.is_null(given):
             if trainer.null_is_unset or name not in ("top_k", "top_p", "min_p"):
                 continue

@@ -101,7 +101,12 @@ SAMPLING_PARAMS = Trainer(
         for name in ("engine_kind", "engine_version", "logprobs_mode", "dtype", "model", "eos_token_id")
     },
 )
-REQUEST = Trainer("a request to vLLM's server", marks=("prompt", "messages"), null_is_unset=True)
+REQUEST = Trainer(
+    "a request to vLLM's server",
+    marks=("prompt", "messages", "extra_body"),
+    extras=("extra_body",),
+    null_is_unset=True,
+)
 PLAIN = Trainer("a mapping with vLLM's names")
 
 TRAINERS = (NEMO_RL, VERL, AREAL, SLIME, MEGATRON_RL, TRL, TRANSFORMERS, SAMPLING_PARAMS, REQUEST)

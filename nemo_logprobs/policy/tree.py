@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from .files import Section
+from .files import Section, normal
 from .inheritance import compose
 
 MISSING = "???"
@@ -59,10 +59,11 @@ class Node:
         name, _, rest = path.partition(".")
         if not name:
             return self
-        for key in self.spellings(name):
-            if node := self._enter(key):
-                return node.child(rest)
-        return None
+        keys = self.spellings(name)
+        if len(keys) > 1:
+            raise ValueError(f"{' and '.join(map(self.where, keys))} are the same section. Spell them alike.")
+        node = self._enter(keys[0]) if keys else None
+        return node and node.child(rest)
 
     def value(self, key: Any, pending: tuple[str, ...] = ()) -> Any:
         where = self.where(key)
@@ -137,10 +138,6 @@ class Node:
         if last not in node.fields:
             raise KeyError(path)
         return node.value(last, pending)
-
-
-def normal(key: Any) -> str:
-    return str(key).strip().lower()
 
 
 def _fields(source: Any) -> Mapping[Any, Any] | None:

@@ -22,6 +22,13 @@ class Setting(NamedTuple):
 
 
 def parse(name: str, given: Any, origin: str) -> Setting:
+    if name in REFUSED:
+        if not _is_neutral(name, given):
+            raise ValueError(
+                f"{origin} is {reprlib.repr(given)}, which changes the distribution in a way that cannot be "
+                "reproduced from the logits and the tokens. Sample without it."
+            )
+        return Setting(None, origin)
     convert, expected = READ[name]
     try:
         return Setting(convert(given), origin)
@@ -164,8 +171,8 @@ REFUSED: dict[str, float | None] = {
 """Keys that change the distribution in a way that we cannot reproduce, each with its neutral value."""
 
 
-def is_neutral(name: str, given: Any) -> bool:
-    if is_null(given) or (isinstance(given, Collection) and len(given) == 0):
+def _is_neutral(name: str, given: Any) -> bool:
+    if isinstance(given, Collection) and len(given) == 0:
         return True
     if name == "response_format":
         return isinstance(given, Mapping) and given.get("type") == "text"
@@ -184,6 +191,6 @@ HARMLESS = {
     *("detokenize", "skip_special_tokens", "spaces_between_special_tokens", "include_stop_str_in_output"),
     *("output_kind", "output_text_buffer_length", "stream", "stream_interval", "stream_options", "echo"),
     *("skip_clone", "skip_reading_prefix_cache", "routed_experts_prompt_start", "_watermarking_skipped"),
-    *("prompt", "messages", "user"),
+    *("prompt", "messages", "user", "sampling_type"),
 }
 """Keys that leave each token's distribution alone, whatever their value."""

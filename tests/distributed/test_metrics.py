@@ -1,0 +1,100 @@
+import math
+
+import pytest
+import torch
+
+from nemo_logprobs import Sampling, token_logprobs
+from nemo_logprobs.metrics import mismatch_metrics
+
+
+def batch(rows=7):
+    generator = torch.Generator().manual_seed(0)
+    logits = 2 * torch.randn(rows, 9, 12, generator=generator)
+    targets = torch.randint(12, (rows, 9), generator=generator)
+    sampler = -3 * torch.rand(rows, 9, generator=generator)
+    mask = torch.rand(rows, 9, generator=generator) < torch.linspace(0.1, 1, rows)[:, None]
+    return logits, targets, sampler, mask
+
+
+def metrics(logits, targets, sampler, mask, group=None):
+    out = token_logprobs(logits, targets, Sampling(top_p=0.8), unfiltered=True, backend="torch")
+    return mismatch_metrics(out, sampler, mask, group=group)
+
+
+def test_two_tokens_worked_by_hand():
+    trainer, sampler = torch.tensor([[0.4, 0.1, math.nan], [0.2, 0.4, 0.5]], dtype=torch.float64).log()
+    assert mismatch_metrics(trainer, sampler, torch.tensor([1, 1, 0])) == pytest.approx(
+        {  # The ratios are 2 and 1/4.
+            "tokens": 2,
+            "non_finite_rate": 0,
+            "mean_error": -math.log(2) / 2,
+            "max_abs_error": math.log(4),
+            "token_mult_prob_error": 3,
+            "gen_kl_error": 0.125 + math.log(2) / 2,
+            "k3_kl": 0.125 + math.log(2) / 2,
+            "policy_kl_error": 1.25 - math.log(2) / 2,
+            "sampling_importance_ratio": 1.125,
+            "rollout_probs_diff_mean": 0.25,
+            "rollout_is_eff_sample_size": 1.125**2 / 2.03125,
+            "sampling_logp_difference": 1.5 * math.log(2),
+        }
+    )
+
+
+@pytest.mark.parametrize(("outside", "non_finite"), [("include", 0), ("-inf", 1 / 3)])
+def test_outside_tokens_are_counted_and_leave_the_kept_mass_alone(outside, non_finite):
+    logits = torch.tensor([0.5, 0.3, 0.15, 0.05]).log().repeat(3, 1).requires_grad_()
+    options = {"outside": outside, "unfiltered": True, "backend": "torch"}
+    out = token_logprobs(logits, torch.arange(3), Sampling(top_p=0.75), **options)
+    result = mismatch_metrics(out, torch.tensor([0.625, 0.375, 0.15 / 0.95]).log())
+    assert result["outside_rate"] == pytest.approx(1 / 3)
+    assert result["kept_mass"] == pytest.approx(0.8)
+    assert result["non_finite_rate"] == pytest.approx(non_finite)
+    assert result["token_mult_prob_error"] == pytest.approx(1)
+
+
+def test_no_tokens_do_not_look_healthy():
+    logits, targets, sampler, mask = batch()
+    result = metrics(logits, targets, sampler, mask & False)
+    assert result.pop("tokens") == 0
+    assert all(map(math.isnan, result.values()))
+
+
+@pytest.mark.parametrize(
+    ("sampler", "mask", "message"),
+    [
+        (torch.zeros(2, 1), None, r"sampler_logprobs has shape \[2, 1\]"),
+        ([[0.0]], None, "sampler_logprobs is a list"),
+        (torch.zeros(2, 3, dtype=torch.long), None, "sampler_logprobs is torch.int64"),
+        (torch.zeros(2, 3), torch.ones(3), r"token_mask has shape \[3\]"),
+        (torch.zeros(2, 3), torch.full((2, 3), 0.5), "not weights"),
+    ],
+)
+def test_bad_arguments(sampler, mask, message):
+    with pytest.raises(ValueError, match=message):
+        mismatch_metrics(torch.zeros(2, 3), sampler, mask)
+
+
+def on_unequal_parts(group):
+    logits, targets, sampler, mask = batch()
+    rows = slice(*[0, 1, 7, 7][group.rank() : group.rank() + 2])
+    if group.rank() == 2:  # has rows, and no token to count
+        rows, mask = slice(None), mask & False
+    return metrics(logits[rows], targets[rows], sampler[rows], mask[rows], group)
+
+
+@pytest.mark.sizes(2, 3)
+def test_a_group_gives_the_metrics_of_its_pooled_tokens(pool, size):
+    results = pool.run(size, on_unequal_parts)
+    assert results[0] == pytest.approx(metrics(*batch()), rel=1e-12)
+    assert all(result == results[0] for result in results)
+
+
+def with_one_bad_rank(group):
+    with pytest.raises(ValueError, match="has shape" if group.rank() else r"on ranks \[1\]"):
+        mismatch_metrics(torch.zeros(3), torch.zeros(3 + group.rank()), group=group)
+
+
+@pytest.mark.sizes(2)
+def test_one_ranks_bad_argument_raises_on_all(pool, size):
+    pool.run(size, with_one_bad_rank)
