@@ -24,7 +24,7 @@ from ..arguments import vocabulary_group
 from ..dtensor import Layout, is_dtensor
 from ..logprobs import token_logprobs
 from ..result import TokenLogprobs
-from ..sampling import IGNORE_INDEX, Sampling
+from ..sampling import Sampling
 from ..sequence import Alignment, align, context_group, together
 
 __all__ = [
@@ -87,8 +87,11 @@ def from_parallel_logits_to_logprobs(
     cp = context_group(cp_group, None)
 
     def arrange() -> tuple[Alignment, Tensor]:
-        padding = max(shard.logits.shape[1] * _size(cp) - target.shape[-1], 0)
-        return _shifted(shard.logits, F.pad(target.long(), (0, padding), value=IGNORE_INDEX), cp_group=cp)
+        ids = target
+        if isinstance(ids, Tensor) and ids.dim() == 2:
+            padding = ids.new_zeros((len(ids), max(shard.length(cp) - ids.shape[1], 0)))
+            ids = torch.cat([ids, padding], 1)
+        return _shifted(shard.logits, ids, cp_group=cp)
 
     logprobs = _logprobs(shard, cp, arrange, (sampling_params, top_k, top_p))
     return _SumGradient.apply(logprobs, cp)[:, 1 : target.shape[1]]
@@ -121,11 +124,13 @@ def from_parallel_logits_to_logprobs_packed_sequences(
     def arrange() -> tuple[Alignment, Tensor]:
         if not isinstance(unpacked_seqlen, int) or unpacked_seqlen < 1:
             raise ValueError(f"unpacked_seqlen is {unpacked_seqlen!r}. It must be a positive integer.")
-        total, bounds = shard.logits.shape[1] * _size(cp), cu_seqlens_padded
+        total, bounds = shard.length(cp), cu_seqlens_padded
         if isinstance(bounds, Tensor) and bounds.dim() == 1 and bool((bounds < total).all()):
             bounds = F.pad(bounds, (0, 1), value=total)  # Rows after the last sequence are padding.
-        ids = target.new_zeros((1, total)) if target_is_pre_rolled else target
+        ids = torch.zeros((1, total), dtype=torch.int64) if target_is_pre_rolled else target
         rows, targets = _shifted(shard.logits, ids, cu_seqlens=bounds, cp_group=cp)
+        if rows.ids.shape != (1, total):
+            raise ValueError(f"target has the shape {tuple(target.shape)}. Pack it, as (1, {total}).")
         return rows, target if target_is_pre_rolled else targets
 
     packed = _SumGradient.apply(_logprobs(shard, cp, arrange, (sampling_params, top_k, top_p)), cp)[0]
@@ -231,8 +236,13 @@ class _Shard:
     def ranks(self) -> ProcessGroup | None:
         return vocabulary_group(self.group, None)
 
+    def length(self, cp: ProcessGroup | None) -> int:
+        """Of the sequence over all context-parallel ranks, or 0 for logits that `align` will refuse."""
+        rows = self.logits.shape[1] if isinstance(self.logits, Tensor) and self.logits.dim() == 3 else 0
+        return rows * (1 if cp is None else cp.size())
+
     def validate(self) -> None:
-        shape = tuple(self.logits.shape)
+        shape = tuple(getattr(self.logits, "shape", ()))
         if shape[-1:] != (self.end - self.start,):
             raise ValueError(
                 f"The logits have the shape {shape}, for the ids from {self.start} to {self.end}. "
@@ -277,10 +287,6 @@ def _sampling(params: Any, top_k: Any, top_p: Any) -> Sampling:
             )
         top_k, top_p = params.top_k, params.top_p
     return Sampling(top_k=None if isinstance(top_k, int) and top_k < 0 else top_k, top_p=top_p)
-
-
-def _size(group: ProcessGroup | None) -> int:
-    return 1 if group is None else group.size()
 
 
 class _SumGradient(torch.autograd.Function):

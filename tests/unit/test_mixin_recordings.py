@@ -29,7 +29,7 @@ def logits_of():
 
 @pytest.mark.filterwarnings("ignore:.*raw_logprobs")
 @pytest.mark.parametrize("recording", RECORDINGS)
-def test_every_row_matches(logits_of, recording, record_property):
+def test_every_row_matches(logits_of, recording):
     worker, errors = SamplingLogprobsMixin(), {}
     for row in map(json.loads, RECORDINGS[recording].read_text().splitlines()):
         worker.cfg = {"generation": {**row["sampling_params"], "eos_token_id": row["eos_token_id"]}}
@@ -45,6 +45,5 @@ def test_every_row_matches(logits_of, recording, record_property):
             assert out.in_support.all()
             errors.setdefault(row["setting"], []).append((out.logprobs - expected).abs().max())
     worst = {setting: torch.stack(values).max().item() for setting, values in errors.items()}
-    record_property("max_abs_error", max(worst.values()))
     assert {"penalties", "min_tokens"} < worst.keys()
     assert all(error < 1e-4 for error in worst.values()), worst

@@ -1,0 +1,226 @@
+"""The adapters keep their projects' signatures and conventions."""
+
+import inspect
+import itertools
+import math
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+from test_mixin_parallel import grid, zigzag
+from torch.distributed.tensor import DTensor, Shard
+
+from nemo_logprobs import Sampling, reference
+from nemo_logprobs.compat import megatron, nemo_rl
+
+VOCAB, PARAMS = 24, nemo_rl.TrainingSamplingParams(top_k=12, top_p=0.95, temperature=0.5)
+
+
+def make_batch():
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(2, 8, VOCAB, generator=generator).requires_grad_()
+    return logits, torch.randint(VOCAB, (2, 8), generator=generator)
+
+
+def by_definition(logits, ids):
+    """With no temperature, and -inf outside."""
+    rows, targets = logits[:, : ids.shape[1] - 1].flatten(0, 1), ids[:, 1:].flatten()
+    out = reference.token_logprobs(rows, targets, Sampling(top_k=12, top_p=0.95), outside="-inf")
+    return out.logprobs.view(len(ids), -1).float()
+
+
+def gradient(values, logits):
+    upstream = torch.randn(values.shape, generator=torch.Generator().manual_seed(1))
+    return torch.autograd.grad(values, logits, upstream * values.isfinite())[0]
+
+
+def compare_wrapper(_, wrapper, filters):
+    (mesh, cp, tp), (whole, ids) = grid(2), make_batch()
+    mine, expected = whole.chunk(2, 2)[tp.rank()], by_definition(whole, ids)
+    shard = tp.rank() * VOCAB // 2, (tp.rank() + 1) * VOCAB // 2, tp
+    order = torch.tensor([0, 1, 6, 7, 2, 3, 4, 5])
+    split_ids = DTensor.from_local(zigzag(ids, cp), mesh["cp"], [Shard(1)])
+    scale = 2  # The sum, over the context-parallel ranks, of their gradients.
+
+    if wrapper == "whole":
+        out, scale = nemo_rl.get_next_token_logprobs_from_logits(ids, whole, **filters), 4
+    elif wrapper == "function":
+        out = nemo_rl.DistributedLogprob.apply(mine[:, :-1], ids[:, 1:], *shard, False, 12, 0.95)
+    elif wrapper == "megatron":
+        out = nemo_rl.from_parallel_logits_to_logprobs(mine, ids, *shard, **filters)
+    elif wrapper == "megatron-cp-padded":
+        out = nemo_rl.get_next_token_logprobs_from_logits(
+            ids[:, :6], zigzag(mine, cp), None, tp.rank(), tp, cp, **filters
+        )
+        expected = expected[:, :5]
+    elif wrapper in ("packed-cp", "packed-cp-pre-rolled"):
+        rolled = wrapper.endswith("rolled")
+        logits, target = zigzag(mine, cp).view(1, 8, -1), zigzag(ids.roll(-1, 1), cp) if rolled else ids
+        out = nemo_rl.from_parallel_logits_to_logprobs_packed_sequences(
+            logits,
+            target.view(1, -1),
+            torch.tensor([0, 8, 16]),
+            10,
+            *shard,
+            False,
+            cp,
+            target_is_pre_rolled=rolled,
+            **filters,
+        )
+        expected = torch.nn.functional.pad(expected, (0, 2))
+    elif wrapper == "seq_index":
+        out = nemo_rl.dtensor_from_parallel_logits_to_logprobs(
+            zigzag(mine, cp), split_ids, *shard, False, order, 4, **filters
+        )
+        scale = 1
+    elif wrapper == "dtensor-seq_index":
+        logits = DTensor.from_local(zigzag(mine, cp), mesh, [Shard(1), Shard(2)])
+        out, scale = nemo_rl.get_next_token_logprobs_from_logits(split_ids, logits, order, **filters), 1
+
+    assert expected.isneginf().any() and expected.isfinite().any()
+    torch.testing.assert_close(out, expected, rtol=1e-6, atol=1e-5)
+    ours = gradient(out, whole).contiguous()
+    for group in (tp, cp):
+        dist.all_reduce(ours, group=group)
+    torch.testing.assert_close(ours / scale, gradient(expected, whole), rtol=0, atol=1e-5)
+
+
+WRAPPERS = ["whole", "function", "megatron", "megatron-cp-padded", "packed-cp", "packed-cp-pre-rolled"]
+WRAPPERS += ["seq_index", "dtensor-seq_index"]
+
+
+@pytest.mark.sizes(4)
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize(
+    "filters", [{"sampling_params": PARAMS}, {"top_k": 12, "top_p": 0.95}], ids=["params", "v0"]
+)
+def test_nemo_rl_wrappers(pool, size, wrapper, filters):
+    pool.run(pool.size, compare_wrapper, wrapper, filters)
+
+
+def test_nemo_rl_inference_only_and_off_values():
+    logits, ids = make_batch()
+    out = nemo_rl.from_parallel_logits_to_logprobs(logits, ids, 0, VOCAB, None, True, top_k=-2, top_p=1.0)
+    assert not out.requires_grad
+    torch.testing.assert_close(out, logits[:, :-1].log_softmax(2).gather(2, ids[:, 1:, None])[..., 0])
+
+
+def test_nemo_rl_packed_targets_must_be_packed():
+    logits, ids = make_batch()
+    with pytest.raises(ValueError, match=re.escape("Pack it, as (1, 16)")):
+        nemo_rl.from_parallel_logits_to_logprobs_packed_sequences(
+            logits.view(1, 16, VOCAB), ids, torch.tensor([0, 8, 16]), 8, 0, VOCAB, None
+        )
+
+
+FAULTS = {
+    "Pass only one": {"sampling_params": PARAMS, "top_k": 3},
+    "correct vocab_end_index": {"vocab_end_index": 99},
+    "disagree on the filters": {"top_p": 0.5},
+    "input_ids has the shape (2, 9)": {"target": torch.zeros(2, 9, dtype=torch.int64)},
+    "input_ids is a torch.float32": {"target": torch.zeros(2, 8)},
+    "input_ids is of type list": {"target": [1, 2]},
+    "logits is a torch.float32 tensor of shape (12,)": {"vocab_parallel_logits": torch.zeros(12)},
+}
+
+
+def call_with_fault(_, message):
+    _, cp, tp = grid(2)
+    arguments = {"vocab_parallel_logits": torch.zeros(2, 4, 12), "target": make_batch()[1]}
+    arguments |= {"vocab_start_index": 12 * tp.rank(), "vocab_end_index": 12 * tp.rank() + 12}
+    arguments |= FAULTS[message] if dist.get_rank() % 4 == 3 else {}
+    with pytest.raises(ValueError, match=re.escape(message)):
+        nemo_rl.from_parallel_logits_to_logprobs(**arguments, tp_group=tp, cp_group=cp)
+
+
+@pytest.mark.sizes(4)
+@pytest.mark.parametrize("message", FAULTS)
+def test_nemo_rl_bad_input_raises_on_every_rank(pool, size, message):
+    pool.run(pool.size, call_with_fault, message)
+
+
+def beside_megatron(_):
+    from megatron.core import parallel_state, tensor_parallel
+
+    whole, ids = make_batch()
+    parallel_state.destroy_model_parallel()
+    with pytest.raises(ValueError, match="initialize_model_parallel"):
+        megatron.vocab_parallel_cross_entropy(whole, ids)
+
+    # Megatron's smoothing is right only on one rank, so that is the standard for both sizes.
+    results = {}
+    for tp_size, smoothing in itertools.product((1, 2), (0.0, 0.1)):
+        if not smoothing:
+            parallel_state.destroy_model_parallel()
+            parallel_state.initialize_model_parallel(tensor_model_parallel_size=tp_size)
+        rank = parallel_state.get_tensor_model_parallel_rank()
+        mine = whole.chunk(tp_size, 2)[rank]
+        ours = megatron.vocab_parallel_cross_entropy(mine, ids, smoothing)
+        if tp_size == 1 or not smoothing:
+            theirs = tensor_parallel.vocab_parallel_cross_entropy(mine.clone(), ids, smoothing)
+            results[smoothing] = theirs, gradient(theirs, whole)
+        theirs, their_gradient = results[smoothing]
+        torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=1e-5)
+        torch.testing.assert_close(
+            gradient(ours, mine), their_gradient.chunk(tp_size, 2)[rank], rtol=0, atol=1e-5
+        )
+    parallel_state.destroy_model_parallel()
+
+
+@pytest.mark.sizes(2)
+def test_megatron_loss_beside_megatrons(pool, size):
+    pool.run(pool.size, beside_megatron)
+
+
+def megatron_loss_with_sampling(group):
+    (whole, ids), sampling = make_batch(), Sampling(temperature=0.7, top_p=0.8)
+    mine = whole.chunk(group.size(), 2)[group.rank()]
+    loss = megatron.vocab_parallel_cross_entropy(mine, ids, sampling=sampling, tp_group=group)
+    expected = -reference.token_logprobs(whole.flatten(0, 1), ids.flatten(), sampling).logprobs
+    torch.testing.assert_close(loss, expected.view(2, 8).float(), rtol=1e-6, atol=1e-5)
+    with pytest.raises(ValueError, match="the loss is infinite"):
+        megatron.vocab_parallel_cross_entropy(mine, ids, 0.1, sampling=sampling, tp_group=group)
+    with pytest.raises(ValueError, match="label_smoothing is nan"):
+        megatron.vocab_parallel_cross_entropy(mine, ids, 0.1 if group.rank() else math.nan, tp_group=group)
+
+
+@pytest.mark.sizes(1, 3)
+def test_megatron_loss_with_sampling(pool, size):
+    pool.run(size, megatron_loss_with_sampling)
+
+
+SHARD = "vocab_parallel_logits, target, vocab_start_index, vocab_end_index"
+V0 = "*, top_k=None, top_p=None"
+SIGNATURES = {
+    nemo_rl: {
+        "DistributedLogprob": f"{SHARD}, group, inference_only=False, top_k=None, top_p=None",
+        "TrainingSamplingParams": "top_k=None, top_p=1.0, temperature=1.0",
+        "dtensor_from_parallel_logits_to_logprobs": f"{SHARD}, tp_group, inference_only=False, "
+        f"seq_index=None, chunk_size=None, sampling_params=None, {V0}",
+        "from_parallel_logits_to_logprobs": f"{SHARD}, tp_group, inference_only=False, cp_group=None, "
+        f"chunk_size=None, sampling_params=None, {V0}",
+        "from_parallel_logits_to_logprobs_packed_sequences": "vocab_parallel_logits, target, "
+        "cu_seqlens_padded, unpacked_seqlen, vocab_start_index, vocab_end_index, group, "
+        "inference_only=False, cp_group=None, chunk_size=None, sampling_params=None, "
+        f"target_is_pre_rolled=False, {V0}",
+        "get_logprobs_from_vocab_parallel_logits": "vocab_parallel_logits, input_ids, seq_index=None, "
+        f"chunk_size=None, sampling_params=None, {V0}",
+        "get_next_token_logprobs_from_logits": "input_ids, next_token_logits, seq_index=None, "
+        "vocab_parallel_rank=None, vocab_parallel_group=None, context_parallel_group=None, "
+        f"sampling_params=None, chunk_size=None, {V0}",
+    },
+    megatron: {
+        "vocab_parallel_cross_entropy": "vocab_parallel_logits, target, label_smoothing=0.0, *, "
+        f"sampling={Sampling()}, tp_group=None"
+    },
+}
+
+
+@pytest.mark.parametrize("module", SIGNATURES, ids=lambda module: module.__name__)
+def test_signatures(module):
+    assert module.__all__ == list(SIGNATURES[module])
+    for name, expected in SIGNATURES[module].items():
+        public = getattr(module, name)
+        parameters = inspect.signature(getattr(public, "apply", public)).parameters.values()
+        assert str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters])) == f"({expected})"
