@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import kernels
+from . import kernels, selfcheck
 from .arguments import Arguments, Call, parse
 from .cutoff import Plan
 from .dtensor import Layout
@@ -25,12 +26,19 @@ from .sampling import EXPECTED, IGNORE_INDEX, OFF, in_range
 from .shard import lay_out
 
 # What the ranks must agree on. A record has a digest of each.
-OPTIONS = ("operation", "dtype", "backend", "shape of the rows", "vocab_size", "passing vocab_start")
+OPTIONS: tuple[str, ...] = (
+    "operation",
+    "dtype",
+    "backend",
+    "shape of the rows",
+    "vocab_size",
+    "passing vocab_start",
+)
 OPTIONS += ("requires_grad", *Plan._fields)
 VALUES = (*OFF, "targets")
 
 # The record: what the host knows, then what is worked out on the device.
-FIELDS = ("bad", "width", "start", *(f"option {name}" for name in OPTIONS))
+FIELDS: tuple[str, ...] = ("bad", "distrust", "width", "start", *(f"option {name}" for name in OPTIONS))
 FIELDS += (*(f"value {name}" for name in VALUES), *(f"invalid {name}" for name in OFF), "lowest", "highest")
 
 
@@ -40,7 +48,8 @@ def agree(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
         call = parse(given, layout, group)
         backend = kernels.choose(call.backend, call.logits.device.type, call.logits.dtype)
         options = _options(given, call, backend)
-        record, problem = _record(call, options), None
+        distrust = selfcheck.failure(backend, call.logits.device, call.logits.dtype)
+        record, problem = _record(call, options, distrust is not None), None
     except ValueError as error:
         if group is None:
             raise
@@ -81,6 +90,10 @@ def agree(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
                 f"targets holds the id {target}, but the vocabulary has the ids 0 to {size - 1}. Use global "
                 f"ids, and {IGNORE_INDEX} for a row to ignore. If the logits are a shard, pass its group."
             )
+    if any(ranks["distrust"]):
+        reason = distrust or f"it failed its self-check on rank {ranks['distrust'].index(1)} of the group"
+        _warn_of_fallback(backend, call.logits.dtype, reason)
+        backend = "torch"
     start = starts[0 if group is None else group.rank()]
     return dataclasses.replace(call, vocab_start=start, vocab_size=size, backend=backend)
 
@@ -97,8 +110,8 @@ def _options(given: Arguments, call: Call, backend: str) -> dict[str, str]:
     return options | {"include_outside": f"outside={given.outside!r}"}
 
 
-def _record(call: Call, options: dict[str, str]) -> Tensor:
-    known = [0, call.logits.shape[-1], call.vocab_start or 0, *map(_text_digest, options.values())]
+def _record(call: Call, options: dict[str, str], distrust: bool) -> Tensor:
+    known = [0, distrust, call.logits.shape[-1], call.vocab_start or 0, *map(_text_digest, options.values())]
     head = torch.tensor(known, dtype=torch.int64, device="cpu").to(call.targets.device, non_blocking=True)
     if not len(call.targets):
         return torch.nn.functional.pad(head, (0, len(FIELDS) - len(known)))
@@ -134,6 +147,17 @@ def _invalid_setting(call: Call) -> str | None:
         for row in (~in_range(name, column)).nonzero()[:1, 0].tolist():
             return f"{name} is {column[row].item():g} in row {row}. It must be {EXPECTED[name]}."
     return None
+
+
+@functools.cache
+def _warn_of_fallback(backend: str, dtype: torch.dtype, reason: str) -> None:
+    warnings.warn(
+        f"nemo_logprobs can't trust its {backend} backend for {dtype}: {reason}. Every rank of the group "
+        "falls back to the torch backend, which is right but much slower. Calls with check=False don't fall "
+        "back: give them backend='torch'. Please report this, with the output of `nemo-logprobs doctor`.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
 
 
 def _first(problems: Sequence[str | None]) -> str:

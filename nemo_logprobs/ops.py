@@ -6,6 +6,7 @@ operators, which the compiler sees as opaque.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.distributed import distributed_c10d
 
 from . import kernels
 from .arguments import Call, is_plain
@@ -26,24 +28,15 @@ SAVED = 13  # the index, then Rows, Ties and two of Softmax
 
 
 def _backend(name: str | None, logits: Tensor) -> type[Kernels]:
-    return kernels.load(kernels.choose(name, logits.device.type, logits.dtype))
+    return kernels.load(kernels.choose(name or None, logits.device.type, logits.dtype))
 
 
 def _unpack(saved: Sequence[Tensor]) -> tuple[Rows, Ties, Softmax, Softmax]:
     return Rows(*saved[1:4]), Ties(*saved[4:7]), Softmax(*saved[7:10]), Softmax(*saved[10:13])
 
 
-def forward(
-    logits: Tensor,
-    targets: Tensor,
-    settings: Tensor,
-    dense: bool,
-    plan: Plan,
-    shard: Shard,
-    backend: str | None,
-) -> list[Tensor]:
+def forward(scans: Kernels, targets: Tensor, settings: Tensor, plan: Plan, dense: bool) -> list[Tensor]:
     """The per-row `Outputs`, or if `dense` the whole distribution, followed by what backward needs."""
-    scans = _backend(backend, logits)(logits, shard)
     rows, (outputs, ties, filtered, unfiltered) = search(scans, targets, settings, plan)
     if not dense:
         return [*outputs, scans.blocks, *rows, *ties, *filtered, *unfiltered]
@@ -53,30 +46,27 @@ def forward(
 
 
 def backward(
-    logits: Tensor,
+    scans: Kernels,
     saved: Sequence[Tensor],
     grads: Sequence[Tensor | None],
     dense: bool,
-    shard: Shard,
-    backend: str | None,
     inplace: bool = False,
 ) -> Tensor:
     """The logits' gradient. It takes no collective, or if `dense` one all-reduce of a number a row."""
-    scans = _backend(backend, logits)(logits, shard, saved[0])
     rows, ties, filtered, unfiltered = _unpack(saved)
     kept = scans.locate(ties)
-    out = logits.detach() if inplace else logits.new_empty(logits.shape)
+    out = scans.logits if inplace else scans.new_like_logits(scans.dtype)
     if dense:
         upstream = grads[0]
         assert upstream is not None
-        total = shard.sum(scans.sum_kept(rows, kept, upstream))
+        total = scans.shard.sum(scans.sum_kept(rows, kept, upstream))
         slope, zero = -total / (filtered.log_mass.exp() * rows.temperature), torch.zeros_like(total)
         scans.gradient(rows, kept, Slopes(slope, zero, zero, zero, zero), False, upstream, out)
     else:
         slopes = scans.steps.slopes(rows, filtered, unfiltered, grads)
         scans.gradient(rows, kept, slopes, grads[2] is not None or grads[3] is not None, None, out)
     if inplace:  # so that autograd refuses to use these logits again
-        torch.autograd.graph.increment_version(logits)
+        torch.autograd.graph.increment_version(out)
     return out
 
 
@@ -94,10 +84,11 @@ def _plain(tensor: Tensor | None) -> Tensor | None:
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, call: Call, dense: bool, inplace: bool) -> tuple[Tensor, ...]:
-        results = forward(logits, call.targets, call.settings, dense, call.plan, call.shard, call.backend)
+        ctx.bind = functools.partial(_backend(call.backend, logits), shard=call.shard)
+        results = forward(ctx.bind(logits), call.targets, call.settings, call.plan, dense)
         ctx.save_for_backward(logits, *results[-SAVED:])
         ctx.set_materialize_grads(dense)  # no rank may skip the dense backward's all-reduce
-        ctx.arguments = (dense, call.shard, call.backend, inplace)
+        ctx.dense, ctx.inplace = dense, inplace
         return tuple(results[:-SAVED])
 
     @staticmethod
@@ -105,13 +96,13 @@ class _Eager(torch.autograd.Function):
     @torch._disable_dynamo
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         logits, *saved = ctx.saved_tensors
-        return backward(logits, saved, [_plain(grad) for grad in grads[:4]], *ctx.arguments), None, None, None
+        scans, upstream = ctx.bind(logits, blocks=saved[0]), [_plain(grad) for grad in grads[:4]]
+        return backward(scans, saved, upstream, ctx.dense, ctx.inplace), None, None, None
 
 
-def _shard(start: int, columns: int, group: str) -> Shard:
-    return Shard(
-        start, columns, torch.distributed.distributed_c10d._resolve_process_group(group) if group else None
-    )  # type: ignore[arg-type]
+def _shard(start: int, columns: int, group: Any) -> Shard:
+    """An operator can't take a group, only its name."""
+    return Shard(start, columns, distributed_c10d._resolve_process_group(group) if group else None)
 
 
 @torch.library.custom_op("nemo_logprobs::forward", mutates_args=())
@@ -126,9 +117,8 @@ def forward_op(
     group: str,
     backend: str,
 ) -> list[Tensor]:
-    return forward(
-        logits, targets, settings, dense, Plan(*plan), _shard(start, columns, group), backend or None
-    )
+    scans = _backend(backend, logits)(logits, _shard(start, columns, group))
+    return forward(scans, targets, settings, Plan(*plan), dense)
 
 
 @torch.library.custom_op("nemo_logprobs::backward", mutates_args=())
@@ -142,7 +132,8 @@ def backward_op(
     group: str,
     backend: str,
 ) -> Tensor:
-    return backward(logits, saved, grads, dense, _shard(start, columns, group), backend or None)
+    scans = _backend(backend, logits)(logits, _shard(start, columns, group), saved[0])
+    return backward(scans, saved, grads, dense)
 
 
 @forward_op.register_fake
@@ -156,7 +147,7 @@ def _(logits: Tensor, _targets: Any, _settings: Any, _plan: Any, dense: bool, *p
     outputs = (
         [logits.new_empty(logits.shape, dtype=real)] if dense else per_row(*[real] * 4, torch.bool, long)
     )
-    index = _backend(backend or None, logits).empty_index(logits, columns)
+    index = _backend(backend, logits).empty_index(logits, columns)
     return [*outputs, index, *per_row(long, double, double, *[long] * 3, *[double] * 6)]
 
 

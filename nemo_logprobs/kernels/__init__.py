@@ -15,9 +15,10 @@ __all__: list[str] = []
 
 BACKENDS = {
     "torch": ("torch", "TorchKernels"),
+    "triton": ("triton", "TritonKernels"),
     "numba": ("numba", "NumbaKernels"),
 }
-FASTEST = {"cpu": "numba"}
+FASTEST = {"cpu": "numba", "cuda": "triton"}
 
 
 def load(name: str) -> type[Kernels]:

@@ -23,6 +23,7 @@ class Kernels(abc.ABC):
 
     dtypes: tuple[torch.dtype, ...] = tuple(FORMATS)  # logits of any other go to the torch backend
     steps_type: type[Steps] = Steps
+    checks_itself = False  # whether to compare with the torch backend on first use
 
     def __init__(self, logits: Tensor, shard: Shard, blocks: Tensor | None = None) -> None:
         """`blocks` is the index, if `index` has already run on these logits."""
@@ -49,6 +50,9 @@ class Kernels(abc.ABC):
     def new(self, dtype: torch.dtype, *shape: int) -> Tensor:
         """An uninitialised [rows, *shape] tensor."""
         return self.logits.new_empty((self.row_count, *shape), dtype=dtype)
+
+    def new_like_logits(self, dtype: torch.dtype) -> Tensor:
+        return self.logits.new_empty(self.logits.shape, dtype=dtype)
 
     def new_sums(self) -> Tensor:
         return self.logits.new_empty(

@@ -154,7 +154,7 @@ class TorchKernels(Kernels):
                 part.scatter_(-1, column.clamp(min=0), value.where(column >= 0, part[..., :1]))
 
     def log_softmax(self, rows: Rows, kept: Kept, log_mass: Tensor) -> Tensor:
-        out, edge = self.logits.new_empty(self.logits.shape, dtype=self.format.compute), self._value(kept.key)
+        out, edge = self.new_like_logits(self.format.compute), self._value(kept.key)
         everything = self._blocks(rows.state == s.SCORED, kept.key, every_chunk=True)
         for blocks, (_, part) in zip(everything, self._chunks(out), strict=True):
             z = (blocks.values.double() - blocks.of(rows.peak)) / blocks.of(rows.temperature)

@@ -14,6 +14,7 @@ from ..keys import FORMATS
 from ..state import Bracket, Kept, Rows, Slopes, Ties
 from . import scans
 from .compiler import Kernel, converts_float16
+from .pages import prefer_huge_pages
 
 __all__: list[str] = []
 
@@ -29,6 +30,9 @@ class NumbaKernels(Kernels):
             raise ValueError(
                 f"The numba backend needs CPU tensors, not {device_type} ones. Pass backend=None."
             )
+
+    def new_like_logits(self, dtype: torch.dtype) -> Tensor:
+        return prefer_huge_pages(super().new_like_logits(dtype))
 
     def index(self, targets: Tensor, settings: Tensor, top_k: bool) -> Tensor:
         peaks = self.new(self.format.wire, 4)
@@ -63,7 +67,7 @@ class NumbaKernels(Kernels):
         self._run(scans.gradient, self.blocks, rows, kept, slopes, unfiltered, dense, _floats(out))
 
     def log_softmax(self, rows: Rows, kept: Kept, log_mass: Tensor) -> Tensor:
-        out = self.logits.new_empty(self.logits.shape, dtype=self.format.compute)
+        out = self.new_like_logits(self.format.compute)
         self._run(scans.log_softmax, self.blocks, rows, kept, log_mass, _floats(out))
         return out
 

@@ -1,0 +1,23 @@
+"""Cheaper page faults for a large output."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import sys
+
+from torch import Tensor
+
+HUGE_PAGE = 2 << 20
+
+
+def prefer_huge_pages(tensor: Tensor) -> Tensor:
+    """Ask Linux to back a new tensor with huge pages, as NumPy does for its arrays. It may decline.
+
+    glibc maps a large tensor afresh, and faulting it in 4 KB at a time takes longer than all our scans.
+    """
+    first = -(-tensor.data_ptr() // HUGE_PAGE) * HUGE_PAGE
+    size = (tensor.data_ptr() + tensor.nbytes - first) // HUGE_PAGE * HUGE_PAGE
+    if sys.platform == "linux" and size > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    return tensor

@@ -1,0 +1,179 @@
+"""The kernel that writes a number for every logit: a gradient, or the whole distribution."""
+
+import torch
+import triton
+import triton.language as tl
+
+from ..state import Kept, Rows, Slopes
+from . import names as s
+from .floats import FLOAT32, INF, LN2, decode, encode, infinity, missing, power
+from .launch import kernel
+from .scans import Source, is_kept, lowest_live, open_kept, open_source, scaling
+from .tiles import BLOCK, TILE, Grid, Row, at, is_aligned, list_blocks, load, rim_of, row_pointer, tile_of
+
+NAN_BITS, LOWEST = tl.constexpr(0x7FC00000), tl.constexpr(torch.finfo(torch.float32).min)
+
+
+@triton.jit
+def _values(
+    x: tl.tensor,
+    offset: tl.tensor,
+    upstream: tl.tensor,
+    cut: tl.tuple,
+    terms: tl.tuple,
+    UNFILTERED: tl.constexpr,
+) -> tl.tensor:
+    """`cut` is the last arguments of `is_kept`. There are three `terms` for logprobs, and six for a gradient."""
+    if len(terms) == 3:
+        peak, scale, log_mass = terms
+        logprob = (x * 0.5 - peak * 0.5) * (scale * (2 * LN2)) - log_mass  # halves can't overflow
+        result = tl.where(is_kept(x, offset, cut[0], cut[1], cut[2]), tl.maximum(logprob, LOWEST), -INF)
+    else:
+        peak, scale, kept, kept_t, every, every_t = terms
+        t, mass = power(x, peak, scale)
+        if upstream is None:  # the target is written apart
+            result = tl.where(is_kept(x, offset, cut[0], cut[1], None), mass * (kept + kept_t * t), 0.0)
+        else:
+            result = mass * kept + decode(upstream, FLOAT32) * (scale * LN2)
+            result = tl.where(is_kept(x, offset, cut[0], cut[1], cut[2]), result, 0.0)
+        if UNFILTERED:
+            result += mass * (every + every_t * t)
+    return result
+
+
+@triton.jit
+def _write_blocks(
+    row: Row,
+    entries: tl.tensor,
+    low: tl.tensor,
+    live: tl.tensor,
+    count: tl.tensor,
+    cut: tl.tuple,
+    terms: tl.tuple,
+    rest: tl.tensor,
+    dense: tl.tuple,
+    out: tl.tuple,
+    UNFILTERED: tl.constexpr,
+    M: tl.constexpr,
+    OUT: tl.constexpr,
+    UNIT: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    first = 0
+    while (first < row.blocks) & (count < row.blocks):
+        block = first + tl.arange(0, 2 * TILE)[:, None]
+        dead = (block < row.blocks) & (tl.load(entries + block, mask=block < row.blocks, other=0) < low)
+        within = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+        tl.store(at(out[0], out[1], row.head, within, ALIGNED), rest, mask=dead)
+        first += 2 * TILE
+    first = 0
+    while first < count:
+        offset, used = tile_of(live, count, first, M)
+        upstream = None
+        if dense is not None:
+            upstream = tl.load(at(dense[0], dense[1], row.head, offset, ALIGNED), mask=used, other=0)
+        result = _values(load(row, offset, used, M, UNIT), offset, upstream, cut, terms, UNFILTERED)
+        tl.store(at(out[0], out[1], row.head, offset, ALIGNED), encode(result, OUT), mask=used)
+        first += TILE
+
+
+@triton.jit
+def _fill(out: tl.tuple, start: tl.tensor, stop: tl.tensor, raw: tl.tensor) -> None:
+    while start < stop:
+        column = start + tl.arange(0, 1024)
+        tl.store(at(out[0], out[1], 0, column, False), raw, mask=column < stop)
+        start += 1024
+
+
+@kernel
+def write(
+    source: Source,
+    columns: tl.int32,
+    rows: Rows,
+    kept: Kept,
+    slopes: Slopes,
+    log_mass: tl.tensor,
+    upstream: Grid,
+    output: Grid,
+    width: tl.int32,
+    UNFILTERED: tl.constexpr,
+    M: tl.constexpr,
+    UNIT: tl.constexpr,
+) -> None:
+    """The gradient, given `slopes`, or else the logprobs. Each logit is read before its place is written."""
+    OUT: tl.constexpr = FLOAT32 if slopes is None else M
+    r, row, entries, live = open_source(source, columns, M)
+    state, out = tl.load(rows.state + r), row_pointer(output, r)
+    rest = tl.where(state == s.BROKEN, NAN_BITS, 0).to(tl.float32, bitcast=True)
+    if slopes is None:
+        rest = tl.where(state == s.SCORED, -INF, rest)
+    raw_rest = encode(rest, OUT)
+    _fill(out, tl.where(state == s.SCORED, columns, 0), width, raw_rest)
+
+    if state == s.SCORED:
+        key, edge, stop, target = open_kept(kept, r, row, M)
+        peak, scale = scaling(rows, r)
+        if slopes is None:
+            terms = (peak, scale, tl.load(log_mass + r).to(tl.float32))
+        else:
+            terms = (
+                peak,
+                scale,
+                tl.load(slopes.kept + r).to(tl.float32),
+                (tl.load(slopes.kept_z + r) * LN2).to(tl.float32),
+                tl.load(slopes.all + r).to(tl.float32),
+                (tl.load(slopes.all_z + r) * LN2).to(tl.float32),
+            )
+        cut = (edge, stop, target)
+        low = missing(M) if UNFILTERED else lowest_live(row, entries, key, M)
+        count = list_blocks(row, entries, low, infinity(M), None, 0, live)
+
+        rim, used = rim_of(row)
+        aligned, dense, ends = is_aligned(out[0], out[1], row.head), None, None
+        if upstream is not None:
+            dense = row_pointer(upstream, r)
+            aligned &= is_aligned(dense[0], dense[1], row.head)
+            ends = tl.load(at(dense[0], dense[1], row.head, rim, False), mask=used, other=0)
+        result = _values(load(row, rim, used, M, False), rim, ends, cut, terms, UNFILTERED)
+        tl.store(at(out[0], out[1], row.head, rim, False), encode(result, OUT), mask=used)
+        if aligned:
+            _write_blocks(
+                row,
+                entries,
+                low,
+                live,
+                count,
+                cut,
+                terms,
+                raw_rest,
+                dense,
+                out,
+                UNFILTERED,
+                M,
+                OUT,
+                UNIT,
+                True,
+            )
+        else:
+            _write_blocks(
+                row,
+                entries,
+                low,
+                live,
+                count,
+                cut,
+                terms,
+                raw_rest,
+                dense,
+                out,
+                UNFILTERED,
+                M,
+                OUT,
+                UNIT,
+                False,
+            )
+
+        if slopes is not None and upstream is None:
+            tl.debug_barrier()
+            at_target = encode(tl.load(slopes.target + r).to(tl.float32), OUT)
+            tl.store(at(out[0], out[1], row.head, target, False), at_target, mask=target >= -row.head)

@@ -1,0 +1,345 @@
+"""Each method of `steps.py` as one kernel, line for line. A program takes ROWS rows."""
+
+import sys
+
+import torch
+import triton
+import triton.language as tl
+
+from ..state import Bracket, Cutoff, Outputs, Rows, Slopes, Softmax, Ties
+from . import names as s
+from .floats import INF, ONE, infinity, key_below, missing, squash, value_of
+from .launch import kernel
+
+ROWS = tl.constexpr(128)
+NARROWED = tl.constexpr(4)  # the rows of a program that also holds their bins
+LOWEST, LOWEST_DOUBLE = tl.constexpr(torch.finfo(torch.float32).min), tl.constexpr(-sys.float_info.max)
+
+
+@triton.jit
+def _rows(n: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """This program's rows, and which exist. The rest repeat the last row, so that loads need no mask."""
+    r = tl.program_id(0).to(tl.int64) * COUNT + tl.arange(0, COUNT)
+    return tl.minimum(r, n - 1), r < n
+
+
+@triton.jit
+def _store(tensors: tl.tuple, r: tl.tensor, mask: tl.tensor, values: tl.tuple) -> None:
+    for i in tl.static_range(len(values)):
+        tl.store(tensors[i] + r, values[i], mask=mask)
+
+
+@triton.jit
+def _double(value: tl.constexpr) -> tl.tensor:
+    return tl.full([], value, tl.float64)  # a bare literal would pass through float32
+
+
+@triton.jit
+def _load_rows(rows: Rows, r: tl.tensor) -> Rows:
+    return Rows(tl.load(rows.state + r), tl.load(rows.peak + r), tl.load(rows.temperature + r))
+
+
+@triton.jit
+def _load_cutoff(cutoff: Cutoff, r: tl.tensor) -> Cutoff:
+    return Cutoff(tl.load(cutoff.key + r), tl.load(cutoff.limit + r), tl.load(cutoff.need + r))
+
+
+@triton.jit
+def _filtered(row: Rows, settings: tl.tensor) -> tl.tensor:
+    return (row.state == s.SCORED) & (tl.load(settings + s.TEMPERATURE) != 0)
+
+
+@triton.jit
+def _z(key: tl.tensor, row: Rows, M: tl.constexpr) -> tl.tensor:
+    return tl.maximum((value_of(key, M).to(tl.float64) - row.peak) / row.temperature, _double(LOWEST_DOUBLE))
+
+
+@triton.jit
+def _min_p_key(row: Rows, settings: tl.tensor, M: tl.constexpr) -> tl.tensor:
+    min_p = tl.where(_filtered(row, settings), tl.load(settings + s.MIN_P), 0.0)
+    return key_below(row.peak, row.temperature * tl.log(min_p), M)
+
+
+@triton.jit
+def _bracket(
+    on: tl.tensor, low: tl.tensor, high: tl.tensor, zone: tl.tensor, goal: tl.tensor, bins: tl.tensor
+) -> tl.tuple:
+    low, high = tl.where(on, low, 1), tl.where(on, high, 0)
+    first, last, shift = squash(low, zone), squash(high, zone), tl.zeros_like(low)
+    for bit in tl.static_range(4, -1, -1):  # bisect for the least shift that is not too fine
+        trial = shift + ((1 << bit) - 1)
+        shift += ((last >> trial) - bins >= first >> trial).to(tl.int64) << bit
+    return low, high, zone, shift, tl.where(on, goal, 0)
+
+
+@kernel
+def start(
+    n: tl.int32,
+    peaks: tl.tensor,
+    targets: tl.tensor,
+    settings: tl.tensor,
+    rows: Rows,
+    cutoff: Cutoff,
+    MIN_P: tl.constexpr,
+    M: tl.constexpr,
+) -> None:
+    r, mask = _rows(n, ROWS)
+    peaks, settings, target = peaks + r * 4, settings + r * 4, tl.load(targets + r)
+    top, temperature = tl.load(peaks + s.TOP), tl.load(settings + s.TEMPERATURE)
+    top_p, min_p = tl.load(settings + s.TOP_P), tl.load(settings + s.MIN_P)
+    sound = (top > -infinity(M)) & (top < infinity(M))
+    sound &= (tl.load(peaks + s.TARGET) != missing(M)) | (target == tl.full([], s.NO_TARGET, tl.int64))
+    usable = (temperature >= _double(s.MIN_TEMPERATURE)) & (temperature <= _double(s.MAX_TEMPERATURE))
+    sound &= (usable | (temperature == 0)) & (tl.load(settings + s.TOP_K) >= -1)
+    sound &= (top_p > 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1)
+    state = tl.where(target == s.IGNORE_INDEX, s.IGNORED, tl.where(sound, s.SCORED, s.BROKEN))
+    peak = tl.where(state == s.SCORED, value_of(top, M), 0.0).to(tl.float64)
+    row = Rows(state, peak, tl.where((state == s.SCORED) & usable, temperature, 1.0))
+    zero = tl.zeros([ROWS], tl.int64)
+    key = _min_p_key(row, settings, M) if MIN_P else zero - infinity(M)
+    _store(rows, r, mask, row)
+    _store(cutoff, r, mask, (key, zero, zero + s.ALL))
+
+
+@kernel
+def open_top_k(
+    n: tl.int32,
+    peaks: tl.tensor,
+    settings: tl.tensor,
+    rows: Rows,
+    cutoff: Cutoff,
+    bins: tl.int32,
+    out: Bracket,
+) -> None:
+    r, mask = _rows(n, ROWS)
+    peaks, settings = peaks + r * 4, settings + r * 4
+    k = tl.load(settings + s.TOP_K)
+    on = _filtered(_load_rows(rows, r), settings) & (k > 0) & (k < tl.load(peaks + s.END).to(tl.float64))
+    low = tl.maximum(tl.load(peaks + s.BOUND), tl.load(cutoff.key + r) + 1)
+    high = tl.load(peaks + s.TOP).to(tl.int64)
+    _store(out, r, mask, _bracket(on, low, high, tl.zeros_like(low), tl.where(on, k, 0.0).to(tl.int64), bins))
+
+
+@kernel
+def open_top_p(
+    n: tl.int32,
+    peaks: tl.tensor,
+    settings: tl.tensor,
+    rows: Rows,
+    before: Cutoff,
+    bins: tl.int32,
+    out: Bracket,
+    standing: Cutoff,
+    MIN_P: tl.constexpr,
+    M: tl.constexpr,
+) -> None:
+    r, mask = _rows(n, ROWS)
+    peaks, settings, row = peaks + r * 4, settings + r * 4, _load_rows(rows, r)
+    key, limit, need = _load_cutoff(before, r)
+    if MIN_P:
+        floor = _min_p_key(row, settings, M)
+        key, limit = tl.maximum(floor, key), tl.where(floor < key, limit, 0)
+    p = tl.load(settings + s.TOP_P)
+    on = _filtered(row, settings) & (p < 1)
+    gap = row.temperature * tl.log((1 - p) / tl.load(peaks + s.END).to(tl.float64))
+    low, high = tl.maximum(key_below(row.peak, gap, M), key) + 1, tl.load(peaks + s.TOP).to(tl.int64)
+    zone = tl.maximum((tl.maximum(tl.abs(low), tl.abs(high)) >> M) - 7, 0) << M
+    _store(out, r, mask, _bracket(on, low, high, zone, tl.zeros_like(low) + 1, bins))
+    _store(standing, r, mask, (key, limit, need))
+
+
+@kernel
+def aim(
+    n: tl.int32,
+    settings: tl.tensor,
+    rows: Rows,
+    before: Cutoff,
+    goals: tl.tensor,
+    tally: tl.tensor,
+    width: tl.int32,
+    out: tl.tensor,
+    M: tl.constexpr,
+) -> None:
+    r, mask = _rows(n, ROWS)
+    each = tl.floor(tl.exp(_z(tl.load(before.key + r), _load_rows(rows, r), M)) * ONE + 0.5)
+    total = tl.load(tally + r * width + width - 1).to(tl.float64) + each * tl.load(before.limit + r).to(
+        tl.float64
+    )
+    goal = tl.maximum(tl.ceil(total * tl.load(settings + r * 4 + s.TOP_P)).to(tl.int64), 1)
+    tl.store(out + r, tl.where(tl.load(goals + r) > 0, goal, 0), mask=mask)
+
+
+@kernel
+def narrow(
+    n: tl.int32,
+    bracket: Bracket,
+    cutoff: Cutoff,
+    tally: tl.tensor,
+    width: tl.int32,
+    bins: tl.int32,
+    next_bins: tl.int32,
+    narrowed: Bracket,
+    out: Cutoff,
+    BY_MASS: tl.constexpr,
+    KEEP_TIES: tl.constexpr,
+) -> None:
+    r, mask = _rows(n, NARROWED)
+    low, high, zone = tl.load(bracket.low + r), tl.load(bracket.high + r), tl.load(bracket.zone + r)
+    shift, goal = tl.load(bracket.shift + r), tl.load(bracket.goal + r)
+    key, limit, need = _load_cutoff(cutoff, r)
+    slot = tl.arange(0, 64)[None, :]
+    weights = tl.load(tally + r[:, None] * width + slot, mask=slot < bins, other=0).to(tl.int64)
+    total, live = tl.sum(weights, 1), goal > 0
+    goal = tl.where(low > key + 1, tl.minimum(goal, total), goal)
+    reached = live & (goal <= total)
+    short = tl.cumsum(weights, 1) < goal[:, None]
+    chosen = tl.sum(short.to(tl.int32), 1)
+    weight = tl.sum(tl.where(slot == chosen[:, None], weights, 0), 1)
+    goal -= tl.sum(tl.where(short, weights, 0), 1)
+
+    first = ((squash(high, zone) >> shift) - chosen) << shift
+    last = first + (tl.full([], 1, tl.int64) << shift) - 1
+    low = tl.maximum(low, first + tl.where(first > 0, zone, tl.where(first < 0, -zone, 0)))
+    high = tl.minimum(high, last + tl.where(last > -1, zone, tl.where(last < -1, -zone, 0)))
+
+    found = reached & (low == high)
+    if not BY_MASS:
+        limit = tl.where(found, weight if KEEP_TIES else goal, limit)
+    else:
+        limit = tl.where(found, s.ALL, limit)
+        if not KEEP_TIES:
+            need = tl.where(found | (live & ~reached), goal, need)
+    _store(out, r, mask, (tl.where(found, low, key), limit, need))
+    _store(narrowed, r, mask, _bracket(reached & ~found, low, high, tl.zeros_like(zone), goal, next_bins))
+
+
+@triton.jit
+def _softmax(z: tl.tensor, member: tl.tensor, mass: tl.tensor, moment: tl.tensor) -> Softmax:
+    mass = tl.maximum(mass, 1.0)
+    log_mass = tl.log(mass)
+    return Softmax(tl.where(member, z - log_mass, -INF), log_mass, log_mass + moment / mass)
+
+
+@triton.jit
+def _real(fixed: tl.tensor) -> tl.tensor:
+    return fixed.to(tl.float64) * (1 / ONE)
+
+
+@triton.jit
+def _nearest_quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Of a and max(b, 1). A GPU divides int64 in a subroutine, around which it spills registers."""
+    return (a.to(tl.float64) / tl.maximum(b, 1).to(tl.float64) + 0.5).to(tl.int64)
+
+
+@triton.jit
+def _output(value: tl.tensor, state: tl.tensor) -> tl.tensor:
+    value = tl.where(value > -INF, tl.maximum(value, LOWEST), value).to(tl.float32)
+    otherwise = tl.where(state == s.BROKEN, 0x7FC00000, 0).to(tl.float32, bitcast=True)
+    return tl.where(state == s.SCORED, value, otherwise)
+
+
+@kernel
+def finish(
+    n: tl.int32,
+    peaks: tl.tensor,
+    targets: tl.tensor,
+    rows: Rows,
+    cutoff: Cutoff,
+    sums: tl.tensor,
+    ranks: tl.int32,
+    first_id: tl.int32,
+    columns: tl.int32,
+    outputs: Outputs,
+    ties: Ties,
+    filtered: Softmax,
+    unfiltered: Softmax,
+    INCLUDE_OUTSIDE: tl.constexpr,
+    M: tl.constexpr,
+) -> None:
+    r, mask = _rows(n, ROWS)
+    row, sums = _load_rows(rows, r), sums + r * (s.TIES + ranks)
+    key, limit, need = _load_cutoff(cutoff, r)
+    tied, ahead, rank = tl.zeros_like(key), tl.zeros_like(key), 0
+    while rank < ranks:
+        packed = tl.load(sums + s.TIES + rank)
+        tied += packed & 0xFFFFFFFF
+        ahead += tl.where(packed >> 32 < first_id, packed & 0xFFFFFFFF, 0)
+        rank += 1
+    each_mass = _nearest_quotient(tl.load(sums + s.TIED_MASS), tied)
+    each_moment = _nearest_quotient(tl.load(sums + s.TIED_MOMENT), tied)
+    needed = tl.minimum(_nearest_quotient(need, each_mass), tied)
+    needed += (needed * tl.maximum(each_mass, 1) < need).to(tl.int64)
+    taken = tl.minimum(tl.minimum(tied, limit), tl.where(need != s.ALL, needed, s.ALL))
+
+    target, id, scored = tl.load(peaks + r * 4 + s.TARGET), tl.load(targets + r), row.state == s.SCORED
+    target_tied = (target == key) & (taken > 0)
+    inside = (target > key) | target_tied
+    quota = tl.maximum(taken - ahead - (target_tied & (id >= first_id)).to(tl.int64), 0)
+    quota = tl.where((taken == tied) & (taken > 0), s.ALL, quota)
+    column = tl.where(scored & (id >= first_id) & (id < first_id + columns), id - first_id, -1)
+
+    finite = target > -infinity(M)
+    z = _z(target, row, M)
+    mass = _real(tl.load(sums + s.MASS) + each_mass * taken)
+    moment = _real(tl.load(sums + s.MOMENT) + each_moment * taken)
+    if INCLUDE_OUTSIDE:
+        added = tl.where(finite & ~inside, tl.exp(z), 0.0)
+        mass, moment = mass + added, moment - tl.where(added > 0, z * added, 0.0)
+    kept = _softmax(z, finite if INCLUDE_OUTSIDE else inside, mass, moment)
+    every = _softmax(z, finite, _real(tl.load(sums + s.ALL_MASS)), _real(tl.load(sums + s.ALL_MOMENT)))
+
+    results = (
+        _output(kept.logprob, row.state),
+        _output(kept.entropy, row.state),
+        _output(every.logprob, row.state),
+        _output(every.entropy, row.state),
+        tl.where(scored, inside, row.state == s.IGNORED),
+        tl.where(scored, tl.load(sums + s.COUNT) + taken, 0),
+    )
+    _store(outputs, r, mask, results)
+    tl.store(ties.quota + r, quota, mask=mask)
+    tl.store(ties.target + r, column, mask=mask)
+    _store(filtered, r, mask, kept)
+    _store(unfiltered, r, mask, every)
+
+
+@triton.jit
+def _slopes(
+    r: tl.tensor, temperature: tl.tensor, softmax: Softmax, of_logprob: tl.tensor, of_entropy: tl.tensor
+) -> tl.tuple:
+    logprob, log_mass = tl.load(softmax.logprob + r), tl.load(softmax.log_mass + r)
+    entropy = tl.load(softmax.entropy + r)
+    member = logprob > -INF
+    g, h = tl.where(member, of_logprob, 0.0) / temperature, of_entropy / temperature
+    per_mass, p = -tl.exp(-log_mass), tl.exp(logprob)
+    target = g * (1 - p) - h * p * (logprob + entropy)  # float64 resolves 1 - p more finely than the sums do
+    return (g + h * (entropy - log_mass)) * per_mass, h * per_mass, tl.where(member, target, 0.0)
+
+
+@triton.jit
+def _upstream(grad: tl.tensor, stride: tl.tensor, r: tl.tensor) -> tl.tensor:
+    return tl.zeros([ROWS], tl.float64) if grad is None else tl.load(grad + r * stride).to(tl.float64)
+
+
+@kernel
+def slopes(
+    n: tl.int32,
+    temperatures: tl.tensor,
+    filtered: Softmax,
+    unfiltered: Softmax,
+    grad0: tl.tensor,
+    stride0: tl.int64,
+    grad1: tl.tensor,
+    stride1: tl.int64,
+    grad2: tl.tensor,
+    stride2: tl.int64,
+    grad3: tl.tensor,
+    stride3: tl.int64,
+    out: Slopes,
+) -> None:
+    """Takes the upstream gradients of the four float outputs, each with its stride, or None."""
+    r, mask = _rows(n, ROWS)
+    temperature = tl.load(temperatures + r)
+    kept = _slopes(r, temperature, filtered, _upstream(grad0, stride0, r), _upstream(grad1, stride1, r))
+    every = _slopes(r, temperature, unfiltered, _upstream(grad2, stride2, r), _upstream(grad3, stride3, r))
+    _store(out, r, mask, (kept[0], kept[1], every[0], every[1], kept[2] + every[2]))

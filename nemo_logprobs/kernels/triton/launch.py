@@ -1,0 +1,38 @@
+"""Launching kernels: on the tensors' device, with one fixed configuration, and compiled once for any size."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from .floats import INTERPRETED
+
+WARPS = 4
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit`, without specialising on the value of an integer or the address of a caller's tensor."""
+    parameters = inspect.signature(function).parameters
+    plain = [name for name, parameter in parameters.items() if parameter.annotation in (tl.int32, tl.int64)]
+    tensors = [name for name in parameters if name.startswith(("targets", "grad"))]
+    return triton.jit(function, do_not_specialize=plain, do_not_specialize_on_alignment=tensors)
+
+
+def launch(function: Any, device: torch.device, programs: int, *arguments: Any) -> None:
+    if programs:
+        with _on(device):
+            function[(programs,)](*arguments, num_warps=WARPS)
+
+
+def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if INTERPRETED:  # NumPy warns of the overflows and NaNs that a GPU takes in silence
+        import numpy
+
+        return numpy.errstate(all="ignore")
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

@@ -1,0 +1,18 @@
+"""The constants of `state.py`, in the only form of global that a kernel may read."""
+
+import triton.language as tl
+
+from ... import sampling
+from .. import state
+
+IGNORE_INDEX = tl.constexpr(sampling.IGNORE_INDEX)
+MIN_TEMPERATURE, MAX_TEMPERATURE = map(tl.constexpr, (sampling.MIN_TEMPERATURE, sampling.MAX_TEMPERATURE))
+MASSLESS, ALL, NO_TARGET = map(tl.constexpr, (state.MASSLESS, state.ALL, state.NO_TARGET))
+SCORED, IGNORED, BROKEN = map(tl.constexpr, (state.SCORED, state.IGNORED, state.BROKEN))
+TEMPERATURE, TOP_K, TOP_P, MIN_P = map(
+    tl.constexpr, (state.TEMPERATURE, state.TOP_K, state.TOP_P, state.MIN_P)
+)
+TOP, TARGET, BOUND, END = map(tl.constexpr, (state.TOP, state.TARGET, state.BOUND, state.END))
+COUNT, MASS, MOMENT, TIES = map(tl.constexpr, (state.COUNT, state.MASS, state.MOMENT, state.TIES))
+TIED_MASS, TIED_MOMENT = map(tl.constexpr, (state.TIED_MASS, state.TIED_MOMENT))
+ALL_MASS, ALL_MOMENT = map(tl.constexpr, (state.ALL_MASS, state.ALL_MOMENT))

@@ -1,0 +1,374 @@
+"""The kernels of `contract.py` that reduce rows of logits to a few numbers. One program takes one row.
+
+UNIT says that the columns are adjacent. Loops are `while` loops, which every version's interpreter can run.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..state import Bracket, Kept, Rows, Ties
+from . import names as s
+from .floats import (
+    FLOAT32,
+    INF,
+    LN2,
+    decode,
+    fixed,
+    infinity,
+    key_below,
+    key_of,
+    missing,
+    power,
+    squash,
+    value_of,
+)
+from .launch import kernel
+from .tiles import (
+    BLOCK,
+    TILE,
+    Grid,
+    Row,
+    at,
+    index_size,
+    list_blocks,
+    load,
+    load_raw,
+    open_row,
+    per_vector,
+    rim_of,
+    row_pointer,
+    tile_of,
+)
+
+FOLDED = tl.constexpr(2048)  # the most entries that top-k's bound is chosen from
+
+
+class Source(NamedTuple):
+    """The logits, their index, and room to list blocks. The last entry of a row's index is its head."""
+
+    logits: Grid
+    index: tl.tensor
+    live: tl.tensor
+
+
+@triton.jit
+def open_source(source: Source, columns: tl.tensor, M: tl.constexpr) -> tl.tuple:
+    """This program's row number, its row, its index and its list."""
+    r = tl.program_id(0).to(tl.int64)
+    entries = index_size(columns)
+    return r, open_row(source.logits, r, columns, M), source.index + r * entries, source.live + r * entries
+
+
+@triton.jit
+def lowest_live(row: Row, index: tl.tensor, key: tl.tensor, M: tl.constexpr) -> tl.tensor:
+    """The least entry of a live block. Recomputed logits may be aligned otherwise: then all are live."""
+    return tl.where(tl.load(index + index_size(row.columns) - 1) == row.head, key.to(tl.int32), missing(M))
+
+
+@triton.jit
+def scaling(rows: Rows, r: tl.tensor) -> tl.tuple:
+    """The arguments of `power`."""
+    return tl.load(rows.peak + r).to(tl.float32), (1.0 / (tl.load(rows.temperature + r) * LN2)).to(tl.float32)
+
+
+@triton.jit
+def is_kept(
+    x: tl.tensor, offset: tl.tensor, edge: tl.tensor, stop: tl.tensor, target: tl.tensor
+) -> tl.tensor:
+    """`stop` and `target` are offsets from the head too. Without a target, it counts as any token."""
+    survives = offset < stop
+    if target is not None:
+        survives |= offset == target
+    return (x > edge) | ((x == edge) & survives)
+
+
+@triton.jit
+def open_kept(kept: Kept, r: tl.tensor, row: Row, M: tl.constexpr) -> tl.tuple:
+    """The cutoff's key, then the arguments of `is_kept`."""
+    key, stop, target = tl.load(kept.key + r), tl.load(kept.stop + r), tl.load(kept.target + r)
+    return key, value_of(key, M), stop.to(tl.int32) - row.head, target.to(tl.int32) - row.head
+
+
+@kernel
+def index(
+    source: Source,
+    columns: tl.int32,
+    targets: tl.tensor,
+    settings: tl.tensor,
+    first_id: tl.int32,
+    peaks: tl.tensor,
+    TOP_K: tl.constexpr,
+    M: tl.constexpr,
+    UNIT: tl.constexpr,
+) -> None:
+    r, row, entries, _ = open_source(source, columns, M)
+    target = tl.load(targets + r)
+    read = target != s.IGNORE_INDEX
+    offset, used = rim_of(row)
+    top = tl.max(key_of(load_raw(row, offset, used & read, M, False), M))
+
+    tops, first = tl.full([2 * TILE], 0, tl.int32) + top, 0
+    while first < index_size(columns):
+        block = first + tl.arange(0, 2 * TILE)
+        within = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+        entry = tl.max(key_of(load_raw(row, within, (block[:, None] < row.blocks) & read, M, UNIT), M), 1)
+        stored = tl.where(block == index_size(columns) - 1, row.head, entry)
+        tl.store(entries + block, stored, mask=block < index_size(columns))
+        tops = tl.maximum(tops, entry)
+        first += 2 * TILE
+
+    held = (target >= first_id) & (target < first_id + columns)
+    raw = tl.load(row.first + tl.where(held, target - first_id, 0) * row.stride, mask=held, other=0)
+    bound = missing(M)
+    if TOP_K:  # fold the index into registers, and bisect for the 16 leading bits of its k-th greatest entry
+        tl.debug_barrier()
+        folded, first = tl.full([FOLDED], 0, tl.int32) + bound, 0
+        while first < row.blocks:
+            some = first + tl.arange(0, FOLDED)
+            folded = tl.maximum(folded, tl.load(entries + some, mask=some < row.blocks, other=missing(M)))
+            first += FOLDED
+        k = tl.load(settings + r * 4 + s.TOP_K)
+        k = tl.where((k >= 1) & (k <= FOLDED), k, FOLDED + 1).to(tl.int32)
+        bound = tl.where(tl.sum((folded >= 0).to(tl.int32)) >= k, 0, bound)
+        for bit in range(15):
+            higher = bound + ((1 << (30 if M == FLOAT32 else 14)) >> bit)
+            bound = tl.where(tl.sum((folded >= higher).to(tl.int32)) >= k, higher, bound)
+    tl.store(peaks + r * 4 + s.TOP, tl.max(tops))
+    tl.store(peaks + r * 4 + s.TARGET, tl.where(held, key_of(raw, M), missing(M)))
+    tl.store(peaks + r * 4 + s.BOUND, bound)
+    tl.store(peaks + r * 4 + s.END, tl.where(columns > 0, first_id + columns, missing(M)))
+
+
+class Bins(NamedTuple):
+    """One row's bracket, with its ends as floats."""
+
+    out: tl.tensor
+    low: tl.tensor
+    high: tl.tensor
+    zone: tl.tensor
+    shift: tl.tensor
+    top: tl.tensor  # squash(high) >> shift
+
+
+@triton.jit
+def _bin(
+    raw: tl.tensor,
+    bins: Bins,
+    peak: tl.tensor,
+    scale: tl.tensor,
+    floor: tl.tensor,
+    BY_MASS: tl.constexpr,
+    M: tl.constexpr,
+) -> tl.tuple:
+    """Add a tile to the bins. For each vector: its mass above `floor`, and whether it was in any bin."""
+    raw = tl.trans(raw)  # the compiler spreads atomics along the last axis: let that be the threads' own
+    x, magnitude = decode(raw, M), raw.to(tl.int32) & ~missing(M)
+    inside, mass = x >= bins.low, power(x, peak, scale)[1]
+    if floor is None:
+        inside &= x <= bins.high
+        key = tl.where(x < 0, -magnitude, magnitude)
+    else:  # only top-p's first bracket has a zone, and it reaches the top
+        mass = tl.where(x > floor, mass, 0.0)
+        key = tl.where(x < 0, tl.minimum(bins.zone - magnitude, -1), tl.maximum(magnitude - bins.zone, 0))
+    mass = fixed(mass)
+    slot = (bins.top - (key >> bins.shift)).to(tl.uint32)
+    tl.atomic_add(bins.out + slot, mass if BY_MASS else inside.to(tl.int32), mask=inside, sem="relaxed")
+    return tl.sum(mass, 0), tl.max(inside.to(tl.int32), 0)
+
+
+@triton.jit
+def _mass_above(x: tl.tensor, floor: tl.tensor, peak: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    return tl.sum(fixed(tl.where(x > floor, power(x, peak, scale)[1], 0.0)), 1)
+
+
+@kernel
+def tally(
+    source: Source,
+    columns: tl.int32,
+    rows: Rows,
+    brackets: Bracket,
+    floors: tl.tensor,
+    stamps: tl.tensor,
+    stamp: tl.int32,
+    out: tl.tensor,
+    width: tl.int32,
+    BY_MASS: tl.constexpr,
+    M: tl.constexpr,
+    UNIT: tl.constexpr,
+) -> None:
+    """Given `stamps`, it visits only blocks with this `stamp`, and raises it in those that have a token."""
+    r, row, entries, live = open_source(source, columns, M)
+    out += r * width
+    tl.store(out + tl.arange(0, 128), 0, mask=tl.arange(0, 128) < width)
+    low, high = tl.load(brackets.low + r).to(tl.int32), tl.load(brackets.high + r).to(tl.int32)
+    if low <= high:
+        zone, shift = tl.load(brackets.zone + r).to(tl.int32), tl.load(brackets.shift + r).to(tl.int32)
+        bins = Bins(out, value_of(low, M), value_of(high, M), zone, shift, squash(high, zone) >> shift)
+        peak, scale = scaling(rows, r)
+        floor = None
+        if floors is not None:
+            massless = key_below(tl.load(rows.peak + r), tl.load(rows.temperature + r) * s.MASSLESS, M)
+            floor_key = tl.minimum(tl.maximum(tl.load(floors + r), massless).to(tl.int32), low - 1)
+            floor = value_of(floor_key, M)
+        row_stamps = None
+        if stamps is not None:
+            row_stamps = stamps + r * index_size(columns)
+
+        count = list_blocks(row, entries, low, infinity(M), row_stamps, stamp, live)  # also awaits the zeros
+        rim, rim_used = rim_of(row)
+        total = tl.sum(_bin(load_raw(row, rim, rim_used, M, False), bins, peak, scale, floor, BY_MASS, M)[0])
+        binned, first = per_vector(tl.int64, M, TILE // 2), 0  # atomics take registers for their addresses
+        while first < count:
+            offset, used = tile_of(live, count, first, M, TILE // 2)
+            mass, found = _bin(load_raw(row, offset, used, M, UNIT), bins, peak, scale, floor, BY_MASS, M)
+            if stamps is not None:
+                tl.store(row_stamps + tl.min(offset, 1) // BLOCK, stamp + 1, mask=found > 0)
+            binned += mass
+            first += TILE // 2
+
+        if floors is not None:  # the blocks wholly below the bracket only add to the total
+            total, masses = total + tl.sum(binned), per_vector(tl.int64, M)
+            tl.debug_barrier()
+            count, first = list_blocks(row, entries, floor_key + 1, low - 1, None, stamp, live), 0
+            while first < count:
+                offset, used = tile_of(live, count, first, M)
+                masses += _mass_above(load(row, offset, used, M, UNIT), floor, peak, scale)
+                first += TILE
+            tl.store(out + width - 1, total + tl.sum(masses))
+
+
+@triton.jit
+def _terms(x: tl.tensor, edge: tl.tensor, peak: tl.tensor, scale: tl.tensor) -> tl.tuple:
+    """For each vector: (tokens above the edge << 32) + those at it, then the sums. Unused ones cost nothing."""
+    t, mass = power(x, peak, scale)
+    above, moment, mass = x > edge, fixed(mass * (t * -LN2)), fixed(mass)
+    counts = tl.sum(tl.where(above, 1 << 16, (x == edge).to(tl.int32)), 1)
+    counts = ((counts >> 16).to(tl.int64) << 32) + (counts & 0xFFFF)
+    return (
+        counts,
+        tl.sum(tl.where(above, mass, 0), 1),
+        tl.sum(tl.where(above, moment, 0), 1),
+        tl.sum(mass, 1),
+        tl.sum(moment, 1),
+    )
+
+
+@kernel
+def sums(
+    source: Source,
+    columns: tl.int32,
+    rows: Rows,
+    keys: tl.tensor,
+    first_id: tl.int32,
+    out: tl.tensor,
+    rank: tl.int32,
+    ranks: tl.int32,
+    ENTROPY: tl.constexpr,
+    UNFILTERED: tl.constexpr,
+    M: tl.constexpr,
+    UNIT: tl.constexpr,
+) -> None:
+    r, row, entries, live = open_source(source, columns, M)
+    scored, key = tl.load(rows.state + r) == s.SCORED, tl.load(keys + r).to(tl.int32)
+    peak, scale = scaling(rows, r)
+    edge = value_of(key, M)
+    low = missing(M) if UNFILTERED else key
+    count, first = list_blocks(row, entries, low, tl.where(scored, infinity(M), missing(M)), None, 0, live), 0
+
+    counts = per_vector(tl.int64, M)
+    mass, moment, all_mass, all_moment = counts, counts, counts, counts
+    while first < count:
+        offset, used = tile_of(live, count, first, M)
+        terms = _terms(load(row, offset, used, M, UNIT), edge, peak, scale)
+        counts, mass, moment = counts + terms[0], mass + terms[1], moment + terms[2]
+        all_mass, all_moment = all_mass + terms[3], all_moment + terms[4]
+        first += TILE
+    rim, rim_used = rim_of(row)
+    last = _terms(load(row, rim, rim_used & scored, M, False), edge, peak, scale)
+
+    both = tl.sum(counts) + tl.sum(last[0])
+    tied = tl.where(edge > -INF, both & 0xFFFFFFFF, 0)  # -inf is no token
+    t, each = power(edge, peak, scale)
+    out += r * (s.TIES + ranks)
+    tl.store(out + s.COUNT, both >> 32)
+    tl.store(out + s.MASS, tl.sum(mass) + tl.sum(last[1]))
+    tl.store(out + s.MOMENT, tl.sum(moment) + tl.sum(last[2]) if ENTROPY else 0)
+    tl.store(out + s.TIED_MASS, tied * fixed(each))
+    tl.store(out + s.TIED_MOMENT, tied * fixed(each * (t * -LN2)) if ENTROPY else 0)
+    tl.store(out + s.ALL_MASS, tl.sum(all_mass) + tl.sum(last[3]) if UNFILTERED else 0)
+    tl.store(out + s.ALL_MOMENT, tl.sum(all_moment) + tl.sum(last[4]) if ENTROPY and UNFILTERED else 0)
+    other = 0
+    while other < ranks:
+        tl.store(out + s.TIES + other, tl.where(other == rank, (first_id.to(tl.int64) << 32) + tied, 0))
+        other += 1
+
+
+@triton.jit
+def _take(
+    x: tl.tensor, offset: tl.tensor, edge: tl.tensor, target: tl.tensor, quota: tl.tensor, stop: tl.tensor
+) -> tl.tuple:
+    """Spend the quota on a tile's ties. Gives what is left, and the offset after the tie that used it up."""
+    tied = ((x == edge) & (offset != target)).to(tl.int32)
+    in_vector = tl.sum(tied, 1)
+    count = tl.sum(in_vector)
+    if (quota > 0) & (quota <= count):
+        place = (tl.cumsum(in_vector, 0) - in_vector)[:, None] + tl.cumsum(tied, 1)
+        stop = tl.sum(tl.where((tied > 0) & (place == quota), offset + 1, 0))
+    return quota - count, stop
+
+
+@kernel
+def locate(
+    source: Source, columns: tl.int32, ties: Ties, stops: tl.tensor, M: tl.constexpr, UNIT: tl.constexpr
+) -> None:
+    r, row, entries, live = open_source(source, columns, M)
+    whole_quota, key = tl.load(ties.quota + r), tl.load(ties.key + r)
+    stop = tl.where(whole_quota > 0, columns, 0) - row.head
+    if (whole_quota > 0) & (whole_quota < columns):
+        edge, target = value_of(key, M), tl.load(ties.target + r).to(tl.int32) - row.head
+        count, first = (
+            list_blocks(row, entries, lowest_live(row, entries, key, M), infinity(M), None, 0, live),
+            0,
+        )
+        rim, rim_used = rim_of(row)
+        ends = load(row, rim, rim_used, M, False)
+        quota, stop = _take(tl.where(rim < 0, ends, -INF), rim, edge, target, whole_quota.to(tl.int32), stop)
+        while (first < count) & (quota > 0):
+            offset, used = tile_of(live, count, first, M)
+            quota, stop = _take(load(row, offset, used, M, UNIT), offset, edge, target, quota, stop)
+            first += TILE
+        quota, stop = _take(tl.where(rim < 0, -INF, ends), rim, edge, target, quota, stop)
+    tl.store(stops + r, stop + row.head)
+
+
+@kernel
+def sum_kept(
+    source: Source,
+    columns: tl.int32,
+    rows: Rows,
+    kept: Kept,
+    upstream: Grid,
+    out: tl.tensor,
+    M: tl.constexpr,
+    UNIT: tl.constexpr,
+) -> None:
+    r, row, entries, live = open_source(source, columns, M)
+    scored = tl.load(rows.state + r) == s.SCORED
+    key, edge, stop, target = open_kept(kept, r, row, M)
+    dense, stride = row_pointer(upstream, r)
+    high = tl.where(scored, infinity(M), missing(M))
+    count, first = list_blocks(row, entries, lowest_live(row, entries, key, M), high, None, 0, live), 0
+    totals = per_vector(tl.float64, M)
+    while first < count:
+        offset, used = tile_of(live, count, first, M)
+        wanted = used & is_kept(load(row, offset, used, M, UNIT), offset, edge, stop, target)
+        terms = tl.load(at(dense, stride, row.head, offset, False), mask=wanted, other=0)
+        totals += tl.sum(decode(terms, FLOAT32), 1).to(tl.float64)
+        first += TILE
+    rim, rim_used = rim_of(row)
+    rim_used &= scored
+    rim_used &= is_kept(load(row, rim, rim_used, M, False), rim, edge, stop, target)
+    ends = decode(tl.load(at(dense, stride, row.head, rim, False), mask=rim_used, other=0), FLOAT32)
+    tl.store(out + r, tl.sum(totals) + tl.sum(ends.to(tl.float64)))
