@@ -1,0 +1,97 @@
+"""scripts/grpo.py as a user starts it, on a tiny random model whose words are the numbers to 18."""
+
+import json
+import math
+import os
+import pathlib
+import runpy
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+SCRIPT = pathlib.Path(__file__).parents[2] / "scripts" / "grpo.py"
+EPOCHS = 6
+
+pytestmark = pytest.mark.own_processes
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+    folder = tmp_path_factory.mktemp("tiny")
+    words = ["<end>", "<unknown>", "+", "=", *map(str, range(1, 19))]
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<unknown>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<end>", chat_template="{{ messages[-1].content }}"
+    ).save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = LlamaConfig(
+        vocab_size=len(words), tie_word_embeddings=True, eos_token_id=0, initializer_range=0.05, **sizes
+    )
+    LlamaForCausalLM(config).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def log(checkpoint):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command += [f"--master-port={port}", SCRIPT, f"--model={checkpoint}", "--steps=3", f"--epochs={EPOCHS}"]
+    command += ["--prompts=4", "--group-size=64", "--lr=3e-3"]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": ""}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as torchrun:
+        try:
+            output, _ = torchrun.communicate(timeout=300)
+        finally:
+            torchrun.terminate()  # Unlike a kill, this lets torchrun end its ranks.
+    assert torchrun.returncode == 0, output
+    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+
+
+def test_on_policy_ratios_are_one_and_unfiltered_ones_are_not(log):
+    fresh = [line for line in log if line["epoch"] == 0]
+    assert len(fresh) == 3
+    for line in fresh:
+        assert line["tokens"] > 500
+        assert math.expm1(line["max_abs_error"]) < 1e-4
+        assert line["outside_rate"] == line["non_finite_rate"] == 0
+        assert line["unfiltered_ratio"] < 0.95
+
+
+def test_ratios_and_gradients_stay_finite_when_the_policy_leaves_its_samples_behind(log):
+    stale = [line for line in log if line["epoch"] == EPOCHS - 1]
+    assert all(line["outside_rate"] > 0 and line["max_abs_error"] > 0.1 for line in stale)
+    for line in log:
+        assert all(map(math.isfinite, line.values()))
+        assert line["non_finite_rate"] == 0
+        assert line["grad_norm"] > 0
+
+
+def tied_gradients(group, checkpoint):
+    from transformers import AutoModelForCausalLM
+
+    ids = torch.randint(22, (3, 7), generator=torch.Generator().manual_seed(0))
+    mesh = DeviceMesh.from_group(group, "cpu")
+    worker = runpy.run_path(str(SCRIPT))["Worker"](checkpoint, {"do_sample": True, "top_k": 0}, mesh)
+    worker.score(ids, torch.ones_like(ids)).logprobs.sum().backward()
+    whole = AutoModelForCausalLM.from_pretrained(checkpoint)
+    whole(ids).logits[:, :-1].log_softmax(-1).gather(-1, ids[:, 1:, None]).sum().backward()
+
+    head = worker.model.lm_head.weight
+    assert head.to_local().shape == (11, 32)
+    torch.testing.assert_close(head.grad.full_tensor(), whole.lm_head.weight.grad, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.sizes(2)
+def test_the_sharded_head_stays_tied_to_the_embedding(pool, size, checkpoint):
+    pool.run(size, tied_gradients, checkpoint)
