@@ -98,8 +98,8 @@ def parse(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
         _require_choice(name, getattr(sampling, name), (False, True))
     if given.inplace_backward and (not is_plain(logits) or logits.is_neg() or _may_overlap(logits)):
         raise ValueError(
-            f"The logits ({type(logits).__name__}, strides {logits.stride()}) don't have memory of their own for "
-            "each element, so they can't hold their gradient. Pass inplace_backward=False, or clone them."
+            f"The logits ({type(logits).__name__}, strides {logits.stride()}) don't own memory for each "
+            "element, so they can't hold their gradient. Pass inplace_backward=False, or clone them."
         )
 
     start, size = (
@@ -163,7 +163,8 @@ def _targets(targets: Any, logits: Tensor, required: bool) -> Tensor:
     if targets.shape != rows:
         raise ValueError(
             f"targets has the shape {tuple(targets.shape)}, but this rank's logits {tuple(logits.shape)} "
-            f"need {tuple(rows)}: one id for each row. Shift them yourself, as in logits[:, :-1] and ids[:, 1:]."
+            f"need {tuple(rows)}: one id for each row. Shift them yourself, as in logits[:, :-1] and "
+            "ids[:, 1:]."
         )
     if targets.device != logits.device:
         raise ValueError(f"targets is on {targets.device} and logits on {logits.device}. Move the targets.")

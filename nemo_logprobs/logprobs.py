@@ -116,7 +116,7 @@ def _compute_distributed_log_softmax_with_sampling(
     top_k: int | None = None,
     top_p: float | None = None,
 ) -> Tensor:
-    """`log_softmax` under the signature proposed for NeMo RL's V0 workers. The logits are already tempered."""
+    """`log_softmax` under the signature proposed for NeMo RL's V0 workers. It takes tempered logits."""
     return log_softmax(vocab_parallel_logits, Sampling(top_k=top_k, top_p=top_p), group=group)
 
 

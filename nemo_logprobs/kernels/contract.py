@@ -34,7 +34,7 @@ class Kernels(abc.ABC):
         self.blocks = self.empty_index(logits, shard.columns) if blocks is None else blocks
 
     @classmethod
-    def require_device(cls, device_type: str) -> None:  # noqa: B027
+    def require_device(cls, device_type: str) -> None:
         """Raise ValueError if these kernels can't run on such a device."""
 
     @classmethod

@@ -14,8 +14,7 @@ from ..contract import Kernels
 from ..keys import FORMATS
 from ..state import Bracket, Kept, Rows, Slopes, Ties
 from . import dense, scans
-from .floats import INTERPRETED
-from .launch import launch
+from .launch import INTERPRETED, launch
 from .steps import TritonSteps
 from .tiles import MARK, Grid
 

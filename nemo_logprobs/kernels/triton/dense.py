@@ -1,20 +1,19 @@
 """The kernel that writes a number for every logit: a gradient, or the whole distribution."""
 
 import torch
-import triton
 import triton.language as tl
 
 from ..state import Kept, Rows, Slopes
 from . import names as s
 from .floats import FLOAT32, INF, LN2, decode, encode, infinity, missing, power
-from .launch import kernel
+from .launch import inline, kernel
 from .scans import Source, is_kept, lowest_live, open_kept, open_source, scaling
 from .tiles import BLOCK, TILE, Grid, Row, at, is_aligned, list_blocks, load, rim_of, row_pointer, tile_of
 
 NAN_BITS, LOWEST = tl.constexpr(0x7FC00000), tl.constexpr(torch.finfo(torch.float32).min)
 
 
-@triton.jit
+@inline
 def _values(
     x: tl.tensor,
     offset: tl.tensor,
@@ -23,7 +22,7 @@ def _values(
     terms: tl.tuple,
     UNFILTERED: tl.constexpr,
 ) -> tl.tensor:
-    """`cut` is the last arguments of `is_kept`. There are three `terms` for logprobs, and six for a gradient."""
+    """`cut` holds the last arguments of `is_kept`. Logprobs take three `terms`, and a gradient six."""
     if len(terms) == 3:
         peak, scale, log_mass = terms
         logprob = (x * 0.5 - peak * 0.5) * (scale * (2 * LN2)) - log_mass  # halves can't overflow
@@ -41,7 +40,7 @@ def _values(
     return result
 
 
-@triton.jit
+@inline
 def _write_blocks(
     row: Row,
     entries: tl.tensor,
@@ -77,7 +76,7 @@ def _write_blocks(
         first += TILE
 
 
-@triton.jit
+@inline
 def _fill(out: tl.tuple, start: tl.tensor, stop: tl.tensor, raw: tl.tensor) -> None:
     while start < stop:
         column = start + tl.arange(0, 1024)

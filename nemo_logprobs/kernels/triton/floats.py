@@ -5,34 +5,33 @@ Logits are loaded and stored as integers. M, the number of mantissa bits, names 
 
 import math
 
-import triton
 import triton.language as tl
 
 from .. import state
+from .launch import INTERPRETED, inline
 
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 BFLOAT16, FLOAT16, FLOAT32 = tl.constexpr(7), tl.constexpr(10), tl.constexpr(23)
 ONE, LN2, INF = tl.constexpr(state.ONE), tl.constexpr(math.log(2)), tl.constexpr(math.inf)
 
 
-@triton.jit
+@inline
 def missing(M: tl.constexpr) -> tl.tensor:
     return tl.full([], -(1 << 31) if M == FLOAT32 else -(1 << 15), tl.int32)
 
 
-@triton.jit
+@inline
 def infinity(M: tl.constexpr) -> tl.tensor:
     return ~missing(M) - ((1 << M) - 1)
 
 
-@triton.jit
+@inline
 def key_of(raw: tl.tensor, M: tl.constexpr) -> tl.tensor:
     # As signed integers, the negative floats from -0 to -inf are the lowest, and negative NaNs follow.
     raw = raw.to(tl.int32)
     return tl.where(raw <= missing(M) + infinity(M), missing(M) - raw, raw & ~missing(M))
 
 
-@triton.jit
+@inline
 def decode(raw: tl.tensor, M: tl.constexpr) -> tl.tensor:
     if M == BFLOAT16:
         x = (raw.to(tl.int32) << 16).to(tl.float32, bitcast=True)
@@ -43,7 +42,7 @@ def decode(raw: tl.tensor, M: tl.constexpr) -> tl.tensor:
     return x
 
 
-@triton.jit
+@inline
 def encode(x: tl.tensor, M: tl.constexpr) -> tl.tensor:
     """Round float32 to the nearest of a format."""
     if M == FLOAT32:
@@ -58,31 +57,31 @@ def encode(x: tl.tensor, M: tl.constexpr) -> tl.tensor:
     return raw
 
 
-@triton.jit
+@inline
 def value_of(key: tl.tensor, M: tl.constexpr) -> tl.tensor:
     key = key.to(tl.int32)
     return decode(tl.where(key < 0, missing(M) - key, key), M)
 
 
-@triton.jit
+@inline
 def key_below(peak: tl.tensor, gap: tl.tensor, M: tl.constexpr) -> tl.tensor:
     nearest = key_of(encode((peak + gap).to(tl.float32), M), M).to(tl.int64)
     key = nearest - (value_of(nearest, M).to(tl.float64) - peak >= gap).to(tl.int64)
     return tl.maximum(key, -infinity(M))
 
 
-@triton.jit
+@inline
 def squash(key: tl.tensor, zone: tl.tensor) -> tl.tensor:
     return tl.where(key >= 0, tl.maximum(key - zone, 0), tl.minimum(key + zone, -1))
 
 
-@triton.jit
+@inline
 def power(x: tl.tensor, peak: tl.tensor, scale: tl.tensor) -> tl.tuple:
     """z / ln 2 and exp(z). A z too low to matter is raised to a finite one whose exp is exactly 0."""
     t = (x - peak) * scale
     return tl.maximum(t, -200.0), tl.exp2(t)
 
 
-@triton.jit
+@inline
 def fixed(real: tl.tensor) -> tl.tensor:
     return (real * ONE + 0.5).to(tl.int64)

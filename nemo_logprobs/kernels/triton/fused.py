@@ -3,64 +3,63 @@
 import sys
 
 import torch
-import triton
 import triton.language as tl
 
 from ..state import Bracket, Cutoff, Outputs, Rows, Slopes, Softmax, Ties
 from . import names as s
 from .floats import INF, ONE, infinity, key_below, missing, squash, value_of
-from .launch import kernel
+from .launch import inline, kernel
 
 ROWS = tl.constexpr(128)
 NARROWED = tl.constexpr(4)  # the rows of a program that also holds their bins
 LOWEST, LOWEST_DOUBLE = tl.constexpr(torch.finfo(torch.float32).min), tl.constexpr(-sys.float_info.max)
 
 
-@triton.jit
+@inline
 def _rows(n: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     """This program's rows, and which exist. The rest repeat the last row, so that loads need no mask."""
     r = tl.program_id(0).to(tl.int64) * COUNT + tl.arange(0, COUNT)
     return tl.minimum(r, n - 1), r < n
 
 
-@triton.jit
+@inline
 def _store(tensors: tl.tuple, r: tl.tensor, mask: tl.tensor, values: tl.tuple) -> None:
     for i in tl.static_range(len(values)):
         tl.store(tensors[i] + r, values[i], mask=mask)
 
 
-@triton.jit
+@inline
 def _double(value: tl.constexpr) -> tl.tensor:
     return tl.full([], value, tl.float64)  # a bare literal would pass through float32
 
 
-@triton.jit
+@inline
 def _load_rows(rows: Rows, r: tl.tensor) -> Rows:
     return Rows(tl.load(rows.state + r), tl.load(rows.peak + r), tl.load(rows.temperature + r))
 
 
-@triton.jit
+@inline
 def _load_cutoff(cutoff: Cutoff, r: tl.tensor) -> Cutoff:
     return Cutoff(tl.load(cutoff.key + r), tl.load(cutoff.limit + r), tl.load(cutoff.need + r))
 
 
-@triton.jit
+@inline
 def _filtered(row: Rows, settings: tl.tensor) -> tl.tensor:
     return (row.state == s.SCORED) & (tl.load(settings + s.TEMPERATURE) != 0)
 
 
-@triton.jit
+@inline
 def _z(key: tl.tensor, row: Rows, M: tl.constexpr) -> tl.tensor:
     return tl.maximum((value_of(key, M).to(tl.float64) - row.peak) / row.temperature, _double(LOWEST_DOUBLE))
 
 
-@triton.jit
+@inline
 def _min_p_key(row: Rows, settings: tl.tensor, M: tl.constexpr) -> tl.tensor:
     min_p = tl.where(_filtered(row, settings), tl.load(settings + s.MIN_P), 0.0)
     return key_below(row.peak, row.temperature * tl.log(min_p), M)
 
 
-@triton.jit
+@inline
 def _bracket(
     on: tl.tensor, low: tl.tensor, high: tl.tensor, zone: tl.tensor, goal: tl.tensor, bins: tl.tensor
 ) -> tl.tuple:
@@ -213,25 +212,25 @@ def narrow(
     _store(narrowed, r, mask, _bracket(reached & ~found, low, high, tl.zeros_like(zone), goal, next_bins))
 
 
-@triton.jit
+@inline
 def _softmax(z: tl.tensor, member: tl.tensor, mass: tl.tensor, moment: tl.tensor) -> Softmax:
     mass = tl.maximum(mass, 1.0)
     log_mass = tl.log(mass)
     return Softmax(tl.where(member, z - log_mass, -INF), log_mass, log_mass + moment / mass)
 
 
-@triton.jit
+@inline
 def _real(fixed: tl.tensor) -> tl.tensor:
     return fixed.to(tl.float64) * (1 / ONE)
 
 
-@triton.jit
+@inline
 def _nearest_quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Of a and max(b, 1). A GPU divides int64 in a subroutine, around which it spills registers."""
     return (a.to(tl.float64) / tl.maximum(b, 1).to(tl.float64) + 0.5).to(tl.int64)
 
 
-@triton.jit
+@inline
 def _output(value: tl.tensor, state: tl.tensor) -> tl.tensor:
     value = tl.where(value > -INF, tl.maximum(value, LOWEST), value).to(tl.float32)
     otherwise = tl.where(state == s.BROKEN, 0x7FC00000, 0).to(tl.float32, bitcast=True)
@@ -303,7 +302,7 @@ def finish(
     _store(unfiltered, r, mask, every)
 
 
-@triton.jit
+@inline
 def _slopes(
     r: tl.tensor, temperature: tl.tensor, softmax: Softmax, of_logprob: tl.tensor, of_entropy: tl.tensor
 ) -> tl.tuple:
@@ -316,7 +315,7 @@ def _slopes(
     return (g + h * (entropy - log_mass)) * per_mass, h * per_mass, tl.where(member, target, 0.0)
 
 
-@triton.jit
+@inline
 def _upstream(grad: tl.tensor, stride: tl.tensor, r: tl.tensor) -> tl.tensor:
     return tl.zeros([ROWS], tl.float64) if grad is None else tl.load(grad + r * stride).to(tl.float64)
 

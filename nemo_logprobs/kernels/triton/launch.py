@@ -11,9 +11,14 @@ import torch
 import triton
 import triton.language as tl
 
-from .floats import INTERPRETED
-
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 WARPS = 4
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    """`triton.jit` for a function that kernels call. The interpreter needn't set itself up again for each."""
+    jitted = triton.jit(function)
+    return jitted.rewrite() if INTERPRETED else jitted
 
 
 def kernel(function: Callable[..., None]) -> Any:

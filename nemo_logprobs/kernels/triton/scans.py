@@ -5,7 +5,6 @@ UNIT says that the columns are adjacent. Loops are `while` loops, which every ve
 
 from typing import NamedTuple
 
-import triton
 import triton.language as tl
 
 from ..state import Bracket, Kept, Rows, Ties
@@ -24,7 +23,7 @@ from .floats import (
     squash,
     value_of,
 )
-from .launch import kernel
+from .launch import inline, kernel
 from .tiles import (
     BLOCK,
     TILE,
@@ -53,7 +52,7 @@ class Source(NamedTuple):
     live: tl.tensor
 
 
-@triton.jit
+@inline
 def open_source(source: Source, columns: tl.tensor, M: tl.constexpr) -> tl.tuple:
     """This program's row number, its row, its index and its list."""
     r = tl.program_id(0).to(tl.int64)
@@ -61,19 +60,19 @@ def open_source(source: Source, columns: tl.tensor, M: tl.constexpr) -> tl.tuple
     return r, open_row(source.logits, r, columns, M), source.index + r * entries, source.live + r * entries
 
 
-@triton.jit
+@inline
 def lowest_live(row: Row, index: tl.tensor, key: tl.tensor, M: tl.constexpr) -> tl.tensor:
     """The least entry of a live block. Recomputed logits may be aligned otherwise: then all are live."""
     return tl.where(tl.load(index + index_size(row.columns) - 1) == row.head, key.to(tl.int32), missing(M))
 
 
-@triton.jit
+@inline
 def scaling(rows: Rows, r: tl.tensor) -> tl.tuple:
     """The arguments of `power`."""
     return tl.load(rows.peak + r).to(tl.float32), (1.0 / (tl.load(rows.temperature + r) * LN2)).to(tl.float32)
 
 
-@triton.jit
+@inline
 def is_kept(
     x: tl.tensor, offset: tl.tensor, edge: tl.tensor, stop: tl.tensor, target: tl.tensor
 ) -> tl.tensor:
@@ -84,7 +83,7 @@ def is_kept(
     return (x > edge) | ((x == edge) & survives)
 
 
-@triton.jit
+@inline
 def open_kept(kept: Kept, r: tl.tensor, row: Row, M: tl.constexpr) -> tl.tuple:
     """The cutoff's key, then the arguments of `is_kept`."""
     key, stop, target = tl.load(kept.key + r), tl.load(kept.stop + r), tl.load(kept.target + r)
@@ -152,7 +151,7 @@ class Bins(NamedTuple):
     top: tl.tensor  # squash(high) >> shift
 
 
-@triton.jit
+@inline
 def _bin(
     raw: tl.tensor,
     bins: Bins,
@@ -178,7 +177,7 @@ def _bin(
     return tl.sum(mass, 0), tl.max(inside.to(tl.int32), 0)
 
 
-@triton.jit
+@inline
 def _mass_above(x: tl.tensor, floor: tl.tensor, peak: tl.tensor, scale: tl.tensor) -> tl.tensor:
     return tl.sum(fixed(tl.where(x > floor, power(x, peak, scale)[1], 0.0)), 1)
 
@@ -239,9 +238,9 @@ def tally(
             tl.store(out + width - 1, total + tl.sum(masses))
 
 
-@triton.jit
+@inline
 def _terms(x: tl.tensor, edge: tl.tensor, peak: tl.tensor, scale: tl.tensor) -> tl.tuple:
-    """For each vector: (tokens above the edge << 32) + those at it, then the sums. Unused ones cost nothing."""
+    """For each vector: (tokens above the edge << 32) + those at it, then sums, which are free if unused."""
     t, mass = power(x, peak, scale)
     above, moment, mass = x > edge, fixed(mass * (t * -LN2)), fixed(mass)
     counts = tl.sum(tl.where(above, 1 << 16, (x == edge).to(tl.int32)), 1)
@@ -305,7 +304,7 @@ def sums(
         other += 1
 
 
-@triton.jit
+@inline
 def _take(
     x: tl.tensor, offset: tl.tensor, edge: tl.tensor, target: tl.tensor, quota: tl.tensor, stop: tl.tensor
 ) -> tl.tuple:

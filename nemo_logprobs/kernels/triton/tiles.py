@@ -8,11 +8,11 @@ A tile is [vectors, elements of a vector]: a sum over its second axis stays with
 
 from typing import NamedTuple
 
-import triton
 import triton.language as tl
 
 from .. import state
 from .floats import FLOAT32, decode, infinity, missing
+from .launch import inline
 
 BLOCK = tl.constexpr(state.BLOCK)
 TILE = tl.constexpr(32)  # blocks
@@ -41,18 +41,18 @@ class Row(NamedTuple):
     blocks: tl.tensor
 
 
-@triton.jit
+@inline
 def _unmark(n: tl.tensor) -> tl.tensor:
     return (n - MARK) >> 4
 
 
-@triton.jit
+@inline
 def index_size(columns: tl.tensor) -> tl.tensor:
     """An entry for each block and one more, rounded up so that the index too is read by vectors."""
     return (columns // BLOCK // 16 + 1) * 16
 
 
-@triton.jit
+@inline
 def row_pointer(grid: Grid, r: tl.tensor) -> tl.tuple:
     """Row r's first element, and the stride of its columns. Offsets are 64 bits wide."""
     pointer, rest = grid.data, r.to(tl.int32)
@@ -63,20 +63,20 @@ def row_pointer(grid: Grid, r: tl.tensor) -> tl.tuple:
     return pointer, _unmark(grid.stride)
 
 
-@triton.jit
+@inline
 def open_row(logits: Grid, r: tl.tensor, columns: tl.tensor, M: tl.constexpr) -> Row:
     first, stride = row_pointer(logits, r)
     head = tl.minimum(((-first.to(tl.int64) & 15) >> (2 if M == FLOAT32 else 1)).to(tl.int32), columns)
     return Row(first, stride, columns, head, (columns - head) // BLOCK)
 
 
-@triton.jit
+@inline
 def is_aligned(first: tl.tensor, stride: tl.tensor, head: tl.tensor) -> tl.tensor:
     """Whether another tensor's row can be accessed by vectors in step with a row of logits."""
     return (stride == 1) & (((first + head).to(tl.int64) & 15) == 0)
 
 
-@triton.jit
+@inline
 def at(
     first: tl.tensor, stride: tl.tensor, head: tl.tensor, offset: tl.tensor, ALIGNED: tl.constexpr
 ) -> tl.tensor:
@@ -88,7 +88,7 @@ def at(
     return pointers
 
 
-@triton.jit
+@inline
 def list_blocks(
     row: Row,
     index: tl.tensor,
@@ -117,7 +117,7 @@ def list_blocks(
     return count
 
 
-@triton.jit
+@inline
 def tile_of(
     live: tl.tensor, count: tl.tensor, first: tl.tensor, M: tl.constexpr, BLOCKS: tl.constexpr = TILE
 ) -> tl.tuple:
@@ -129,13 +129,13 @@ def tile_of(
     return block * BLOCK + vector % (BLOCK // WIDE) * WIDE + tl.arange(0, WIDE)[None, :], slot < count
 
 
-@triton.jit
+@inline
 def per_vector(DTYPE: tl.constexpr, M: tl.constexpr, BLOCKS: tl.constexpr = TILE) -> tl.tensor:
     """A zero for each vector of a tile."""
     return tl.zeros([BLOCKS * BLOCK // (4 if M == FLOAT32 else 8)], DTYPE)
 
 
-@triton.jit
+@inline
 def rim_of(row: Row) -> tl.tuple:
     """The same for the head, which has negative offsets, and the tail."""
     place = tl.arange(0, 2 * BLOCK)[:, None]
@@ -143,7 +143,7 @@ def rim_of(row: Row) -> tl.tuple:
     return offset, (offset >= -row.head) & (offset < row.columns - row.head)
 
 
-@triton.jit
+@inline
 def load_raw(
     row: Row, offset: tl.tensor, used: tl.tensor, M: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tensor:
@@ -152,6 +152,6 @@ def load_raw(
     return tl.load(pointers, mask=used, other=(missing(M) + infinity(M)).to(row.first.dtype.element_ty))
 
 
-@triton.jit
+@inline
 def load(row: Row, offset: tl.tensor, used: tl.tensor, M: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
     return decode(load_raw(row, offset, used, M, ALIGNED), M)
