@@ -75,7 +75,7 @@ class Kernels(abc.ABC):
         `begin_search`, each bracket lies within the one before.
         """
 
-    def begin_search(self) -> None:  # noqa: B027
+    def begin_search(self) -> None:
         """Forget whatever `tally` has learnt about which blocks reach the brackets."""
 
     @abc.abstractmethod
