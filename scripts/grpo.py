@@ -40,7 +40,7 @@ class Worker(SamplingLogprobsMixin):
         if tied:  # sharding gave each of the two a parameter of its own
             head.weight = embedding.weight
 
-    def score(self, ids: Tensor, mask: Tensor, **options: bool) -> TokenLogprobs:
+    def score(self, ids: Tensor, mask: Tensor, **options: Any) -> TokenLogprobs:
         logits = self.model(ids, use_cache=False).logits
         return self.compute_logprobs(logits, ids, token_mask=mask, **options)
 

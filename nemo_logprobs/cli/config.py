@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import sys
 import textwrap
 from collections.abc import Iterator
 from typing import Any
@@ -31,7 +32,8 @@ def run(args: argparse.Namespace) -> int:
     config = resolve(
         args.file, {name: getattr(args, name) for name in _KEYWORDS}, spell_words=bool(args.model)
     )
-    print("\n".join(map(printable, _lines(config))))
+    text, encoding = "\n".join(map(printable, _lines(config))), sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
     return 0
 
 
