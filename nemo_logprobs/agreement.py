@@ -21,7 +21,6 @@ from . import kernels, selfcheck
 from .arguments import Arguments, Call, parse
 from .cutoff import Plan
 from .dtensor import Layout
-from .kernels.state import NO_TARGET
 from .sampling import EXPECTED, IGNORE_INDEX, OFF, in_range
 from .shard import lay_out
 
@@ -49,7 +48,7 @@ def agree(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
         backend = kernels.choose(call.backend, call.logits.device.type, call.logits.dtype)
         options = _options(given, call, backend)
         distrust = selfcheck.failure(backend, call.logits.device, call.logits.dtype)
-        record, problem = _record(call, options, distrust is not None), None
+        record, problem = _record(given, call, options, distrust is not None), None
     except ValueError as error:
         if group is None:
             raise
@@ -110,14 +109,14 @@ def _options(given: Arguments, call: Call, backend: str) -> dict[str, str]:
     return options | {"include_outside": f"outside={given.outside!r}"}
 
 
-def _record(call: Call, options: dict[str, str], distrust: bool) -> Tensor:
+def _record(given: Arguments, call: Call, options: dict[str, str], distrust: bool) -> Tensor:
     known = [0, distrust, call.logits.shape[-1], call.vocab_start or 0, *map(_text_digest, options.values())]
     head = torch.tensor(known, dtype=torch.int64, device="cpu").to(call.targets.device, non_blocking=True)
     if not len(call.targets):
         return torch.nn.functional.pad(head, (0, len(FIELDS) - len(known)))
     table = torch.cat([(call.settings + 0.0).view(torch.int64), call.targets[:, None]], 1)  # -0 becomes +0
     valid = torch.stack([in_range(name, column) for name, column in zip(OFF, call.settings.T, strict=True)])
-    ids = call.targets.masked_fill((call.targets == IGNORE_INDEX) | (call.targets == NO_TARGET), 0)
+    ids = call.targets.masked_fill((call.targets == IGNORE_INDEX) | (given.targets is None), 0)
     return torch.cat([head, _column_digests(table), (~valid).sum(1), torch.stack(ids.aminmax())])
 
 

@@ -83,7 +83,12 @@ def parse(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
             local = {name: layout.local_rows(name, getattr(sampling, name)) for name in OFF}
             sampling = dataclasses.replace(sampling, **local)
 
-    if not isinstance(logits, Tensor) or logits.dtype not in FORMATS or logits.dim() == 0 or logits.is_nested:
+    if (
+        not isinstance(logits, Tensor)
+        or logits.dtype not in FORMATS
+        or logits.dim() == 0
+        or not _is_dense(logits)
+    ):
         raise ValueError(
             f"logits is {_describe(logits)}. It must be a [..., vocabulary] tensor of float32, bfloat16, "
             "float16 or float64."
@@ -157,7 +162,7 @@ def _targets(targets: Any, logits: Tensor, required: bool) -> Tensor:
     rows = logits.shape[:-1]
     if targets is None and not required:
         return logits.new_full((math.prod(rows),), NO_TARGET, dtype=torch.int64)
-    if not isinstance(targets, Tensor) or not is_integer(targets.dtype):
+    if not isinstance(targets, Tensor) or not is_integer(targets.dtype) or not _is_dense(targets):
         raise ValueError(f"targets is {_describe(targets)}. It must be a tensor of integer token ids.")
     _require_plain("targets", targets)
     if targets.shape != rows:
@@ -237,7 +242,13 @@ def _may_overlap(tensor: Tensor) -> bool:
     return False
 
 
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
 def _describe(value: Any) -> str:
     if not isinstance(value, Tensor):
         return f"of type {type(value).__name__}"
-    return "a nested tensor" if value.is_nested else f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    return (
+        f"a {value.dtype} tensor of shape {tuple(value.shape)}" if _is_dense(value) else "not a dense tensor"
+    )

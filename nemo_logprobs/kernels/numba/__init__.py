@@ -15,6 +15,7 @@ from ..state import Bracket, Kept, Rows, Slopes, Ties
 from . import scans
 from .compiler import Kernel, converts_float16
 from .pages import prefer_huge_pages
+from .steps import NumbaSteps
 
 __all__: list[str] = []
 
@@ -23,6 +24,7 @@ NO_FLOORS = torch.empty(0, dtype=torch.int64, device="cpu")
 
 class NumbaKernels(Kernels):
     dtypes = tuple(dtype for dtype in FORMATS if dtype != torch.float16 or converts_float16())
+    steps_type = NumbaSteps
 
     @classmethod
     def require_device(cls, device_type: str) -> None:
@@ -79,13 +81,7 @@ class NumbaKernels(Kernels):
     def _run(self, kernel: Kernel, blocks: Tensor, *arguments: Any) -> None:
         logits, entries = _floats(self.logits)._replace(width=self.shard.columns), blocks.numpy()
         index = _grid(entries, entries.dtype.type(self.format.missing))
-        kernel(self.row_count, self.logits.shape[-1], logits, index, *map(_to_numpy, arguments))
-
-
-def _to_numpy(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return type(value)(*map(_to_numpy, value))
-    return value.detach().numpy() if isinstance(value, Tensor) else value
+        kernel(self.row_count, self.logits.shape[-1], logits, index, *arguments)
 
 
 def _floats(tensor: Tensor) -> scans.Grid:

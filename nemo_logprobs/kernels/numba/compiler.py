@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 from filelock import FileLock
 from numba.core.registry import cpu_target
@@ -40,29 +41,42 @@ def _pool(process: int, threads: int) -> concurrent.futures.ThreadPoolExecutor:
     return concurrent.futures.ThreadPoolExecutor(threads, "nemo_logprobs")
 
 
+def _to_numpy(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return type(value)(*map(_to_numpy, value))
+    return value.detach().numpy() if isinstance(value, torch.Tensor) else value
+
+
+def _kind(value: Any) -> Any:
+    """What decides a value's Numba type. Numba takes 0.4 ms a call to work that out for named tuples."""
+    if isinstance(value, tuple):
+        return type(value), *map(_kind, value)
+    return (
+        (value.dtype, value.ndim, value.flags.c_contiguous) if isinstance(value, np.ndarray) else type(value)
+    )
+
+
 class Kernel:
     """A function of (first row, last row, ...), compiled on first use and cached on disk.
 
-    It releases the GIL and runs on plain threads. Numba's own thread pools clash with torch's, and with fork.
+    It sees tensors as arrays. It releases the GIL and runs on plain threads, since Numba's own thread pools
+    clash with torch's, and with fork.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
         # Numba's cache only notices changes to the function's own file, and is named after the function.
         function.__qualname__ += f"_{_source_digest()}"
         self.compiled = numba.njit(nogil=True, error_model="numpy")(function)
+        self.entry_points: dict[Any, Callable[..., None]] = {}
         with contextlib.suppress(RuntimeError):  # nowhere to write: then each process compiles for itself
             self.compiled.enable_caching()
 
     def __call__(self, rows: int, width: int, *arguments: Any) -> None:
-        signature = tuple(self.compiled.typeof_pyval(argument) for argument in (0, 0, *arguments))
-        if signature not in self.compiled.overloads:
-            # Two processes that add to a cache at once can file their code under each other's signatures.
-            folder = self.compiled.stats.cache_path
-            if folder:
-                os.makedirs(folder, exist_ok=True)
-            with FileLock(Path(folder, "compile.lock")) if folder else contextlib.nullcontext():
-                self.compiled.compile(signature)
-        run = self.compiled.overloads[signature].entry_point
+        arguments = tuple(map(_to_numpy, arguments))
+        kinds = _kind(arguments)
+        if kinds not in self.entry_points:
+            self.entry_points[kinds] = self._compile(arguments)
+        run = self.entry_points[kinds]
 
         threads = torch.get_num_threads()
         tasks = min(rows, rows * width // LOGITS_PER_TASK, 4 * threads)
@@ -77,3 +91,11 @@ class Kernel:
                 part.result()
         finally:  # even on Ctrl-C: the threads hold bare addresses, whose tensors the caller keeps alive
             concurrent.futures.wait(parts)
+
+    def _compile(self, arguments: tuple[Any, ...]) -> Callable[..., None]:
+        # Two processes that add to a cache at once can file their code under each other's signatures.
+        folder = self.compiled.stats.cache_path
+        if folder:
+            os.makedirs(folder, exist_ok=True)
+        with FileLock(Path(folder, "compile.lock")) if folder else contextlib.nullcontext():
+            return self.compiled.compile(tuple(map(self.compiled.typeof_pyval, (0, 0, *arguments))))

@@ -34,6 +34,8 @@ EXP2 = (0.00132647272, 0.00967151281, 0.0555073374, 0.240222421, 0.693146978, 1.
 # Adding this to a double in [-1, 1] rounds it to a multiple of 1 / ONE, and leaves that in the low bits.
 ROUNDER = 1.5 * 2**52 / ONE
 
+LIGHT = 2**21 / ONE  # a mass up to this fits a float32's digits
+
 
 class Row(NamedTuple):
     address: int
@@ -213,6 +215,15 @@ def _fixed(builder: ir.IRBuilder, real: ir.Value) -> ir.Value:
     )
 
 
+def _digit_sum(builder: ir.IRBuilder, x: ir.Value, scale: float) -> tuple[ir.Value, ir.Value]:
+    """The sum of round(x * scale), for float32 lanes where that is under 2^22, and what rounding leaves."""
+    factor, rounder = constant(x.type, scale), constant(x.type, 1.5 * 2**23)
+    shifted = call(builder, "fmuladd", x.type, x, factor, rounder)
+    digits = builder.sub(builder.bitcast(shifted, like(x, I32)), builder.bitcast(rounder, like(x, I32)))
+    left = call(builder, "fmuladd", x.type, x, factor, builder.fsub(rounder, shifted))
+    return builder.sext(call(builder, "vector.reduce.add", I32, digits), I64), left
+
+
 @intrinsic
 def fixed(typing: Any, lanes: Lanes) -> Lowered:
     return Lanes(types.int64, lanes.count)(lanes), lambda _, builder, __, args: _fixed(builder, args[0])
@@ -231,19 +242,23 @@ def fixed_sum(typing: Any, lanes: Lanes, second_limb: Any) -> Lowered:
 
     def in_halves(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
         # The same integers as two halves of 20 bits, which saves widening every lane.
-        x, result = args[0], I64(0)
-        half, rounder = constant(x.type, math.sqrt(ONE)), constant(x.type, 1.5 * 2**23)
-        for _half in range(2):
-            shifted = call(builder, "fmuladd", x.type, x, half, rounder)
-            x = call(builder, "fmuladd", x.type, x, half, builder.fsub(rounder, shifted))
-            digits = builder.sub(
-                builder.bitcast(shifted, like(x, I32)), builder.bitcast(rounder, like(x, I32))
-            )
-            digits = builder.sext(call(builder, "vector.reduce.add", I32, digits), I64)
-            result = builder.add(builder.mul(result, I64(math.isqrt(int(ONE)))), digits)
-        return result
+        high, left = _digit_sum(builder, args[0], math.sqrt(ONE))
+        low, _left = _digit_sum(builder, left, math.sqrt(ONE))
+        return builder.add(builder.mul(high, I64(math.isqrt(int(ONE)))), low)
 
     return types.int64(lanes, types.boolean), in_doubles if lanes.dtype == types.float64 else in_halves
+
+
+@intrinsic
+def light_sum(typing: Any, lanes: Lanes) -> Lowered:
+    """`fixed_sum` for masses up to LIGHT."""
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        if lanes.dtype == types.float64:
+            return call(builder, "vector.reduce.add", I64, _fixed(builder, args[0]))
+        return _digit_sum(builder, args[0], ONE)[0]
+
+    return types.int64(lanes), generate
 
 
 @intrinsic

@@ -143,7 +143,8 @@ def count_ones(typing: Any, word: Any) -> Lowered:
 
 @intrinsic
 def lowest_one(typing: Any, word: Any) -> Lowered:
-    return types.int64(word), lambda _, builder, __, args: builder.cttz(args[0], cgutils.true_bit)
+    """Its place, or 64 if there is none."""
+    return types.int64(word), lambda _, builder, __, args: builder.cttz(args[0], cgutils.false_bit)
 
 
 @intrinsic

@@ -12,12 +12,14 @@ from .. import state as s
 from ..state import BLOCK, Bracket, Kept, Rows, Slopes, Ties
 from .compiler import Kernel, inline
 from .floats import (
+    LIGHT,
     LN2,
     Row,
     doubles,
     fixed,
     fixed_sum,
     keys,
+    light_sum,
     load,
     power,
     prefetch,
@@ -28,10 +30,11 @@ from .floats import (
     widen,
 )
 from .lanes import bits, count_ones, greatest, lane, lowest_one, ramp, repeat, save, where
+from .steps import squash
 
 Array = Any  # of NumPy's
 Vector = Any  # Lanes, a block wide unless it says otherwise
-PREFETCHED = 128  # a row with more live blocks than this is left to the hardware's own prefetching
+AHEAD = 12  # live blocks that are on their way to the cache
 
 
 class Grid(NamedTuple):
@@ -79,16 +82,23 @@ def _fill(row: Row, start: int, value: float) -> None:
 
 @inline
 def _find_live(row: Row, index: Grid, r: int, key: int, starts: Array) -> int:
-    """List the first columns of the blocks that reach a key. Waiting for each in turn would cost the most."""
+    """List the first columns of the blocks that reach a key."""
     entries, n = _row(index, r, index.width), 0
     for first in range(0, entries.width, BLOCK):
         live = bits(load(entries, first, BLOCK) >= key)
         while live:
             starts[n] = (first + lowest_one(live)) * BLOCK
-            if n < PREFETCHED:
+            if n < AHEAD:
                 prefetch(row, starts[n])
             n, live = n + 1, live & (live - 1)
     return n
+
+
+@inline
+def _visit(row: Row, starts: Array, i: int, live: int) -> Vector:
+    """Load a listed block. Waiting for memory one block at a time would cost more than the arithmetic."""
+    prefetch(row, starts[np.uint64(min(i + AHEAD, live - 1))])
+    return load(row, starts[np.uint64(i)], BLOCK)
 
 
 @Kernel
@@ -118,7 +128,7 @@ def index(
         if first_id <= targets[r] < first_id + row.width:
             peaks[r, s.TARGET] = lane(keys(load(row, targets[r] - first_id, 1)), 0)
 
-        k, bound = settings[r, s.TOP_K], np.int64(blocks.fill)
+        k, bound = settings[r, s.TOP_K], blocks.fill + 0  # as an int64
         if top_k and 0 < k <= entries.width:  # bisect for the 16 leading bits of the k-th greatest entry
             for bit in range(key_bits - 1, key_bits - 17, -1):
                 higher, reach = (0 if bit == key_bits - 1 else bound + (1 << bit)), 0
@@ -126,6 +136,42 @@ def index(
                     reach += count_ones(bits(load(entries, start, BLOCK) >= higher))
                 bound = higher if reach >= k else bound
             peaks[r, s.BOUND] = bound
+
+
+@inline
+def _mass_between(row: Row, starts: Array, live: int, floor: int, low: int, peak: float, scale: float) -> int:
+    """Of the tokens above the key `floor` and below the key `low`."""
+    above, under, total = _value(row, floor), _value(row, low), 0
+    if lane(_mass(under, peak, scale)[1], 0) <= LIGHT and lane(_mass(above, peak, scale)[1], 0) * s.ONE < 0.5:
+        for i in range(live):  # top-p alone spends most of its time here
+            x = values(_visit(row, starts, i, live))
+            if bits(x < under):
+                total += light_sum(where(x < under, _mass(x, peak, scale)[1], 0))
+    else:
+        for i in range(live):
+            x = values(_visit(row, starts, i, live))
+            total += fixed_sum(where((x > above) & (x < under), _mass(x, peak, scale)[1], 0), False)
+    return total
+
+
+@inline
+def _gather(row: Row, entries: Row, starts: Array, live: int, low: int, high: int, buffer: Array) -> int:
+    """Copy the tokens in [low, high] to the buffer, and count them. Blocks with none leave `entries`."""
+    found, n = Row(buffer.ctypes.data, 1, len(buffer), row.fill), 0
+    for i in range(live):
+        raw = _visit(row, starts, i, live)
+        inside = bits((keys(raw) >= low) & (keys(raw) <= high))
+        source, end = np.uint64(n if inside == -1 else len(buffer) - 2 * BLOCK), n + count_ones(inside)
+        store(found, source, raw)
+        if inside == 0:
+            store(entries, starts[i] // BLOCK, repeat(entries.fill, 1))
+        n = end if inside == -1 else n
+        while n < end:
+            for _ in range(4):  # a few too many cost less than guessing wrong where the loop ends
+                buffer[np.uint64(n)] = buffer[source + np.uint64(lowest_one(inside))]
+                n, inside = n + 1, inside & (inside - 1)
+        n = end
+    return n
 
 
 @Kernel
@@ -141,55 +187,36 @@ def tally(
     floors: Array,
     out: Array,
 ) -> None:
-    """Gathers the tokens in the bracket, then weighs them. It strikes blocks with none off `blocks`."""
-    buffer, starts = np.full(logits.width + BLOCK, logits.fill), np.empty(blocks.width, np.int64)
-    slots, weights, sums = (
-        np.empty(BLOCK, np.int32),
-        np.ones(BLOCK, np.int64),
-        np.empty((bins + 1, 4), np.int64),
-    )
+    """`blocks` is the search's own copy of the index."""
+    buffer, starts = np.full(logits.width + 3 * BLOCK, logits.fill), np.empty(blocks.width, np.int64)
+    slots, weights = np.empty(BLOCK, np.int32), np.ones(BLOCK, np.int64)
+    sums = np.empty(4 * bins, np.int64)  # four for each bin, so that neighbours don't wait for each other
     for r in range(first, last):
         out[r, :] = 0
         low, high, zone, shift = bracket.low[r], bracket.high[r], bracket.zone[r], bracket.shift[r]
         if low > high:
             continue
         row, found = _row(logits, r, logits.width), Row(buffer.ctypes.data, 1, len(buffer), logits.fill)
-        peak, scale, n, total = rows.peak[r], 1 / (LN2 * rows.temperature[r]), 0, 0
-        floor = min(floors[r], low - 1) if len(floors) else low - 1
-        above = _value(row, floor)
-        for i in range(_find_live(row, blocks, r, floor + 1, starts)):
-            raw = load(row, starts[i], BLOCK)
-            inside = bits((keys(raw) >= low) & (keys(raw) <= high))
-            if inside == -1:
-                store(found, n, raw)
-                n += BLOCK
-                continue
-            if floor < low - 1:  # the mass below the bracket
-                x = values(raw)
-                total += fixed_sum(
-                    where((x > above) & (x < _value(row, low)), _mass(x, peak, scale)[1], 0), False
-                )
-            if inside == 0:
-                store(_row(blocks, r, blocks.width), starts[i] // BLOCK, repeat(blocks.fill, 1))
-            store(found, n, raw)
-            ahead = np.uint64(n)
-            while inside:
-                buffer[np.uint64(n)] = buffer[ahead + np.uint64(lowest_one(inside))]
-                n, inside = n + 1, inside & (inside - 1)
+        peak, scale, total = rows.peak[r], 1 / (LN2 * rows.temperature[r]), 0
+        if len(floors) and floors[r] < low - 1:
+            live = _find_live(row, blocks, r, floors[r] + 1, starts)
+            total = _mass_between(row, starts, live, floors[r], low, peak, scale)
+        live = _find_live(row, blocks, r, low, starts)
+        n = _gather(row, _row(blocks, r, blocks.width), starts, live, low, high, buffer)
 
         sums[:] = 0
-        top_bin = (max(high - zone, 0) if high >= 0 else min(high + zone, -1)) >> shift
+        top_bin = squash(high, zone) >> shift
         for start in range(0, n, BLOCK):
             raw = load(found, start, BLOCK)
             key = widen(keys(raw))
             key = where(key >= 0, where(key > zone, key - zone, 0), where(key < -zone, key + zone, -1))
-            save(slots, where(ramp(BLOCK) < n - start, ((key >> shift) - top_bin) * -1, bins))
+            save(slots, ((key >> shift) - top_bin) * -4 + (ramp(BLOCK) & 3))
             if by_mass:
                 save(weights, fixed(_mass(values(raw), peak, scale)[1]))
-            for i in range(BLOCK):  # four sums a bin, so that neighbours don't wait for each other
-                sums[np.uint32(slots[i]), i & 3] += weights[i]
+            for i in range(min(BLOCK, n - start)):
+                sums[np.uint32(slots[i])] += weights[i]
         for i in range(bins):
-            out[r, i] = sums[i, 0] + sums[i, 1] + sums[i, 2] + sums[i, 3]
+            out[r, i] = sums[4 * i] + sums[4 * i + 1] + sums[4 * i + 2] + sums[4 * i + 3]
             total += out[r, i]
         if len(floors):
             out[r, bins] = total
@@ -221,7 +248,7 @@ def sums(
         for limb in range(len(out)):
             fine, count, tied, mass, moment, all_mass, all_moment = limb > 0, 0, 0, 0, 0, 0, 0
             for i in range(live):
-                raw = load(row, starts[i], BLOCK)
+                raw = _visit(row, starts, i, live)
                 count += count_ones(bits(keys(raw) > key))
                 tied += count_ones(bits(keys(raw) == key))
                 t, weight = _mass(values(raw), peak, scale)
@@ -247,9 +274,10 @@ def locate(first: int, last: int, logits: Grid, blocks: Grid, ties: Ties, stops:
     for r in range(first, last):
         row, key, quota, target = _row(logits, r, logits.width), ties.key[r], ties.quota[r], ties.target[r]
         stops[r] = row.width if quota else 0
-        for i in range(_find_live(row, blocks, r, key, starts) if 0 < quota < s.ALL else 0):
+        live = _find_live(row, blocks, r, key, starts) if 0 < quota < s.ALL else 0
+        for i in range(live):
             start = starts[i]
-            tied = bits(keys(load(row, start, BLOCK)) == key)
+            tied = bits(keys(_visit(row, starts, i, live)) == key)
             if start <= target < start + BLOCK:
                 tied &= ~(1 << (target - start))
             if count_ones(tied) >= quota:
@@ -282,9 +310,10 @@ def gradient(
         key, stop, target = kept.key[r], kept.stop[r], kept.target[r]
         edge, peak, scale = _value(row, key), rows.peak[r], 1 / (LN2 * rows.temperature[r])
         a, b, c, d = slopes.kept[r], slopes.kept_z[r] * LN2, slopes.all[r], slopes.all_z[r] * LN2
-        for i in range(_find_live(row, blocks, r, blocks.fill + 1 if unfiltered else key, starts)):
+        live = _find_live(row, blocks, r, blocks.fill + 1 if unfiltered else key, starts)
+        for i in range(live):
             start = starts[i]
-            x = values(load(row, start, BLOCK))
+            x = values(_visit(row, starts, i, live))
             t, mass = _mass(x, peak, scale)
             grad = mass * (t * b + a)
             if upstream is not None:
@@ -316,7 +345,7 @@ def log_softmax(
         live = _find_live(row, blocks, r, key, starts)
         _fill(whole, 0, -math.inf)
         for i in range(live):
-            x = values(load(row, starts[i], BLOCK))
+            x = values(_visit(row, starts, i, live))
             logprobs = round_like((doubles(x) - peak) * scale - log_mass, x)
             store(whole, starts[i], _if_kept(x, starts[i], edge, stop, target, logprobs, -math.inf))
 
@@ -329,8 +358,9 @@ def sum_kept(
     for r in range(first, last):
         row, dense, lanes = _row(logits, r, logits.width), _row(upstream, r, logits.width), repeat(0.0, BLOCK)
         key, stop, target = kept.key[r], kept.stop[r], kept.target[r]
-        for i in range(_find_live(row, blocks, r, key, starts) if rows.state[r] == s.SCORED else 0):
-            x, terms = values(load(row, starts[i], BLOCK)), values(load(dense, starts[i], BLOCK))
+        live = _find_live(row, blocks, r, key, starts) if rows.state[r] == s.SCORED else 0
+        for i in range(live):
+            x, terms = values(_visit(row, starts, i, live)), values(load(dense, starts[i], BLOCK))
             lanes = lanes + doubles(_if_kept(x, starts[i], _value(row, key), stop, target, terms, 0.0))
         save(parts, lanes)
         out[r] = parts.sum()
