@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from . import targets
 from .records import FORMAT_VERSION, SETTINGS, Collectives, Result, Run
@@ -52,8 +52,8 @@ def _cases(run: Run) -> Iterator[str]:
     header += ["peak", "no_grad", "forward", "backward", "error"]
     for case, results in itertools.groupby(run.results, lambda result: result.case):
         title = f"{case.logits} logits, {case.dtype}, {case.rows:,} x {case.vocab_size:,}"
-        table = _table([header, *(_row(result, run) for result in results)], left=2)
-        yield f"{title}; a shard is {case.shard_bytes / 1e6:,.1f} MB\n{table}"
+        rows = table([header, *(_row(result, run) for result in results)], left=2)
+        yield f"{title}; a shard is {case.shard_bytes / 1e6:,.1f} MB\n{rows}"
 
 
 def _row(result: Result, run: Run) -> list[str]:
@@ -74,12 +74,17 @@ def _row(result: Result, run: Run) -> list[str]:
 
 
 def _targets(run: Run) -> str:
+    verdicts = targets.evaluate(run.results)
+    return f"{targets.CONDITIONS}\n{verdict_table(verdicts)}" if verdicts else ""
+
+
+def verdict_table(verdicts: Iterable[targets.Verdict]) -> str:
     rows = []
-    for v in sorted(targets.evaluate(run.results), key=lambda verdict: verdict.target):
+    for v in sorted(verdicts, key=lambda verdict: verdict.target):
         where = [v.logits, v.dtype, v.setting or "", f"{v.rows:,}"]
         rows.append([v.target, *where, _number(v.value), f"{v.relation} {v.bound:,g}", v.outcome])
     header = ["target", "logits", "dtype", "setting", "rows", "found", "bound", "outcome"]
-    return f"{targets.CONDITIONS}\n{_table([header, *rows], left=4)}" if rows else ""
+    return table([header, *rows], left=4)
 
 
 def _problems(run: Run) -> str:
@@ -107,7 +112,7 @@ def _traffic(collectives: Collectives | None) -> str:
     return f"{collectives.bytes_per_token:,.0f} ({collectives.count})" if collectives else "-"
 
 
-def _table(rows: list[list[str]], left: int) -> str:
+def table(rows: list[list[str]], left: int) -> str:
     """Aligned columns: the first `left` of them to the left. A row may stop early."""
     widths = [max(map(len, column)) for column in itertools.zip_longest(*rows, fillvalue="")]
     return "\n".join(

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from .. import launch
-from ..bench import inputs, recorded, report, runner
+from ..bench import cost, cost_report, inputs, recorded, report, runner
 from ..bench.contenders import CONTENDERS
 from ..bench.records import SETTINGS, Plan, Run
 
@@ -56,6 +56,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--repeats", type=_count, default=15, metavar="N", help="slow contenders get fewer (default: 15)")
     add("--logits-cache", metavar="FILE", help="keep the real logits here, so that later runs skip the model")
+    add(
+        "--cost-model",
+        type=_count,
+        nargs="?",
+        const=16,
+        metavar="N",
+        help="time nothing: count the Triton kernels' bytes, atomics, launches and instructions on a sample "
+        "of N of the --rows (default: 16). It needs no GPU",
+    )
     add("--json", metavar="OUT", help="also write the results to this file")
     parser.epilog = (
         "Exits with 1 if filtered contenders disagree or one of ours fails, and with 2 on bad input or when "
@@ -65,6 +74,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     plan = _plan(args)
+    if args.cost_model:
+        return _model_costs(args, plan)
     found = launch.run(runner.measure, plan, ranks=plan.ranks, device=plan.device, threads=plan.threads)
     if found is None:  # Under torchrun, rank 0 reports.
         return 0
@@ -72,6 +83,19 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         Path(args.json).write_text(report.as_json(found))
     return exit_status(found)
+
+
+def _model_costs(args: argparse.Namespace, plan: Plan) -> int:
+    if args.contenders or args.allocators or args.tp not in (None, 1) or args.device != "cpu":
+        raise ValueError(
+            "--cost-model counts the Triton backend on one rank, without running it on a device. Leave out "
+            "--contenders, --allocators, --tp and --device."
+        )
+    model = cost.build(plan, args.cost_model)
+    print(cost_report.as_text(model))
+    if args.json:
+        Path(args.json).write_text(cost_report.as_json(model))
+    return 0 if model.costs else 2
 
 
 def exit_status(found: Run) -> int:

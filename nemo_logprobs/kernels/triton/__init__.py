@@ -87,7 +87,8 @@ class TritonKernels(Kernels):
 
     @functools.cached_property
     def _source(self) -> scans.Source:
-        return scans.Source(_grid(self.logits), self.blocks, torch.empty_like(self.blocks, dtype=torch.int32))
+        live = torch.empty_like(self.blocks, dtype=torch.uint16)  # a row has at most MAX_VOCAB / BLOCK blocks
+        return scans.Source(_grid(self.logits), self.blocks, live)
 
     def _run(self, kernel: Any, *arguments: Any) -> None:
         constants = (self.format.mantissa, self.logits.stride(-1) == 1)

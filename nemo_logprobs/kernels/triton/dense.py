@@ -8,7 +8,20 @@ from . import names as s
 from .floats import FLOAT32, INF, LN2, decode, encode, infinity, missing, power
 from .launch import inline, kernel
 from .scans import Source, is_kept, lowest_live, open_kept, open_source, scaling
-from .tiles import BLOCK, TILE, Grid, Row, at, is_aligned, list_blocks, load, rim_of, row_pointer, tile_of
+from .tiles import (
+    BLOCK,
+    TILE,
+    Grid,
+    Row,
+    at,
+    is_aligned,
+    list_blocks,
+    load,
+    open_row,
+    rim_of,
+    row_pointer,
+    tile_of,
+)
 
 NAN_BITS, LOWEST = tl.constexpr(0x7FC00000), tl.constexpr(torch.finfo(torch.float32).min)
 
@@ -41,15 +54,32 @@ def _values(
 
 
 @inline
-def _write_blocks(
+def _write_dead(
     row: Row,
     entries: tl.tensor,
     low: tl.tensor,
+    count: tl.tensor,
+    raw: tl.tensor,
+    out: tl.tuple,
+    ALIGNED: tl.constexpr,
+) -> None:
+    BLOCKS: tl.constexpr = 2 * TILE if ALIGNED else TILE // 2  # single stores take registers for addresses
+    first = 0
+    while (first < row.blocks) & (count < row.blocks):
+        block = first + tl.arange(0, BLOCKS)[:, None]
+        dead = (block < row.blocks) & (tl.load(entries + block, mask=block < row.blocks, other=0) < low)
+        within = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+        tl.store(at(out[0], out[1], row.head, within, ALIGNED), raw, mask=dead)
+        first += BLOCKS
+
+
+@inline
+def _write_live(
+    row: Row,
     live: tl.tensor,
     count: tl.tensor,
     cut: tl.tuple,
     terms: tl.tuple,
-    rest: tl.tensor,
     dense: tl.tuple,
     out: tl.tuple,
     UNFILTERED: tl.constexpr,
@@ -58,30 +88,34 @@ def _write_blocks(
     UNIT: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    first = 0
-    while (first < row.blocks) & (count < row.blocks):
-        block = first + tl.arange(0, 2 * TILE)[:, None]
-        dead = (block < row.blocks) & (tl.load(entries + block, mask=block < row.blocks, other=0) < low)
-        within = block * BLOCK + tl.arange(0, BLOCK)[None, :]
-        tl.store(at(out[0], out[1], row.head, within, ALIGNED), rest, mask=dead)
-        first += 2 * TILE
+    BLOCKS: tl.constexpr = TILE if ALIGNED else TILE // 2
     first = 0
     while first < count:
-        offset, used = tile_of(live, count, first, M)
+        offset, used = tile_of(row, live, count, first, M, BLOCKS)
         upstream = None
         if dense is not None:
             upstream = tl.load(at(dense[0], dense[1], row.head, offset, ALIGNED), mask=used, other=0)
         result = _values(load(row, offset, used, M, UNIT), offset, upstream, cut, terms, UNFILTERED)
         tl.store(at(out[0], out[1], row.head, offset, ALIGNED), encode(result, OUT), mask=used)
-        first += TILE
+        first += BLOCKS
 
 
 @inline
-def _fill(out: tl.tuple, start: tl.tensor, stop: tl.tensor, raw: tl.tensor) -> None:
-    while start < stop:
-        column = start + tl.arange(0, 1024)
-        tl.store(at(out[0], out[1], 0, column, False), raw, mask=column < stop)
-        start += 1024
+def _fill(out: tl.tuple, start: tl.tensor, stop: tl.tensor, raw: tl.tensor, OUT: tl.constexpr) -> None:
+    """Whole blocks by vectors, if the columns are adjacent, and then the columns around them."""
+    part = open_row((at(out[0], out[1], 0, start, False), out[1]), stop - start, OUT)
+    blocks, first = tl.where(part.stride == 1, part.blocks, 0), 0
+    while first < blocks:
+        block = first + tl.arange(0, TILE)[:, None]
+        within = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+        tl.store(at(part.first, part.stride, part.head, within, True), raw, mask=block < blocks)
+        first += TILE
+    first = 0
+    while first < part.columns - blocks * BLOCK:
+        column = first + tl.arange(0, 4 * BLOCK)
+        column += tl.where(column < part.head, 0, blocks * BLOCK)
+        tl.store(at(part.first, part.stride, 0, column, False), raw, mask=column < part.columns)
+        first += 4 * BLOCK
 
 
 @kernel
@@ -107,7 +141,7 @@ def write(
     if slopes is None:
         rest = tl.where(state == s.SCORED, -INF, rest)
     raw_rest = encode(rest, OUT)
-    _fill(out, tl.where(state == s.SCORED, columns, 0), width, raw_rest)
+    _fill(out, tl.where(state == s.SCORED, columns, 0), width, raw_rest, OUT)
 
     if state == s.SCORED:
         key, edge, stop, target = open_kept(kept, r, row, M)
@@ -125,7 +159,6 @@ def write(
             )
         cut = (edge, stop, target)
         low = missing(M) if UNFILTERED else lowest_live(row, entries, key, M)
-        count = list_blocks(row, entries, low, infinity(M), None, 0, live)
 
         rim, used = rim_of(row)
         aligned, dense, ends = is_aligned(out[0], out[1], row.head), None, None
@@ -134,43 +167,14 @@ def write(
             aligned &= is_aligned(dense[0], dense[1], row.head)
             ends = tl.load(at(dense[0], dense[1], row.head, rim, False), mask=used, other=0)
         result = _values(load(row, rim, used, M, False), rim, ends, cut, terms, UNFILTERED)
+        count = list_blocks(row, entries, low, infinity(M), None, 0, live)  # also awaits the rim's loads
         tl.store(at(out[0], out[1], row.head, rim, False), encode(result, OUT), mask=used)
         if aligned:
-            _write_blocks(
-                row,
-                entries,
-                low,
-                live,
-                count,
-                cut,
-                terms,
-                raw_rest,
-                dense,
-                out,
-                UNFILTERED,
-                M,
-                OUT,
-                UNIT,
-                True,
-            )
+            _write_dead(row, entries, low, count, raw_rest, out, True)
+            _write_live(row, live, count, cut, terms, dense, out, UNFILTERED, M, OUT, UNIT, True)
         else:
-            _write_blocks(
-                row,
-                entries,
-                low,
-                live,
-                count,
-                cut,
-                terms,
-                raw_rest,
-                dense,
-                out,
-                UNFILTERED,
-                M,
-                OUT,
-                UNIT,
-                False,
-            )
+            _write_dead(row, entries, low, count, raw_rest, out, False)
+            _write_live(row, live, count, cut, terms, dense, out, UNFILTERED, M, OUT, UNIT, False)
 
         if slopes is not None and upstream is None:
             tl.debug_barrier()

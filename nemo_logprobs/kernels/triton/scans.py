@@ -56,8 +56,8 @@ class Source(NamedTuple):
 def open_source(source: Source, columns: tl.tensor, M: tl.constexpr) -> tl.tuple:
     """This program's row number, its row, its index and its list."""
     r = tl.program_id(0).to(tl.int64)
-    entries = index_size(columns)
-    return r, open_row(source.logits, r, columns, M), source.index + r * entries, source.live + r * entries
+    row, entries = open_row(row_pointer(source.logits, r), columns, M), index_size(columns)
+    return r, row, source.index + r * entries, source.live + r * entries
 
 
 @inline
@@ -126,7 +126,8 @@ def index(
         folded, first = tl.full([FOLDED], 0, tl.int32) + bound, 0
         while first < row.blocks:
             some = first + tl.arange(0, FOLDED)
-            folded = tl.maximum(folded, tl.load(entries + some, mask=some < row.blocks, other=missing(M)))
+            more = tl.load(entries + some, mask=some < index_size(columns)).to(tl.int32)
+            folded = tl.where(some < row.blocks, tl.maximum(folded, more), folded)
             first += FOLDED
         k = tl.load(settings + r * 4 + s.TOP_K)
         k = tl.where((k >= 1) & (k <= FOLDED), k, FOLDED + 1).to(tl.int32)
@@ -143,12 +144,20 @@ def index(
 class Bins(NamedTuple):
     """One row's bracket, with its ends as floats."""
 
-    out: tl.tensor
+    origin: tl.tensor  # a key's bin is at origin + (~squash(key) >> shift)
     low: tl.tensor
     high: tl.tensor
     zone: tl.tensor
     shift: tl.tensor
-    top: tl.tensor  # squash(high) >> shift
+
+
+@inline
+def _mass(x: tl.tensor, floor: tl.tensor, peak: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Given a `floor`, 0 at or below it."""
+    t = (x - peak) * scale
+    if floor is not None:
+        t = tl.where(x > floor, t, -INF)
+    return fixed(tl.exp2(t))
 
 
 @inline
@@ -163,23 +172,22 @@ def _bin(
 ) -> tl.tuple:
     """Add a tile to the bins. For each vector: its mass above `floor`, and whether it was in any bin."""
     raw = tl.trans(raw)  # the compiler spreads atomics along the last axis: let that be the threads' own
-    x, magnitude = decode(raw, M), raw.to(tl.int32) & ~missing(M)
-    inside, mass = x >= bins.low, power(x, peak, scale)[1]
+    x, magnitude = decode(raw, M), raw.to(tl.uint32 if M == FLOAT32 else tl.uint16).to(tl.int32) & ~missing(M)
+    inside = x >= bins.low
     if floor is None:
         inside &= x <= bins.high
-        key = tl.where(x < 0, -magnitude, magnitude)
+        depth = tl.where(x < 0, magnitude - 1, ~magnitude)
     else:  # only top-p's first bracket has a zone, and it reaches the top
-        mass = tl.where(x > floor, mass, 0.0)
-        key = tl.where(x < 0, tl.minimum(bins.zone - magnitude, -1), tl.maximum(magnitude - bins.zone, 0))
-    mass = fixed(mass)
-    slot = (bins.top - (key >> bins.shift)).to(tl.uint32)
-    tl.atomic_add(bins.out + slot, mass if BY_MASS else inside.to(tl.int32), mask=inside, sem="relaxed")
+        beyond = magnitude - bins.zone
+        depth = tl.where(x < 0, tl.maximum(beyond - 1, 0), ~tl.maximum(beyond, 0))
+    mass = _mass(x, floor, peak, scale)
+    tl.atomic_add(
+        bins.origin + (depth >> bins.shift),
+        mass if BY_MASS else inside.to(tl.int32),
+        mask=inside,
+        sem="relaxed",
+    )
     return tl.sum(mass, 0), tl.max(inside.to(tl.int32), 0)
-
-
-@inline
-def _mass_above(x: tl.tensor, floor: tl.tensor, peak: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    return tl.sum(fixed(tl.where(x > floor, power(x, peak, scale)[1], 0.0)), 1)
 
 
 @kernel
@@ -204,7 +212,7 @@ def tally(
     low, high = tl.load(brackets.low + r).to(tl.int32), tl.load(brackets.high + r).to(tl.int32)
     if low <= high:
         zone, shift = tl.load(brackets.zone + r).to(tl.int32), tl.load(brackets.shift + r).to(tl.int32)
-        bins = Bins(out, value_of(low, M), value_of(high, M), zone, shift, squash(high, zone) >> shift)
+        bins = Bins(out + 1 + (squash(high, zone) >> shift), value_of(low, M), value_of(high, M), zone, shift)
         peak, scale = scaling(rows, r)
         floor = None
         if floors is not None:
@@ -220,7 +228,7 @@ def tally(
         total = tl.sum(_bin(load_raw(row, rim, rim_used, M, False), bins, peak, scale, floor, BY_MASS, M)[0])
         binned, first = per_vector(tl.int64, M, TILE // 2), 0  # atomics take registers for their addresses
         while first < count:
-            offset, used = tile_of(live, count, first, M, TILE // 2)
+            offset, used = tile_of(row, live, count, first, M, TILE // 2)
             mass, found = _bin(load_raw(row, offset, used, M, UNIT), bins, peak, scale, floor, BY_MASS, M)
             if stamps is not None:
                 tl.store(row_stamps + tl.min(offset, 1) // BLOCK, stamp + 1, mask=found > 0)
@@ -232,8 +240,8 @@ def tally(
             tl.debug_barrier()
             count, first = list_blocks(row, entries, floor_key + 1, low - 1, None, stamp, live), 0
             while first < count:
-                offset, used = tile_of(live, count, first, M)
-                masses += _mass_above(load(row, offset, used, M, UNIT), floor, peak, scale)
+                offset, used = tile_of(row, live, count, first, M)
+                masses += tl.sum(_mass(load(row, offset, used, M, UNIT), floor, peak, scale), 1)
                 first += TILE
             tl.store(out + width - 1, total + tl.sum(masses))
 
@@ -279,7 +287,7 @@ def sums(
     counts = per_vector(tl.int64, M)
     mass, moment, all_mass, all_moment = counts, counts, counts, counts
     while first < count:
-        offset, used = tile_of(live, count, first, M)
+        offset, used = tile_of(row, live, count, first, M)
         terms = _terms(load(row, offset, used, M, UNIT), edge, peak, scale)
         counts, mass, moment = counts + terms[0], mass + terms[1], moment + terms[2]
         all_mass, all_moment = all_mass + terms[3], all_moment + terms[4]
@@ -305,11 +313,16 @@ def sums(
 
 
 @inline
+def _tied(x: tl.tensor, offset: tl.tensor, edge: tl.tensor, target: tl.tensor) -> tl.tensor:
+    return ((x == edge) & (offset != target)).to(tl.int32)
+
+
+@inline
 def _take(
     x: tl.tensor, offset: tl.tensor, edge: tl.tensor, target: tl.tensor, quota: tl.tensor, stop: tl.tensor
 ) -> tl.tuple:
     """Spend the quota on a tile's ties. Gives what is left, and the offset after the tie that used it up."""
-    tied = ((x == edge) & (offset != target)).to(tl.int32)
+    tied = _tied(x, offset, edge, target)
     in_vector = tl.sum(tied, 1)
     count = tl.sum(in_vector)
     if (quota > 0) & (quota <= count):
@@ -327,17 +340,18 @@ def locate(
     stop = tl.where(whole_quota > 0, columns, 0) - row.head
     if (whole_quota > 0) & (whole_quota < columns):
         edge, target = value_of(key, M), tl.load(ties.target + r).to(tl.int32) - row.head
-        count, first = (
-            list_blocks(row, entries, lowest_live(row, entries, key, M), infinity(M), None, 0, live),
-            0,
-        )
+        count = list_blocks(row, entries, lowest_live(row, entries, key, M), infinity(M), None, 0, live)
         rim, rim_used = rim_of(row)
         ends = load(row, rim, rim_used, M, False)
         quota, stop = _take(tl.where(rim < 0, ends, -INF), rim, edge, target, whole_quota.to(tl.int32), stop)
-        while (first < count) & (quota > 0):
-            offset, used = tile_of(live, count, first, M)
-            quota, stop = _take(load(row, offset, used, M, UNIT), offset, edge, target, quota, stop)
+        offset, used = tile_of(row, live, 0, 0, M)
+        x, in_tile, first = tl.full(offset.shape, -INF, tl.float32), 0, 0
+        while (first < count) & (in_tile < quota):  # only count, as far as the tile that uses the quota up
+            offset, used = tile_of(row, live, count, first, M)
+            x, quota = load(row, offset, used, M, UNIT), quota - in_tile
+            in_tile = tl.sum(tl.sum(_tied(x, offset, edge, target), 1))
             first += TILE
+        quota, stop = _take(x, offset, edge, target, quota, stop)
         quota, stop = _take(tl.where(rim < 0, -INF, ends), rim, edge, target, quota, stop)
     tl.store(stops + r, stop + row.head)
 
@@ -361,7 +375,7 @@ def sum_kept(
     count, first = list_blocks(row, entries, lowest_live(row, entries, key, M), high, None, 0, live), 0
     totals = per_vector(tl.float64, M)
     while first < count:
-        offset, used = tile_of(live, count, first, M)
+        offset, used = tile_of(row, live, count, first, M)
         wanted = used & is_kept(load(row, offset, used, M, UNIT), offset, edge, stop, target)
         terms = tl.load(at(dense, stride, row.head, offset, False), mask=wanted, other=0)
         totals += tl.sum(decode(terms, FLOAT32), 1).to(tl.float64)

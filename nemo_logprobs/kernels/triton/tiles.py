@@ -64,8 +64,8 @@ def row_pointer(grid: Grid, r: tl.tensor) -> tl.tuple:
 
 
 @inline
-def open_row(logits: Grid, r: tl.tensor, columns: tl.tensor, M: tl.constexpr) -> Row:
-    first, stride = row_pointer(logits, r)
+def open_row(pointer: tl.tuple, columns: tl.tensor, M: tl.constexpr) -> Row:
+    first, stride = pointer
     head = tl.minimum(((-first.to(tl.int64) & 15) >> (2 if M == FLOAT32 else 1)).to(tl.int32), columns)
     return Row(first, stride, columns, head, (columns - head) // BLOCK)
 
@@ -119,13 +119,19 @@ def list_blocks(
 
 @inline
 def tile_of(
-    live: tl.tensor, count: tl.tensor, first: tl.tensor, M: tl.constexpr, BLOCKS: tl.constexpr = TILE
+    row: Row,
+    live: tl.tensor,
+    count: tl.tensor,
+    first: tl.tensor,
+    M: tl.constexpr,
+    BLOCKS: tl.constexpr = TILE,
 ) -> tl.tuple:
     """The offsets from the head of the listed blocks from `first` on, and which vectors are in use."""
     WIDE: tl.constexpr = 4 if M == FLOAT32 else 8
     vector = tl.arange(0, BLOCKS * BLOCK // WIDE)[:, None]
     slot = first + vector // (BLOCK // WIDE)
-    block = tl.load(live + slot, mask=slot < count, other=0)
+    listed = tl.where(count < row.blocks, count, 0)  # a list of every block needn't be read
+    block = tl.load(live + slot, mask=slot < listed, other=slot.to(tl.uint16)).to(tl.int32)
     return block * BLOCK + vector % (BLOCK // WIDE) * WIDE + tl.arange(0, WIDE)[None, :], slot < count
 
 
@@ -149,7 +155,10 @@ def load_raw(
 ) -> tl.tensor:
     """With -inf where nothing is read."""
     pointers = at(row.first, row.stride, row.head, offset, ALIGNED)
-    return tl.load(pointers, mask=used, other=(missing(M) + infinity(M)).to(row.first.dtype.element_ty))
+    # The filler must not be a constant. Triton packs a negative 16-bit constant into words with its sign
+    # extended, which on NVIDIA makes every second element a NaN.
+    filler = tl.where(row.columns < 0, 0, missing(M) + infinity(M))
+    return tl.load(pointers, mask=used, other=filler.to(row.first.dtype.element_ty))
 
 
 @inline

@@ -1,0 +1,61 @@
+"""Compile the Triton kernels for a GPU that need not be here, specialised as real calls specialise them."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
+from typing import Any, TypeVar
+from unittest import mock
+
+from .. import kernels
+
+Result = TypeVar("Result")
+
+TARGETS = {
+    "sm_80": ("cuda", 80, 32),
+    "sm_90": ("cuda", 90, 32),
+    "sm_100": ("cuda", 100, 32),
+    "gfx942": ("hip", "gfx942", 64),
+}
+
+
+def in_new_process(function: Callable[..., Result], *arguments: Any, interpret: bool) -> Result:
+    """Triton chooses between compiling and interpreting when it is imported."""
+    with (
+        mock.patch.dict(os.environ, TRITON_INTERPRET=str(int(interpret)), TRITON_DISABLE_LINE_INFO="0"),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+    ):
+        return pool.submit(function, *arguments).result()
+
+
+@contextlib.contextmanager
+def compiling_for(target: str) -> Iterator[list[Any]]:
+    """Calls on CPU tensors with backend="triton" and check=False compile their kernels, and run none.
+
+    Yields a list that gains a compiled kernel for each launch. This replaces Triton's driver for good, so
+    use it under `in_new_process`.
+    """
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import JITFunction, driver
+
+    launches: list[Any] = []
+    run = JITFunction.run
+
+    def compile_only(function: Any, *arguments: Any, warmup: bool, **options: Any) -> None:
+        launches.append(run(function, *arguments, warmup=True, **options))
+
+    stand_in = SimpleNamespace(
+        get_current_device=lambda: target,  # Triton keeps a cache for each device
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget(*TARGETS[target]),
+    )
+    driver.set_active(stand_in)
+    with (
+        mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch.object(kernels.load("triton"), "require_device"),
+    ):
+        yield launches

@@ -1,0 +1,158 @@
+"""A model of what the Triton backend costs on one GPU, counted from its kernels. Nothing here is timed."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.metadata
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .. import token_logprobs
+from . import assembly, inputs, recorded
+from .compiled import compiling_for, in_new_process
+from .counted import Counts, counting
+from .records import SETTINGS, Case, Plan
+from .targets import Verdict
+
+TARGET = "sm_90"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Cost:
+    """Forward plus backward of `token_logprobs` on a sample of rows."""
+
+    case: Case
+    setting: str
+    kernels: dict[str, Counts]  # With check=False.
+    checked_launches: int  # With check=True.
+
+    def total(self, field: str) -> int:
+        return sum(getattr(counts, field) for counts in self.kernels.values())
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HotLoop:
+    dtype: str
+    setting: str
+    kernel: str
+    registers: int
+    instructions_per_logit: float
+    misaligned: bool  # It runs only where a row of the gradient is aligned otherwise than its logits.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Model:
+    triton: str
+    target: str
+    sampled_from: int  # The rows are evenly spaced among this many.
+    costs: list[Cost]
+    loops: list[HotLoop]
+    unavailable: dict[str, str]
+
+
+def build(plan: Plan, sample: int) -> Model:
+    costs, unavailable = in_new_process(_count, plan, sample, interpret=True)
+    variants = [*dict.fromkeys((cost.case.dtype, cost.setting) for cost in costs)]
+    return Model(
+        triton=importlib.metadata.version("triton"),
+        target=TARGET,
+        sampled_from=max(plan.rows),
+        costs=costs,
+        loops=in_new_process(_hot_loops, variants, interpret=False),
+        unavailable=unavailable,
+    )
+
+
+def evaluate(model: Model) -> Iterator[Verdict]:
+    for cost in model.costs:
+        case, top_p = cost.case, cost.setting == "top-p"
+        loops = [loop for loop in model.loops if (loop.dtype, loop.setting) == (case.dtype, cost.setting)]
+        longest = max(loop.instructions_per_logit for loop in loops if not loop.misaligned)
+        most_bytes = {"real": 3.6 if top_p else 2.5, "randn": 8}.get(case.logits)
+        for target, value, bound in (
+            ("bytes / shard", cost.total("bytes") / case.shard_bytes, most_bytes),
+            ("instructions per logit", longest, 25),
+            ("launches, check=False", cost.total("launches"), 30),
+            ("launches, check=True", cost.checked_launches, 30),
+        ):
+            if bound is not None:
+                yield Verdict(
+                    target=target,
+                    logits=case.logits,
+                    dtype=case.dtype,
+                    rows=case.rows,
+                    setting=cost.setting,
+                    value=value,
+                    relation="<=",
+                    bound=bound,
+                    outcome="met" if value <= bound else "missed",
+                )
+
+
+def _call(logits: Tensor, targets: Tensor, setting: str, check: bool) -> None:
+    leaf, upstream = logits.detach().requires_grad_(), torch.empty(len(logits))
+    upstream.numpy().fill(1)  # The caller's work, which is not counted.
+    out = token_logprobs(leaf, targets, SETTINGS[setting], check=check, backend="triton")
+    torch.autograd.grad(out.logprobs, leaf, upstream)
+
+
+def _sample(plan: Plan, kind: str, count: int) -> tuple[Tensor, Tensor]:
+    rows, device = max(plan.rows), torch.device("cpu")
+    if kind != "real":  # These rows are independent, so any will do.
+        vocab_size = plan.vocab_size or inputs.VOCAB_SIZES[kind]
+        logits, targets = map(torch.cat, zip(*inputs.generate(kind, min(count, rows), vocab_size, device)))
+        return logits, targets
+    cache = Path(plan.logits_cache) if plan.logits_cache else None
+    logits, targets = recorded.logits_and_targets(rows, cache)
+    count = min(count, len(logits))
+    picks = (2 * torch.arange(count) + 1) * len(logits) // (2 * count)
+    return logits[picks], targets[picks]
+
+
+def _count(plan: Plan, sample: int) -> tuple[list[Cost], dict[str, str]]:
+    costs, unavailable = [], {}
+    for kind, settings in plan.settings.items():
+        try:
+            whole, targets = _sample(plan, kind, sample)
+        except (ImportError, OSError) as error:
+            unavailable[f"{kind} logits"] = str(error)
+            continue
+        for dtype in plan.dtypes:
+            logits = whole.to(getattr(torch, dtype))
+            rows, width = logits.shape
+            case = Case(logits=kind, dtype=dtype, rows=rows, vocab_size=width, shard_bytes=logits.nbytes)
+            # Launches don't depend on the logits, so a small row serves for the checked call.
+            small = logits[:1, :256], torch.zeros(1, dtype=torch.int64)
+            token_logprobs(*small, backend="triton")  # The first checked call also runs the self-check.
+            for setting in settings:
+                with counting(logits) as counts:
+                    _call(logits, targets, setting, check=False)
+                with counting(logits) as checked:
+                    _call(*small, setting, check=True)
+                launches = sum(each.launches for each in checked.values())
+                costs.append(Cost(case=case, setting=setting, kernels={**counts}, checked_launches=launches))
+    return costs, unavailable
+
+
+def _hot_loops(variants: list[tuple[str, str]]) -> list[HotLoop]:
+    loops = []
+    for dtype, setting in variants:
+        logits = torch.empty(2, 4096, dtype=getattr(torch, dtype))  # Every size runs the same code.
+        with compiling_for(TARGET) as launches:
+            _call(logits, torch.zeros(2, dtype=torch.int64), setting, check=False)
+        for code in map(assembly.read, dict.fromkeys(launches)):
+            loops += [
+                HotLoop(
+                    dtype=dtype,
+                    setting=setting,
+                    kernel=code.kernel,
+                    registers=code.registers,
+                    instructions_per_logit=loop.instructions * 8 * logits.itemsize / sum(loop.load_bits),
+                    misaligned=code.kernel == "write" and min(loop.store_bits) < 128,
+                )
+                for loop in code.loops
+            ]
+    return loops
