@@ -1,7 +1,13 @@
-"""Where the tests run: a test that takes `engine` runs once for each backend and device below."""
+"""Where the tests run: a test that takes `engine` runs once for each backend and device below.
 
+Triton's interpreter is too slow for every variant of every test, so `@pytest.mark.interpreted(n)` gives it
+n of a test's variants, evenly spread and ending with the last. Set INTERPRET_ALL=1 to give it all of them.
+"""
+
+import collections
 import os
 
+import interpreter
 import pytest
 import torch
 
@@ -18,12 +24,17 @@ ENGINES = [
 # Triton reads this when it is imported, and processes that the tests start inherit it.
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
+if interpreter.is_on():
+    interpreter.speed_up()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "interpreted(n): how many variants run under Triton's interpreter")
 
 
 def pytest_generate_tests(metafunc):
     if "engine" not in metafunc.fixturenames:
         return
-    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     engines = [
         pytest.param(
             {"backend": backend, "device": device},
@@ -31,12 +42,25 @@ def pytest_generate_tests(metafunc):
             marks=[pytest.mark.gpu] if device == "cuda" else [],
         )
         for backend, device in ENGINES
-        if (backend, device) != ("triton", "cpu") or interpreted
+        if (backend, device) != ("triton", "cpu") or interpreter.is_on()
     ]
     metafunc.parametrize("engine", engines)
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(tryfirst=True)  # Before -k, which must not change the sample.
+def pytest_collection_modifyitems(config, items):
+    variants = collections.defaultdict(list)
     for item in items:
         if not HAS_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if params.get("engine") == interpreter.ENGINE and (marker := item.get_closest_marker("interpreted")):
+            variants[item.function, marker.args[0]].append(item)
+    if os.environ.get("INTERPRET_ALL") == "1":
+        return
+    left_out = set()
+    for (_, count), tests in variants.items():
+        sample = {tests[-1 - turn * (len(tests) - 1) // max(count - 1, 1)] for turn in range(count)}
+        left_out |= set(tests) - sample
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]

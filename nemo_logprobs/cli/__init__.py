@@ -13,6 +13,7 @@ _COMMANDS = {
     "parity": "check a sampler's recorded logprobs against a sharded model",
     "config": "show what a config makes its engine draw from and report",
     "bench": "measure time, memory and traffic against other implementations",
+    "doctor": "report versions and devices, and check the results on this hardware",
 }
 
 _EXTRAS = {
@@ -59,7 +60,10 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="nemo-logprobs", description="Logprobs over sharded logits that match the sampler's."
     )
-    version = importlib.metadata.version("nemo-logprobs")
+    try:
+        version = importlib.metadata.version("nemo-logprobs")
+    except importlib.metadata.PackageNotFoundError:
+        version = "(not installed)"
     parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():

@@ -7,6 +7,7 @@ for case in CASES:
 from .cases import CASES as CASES
 from .cases import Case as Case
 from .compare import Mismatch as Mismatch
+from .run import CALLS as CALLS
 from .run import DTYPES as DTYPES
 from .run import check_case as check_case
 from .shards import SHARDINGS as SHARDINGS

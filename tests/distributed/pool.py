@@ -16,6 +16,7 @@ import tempfile
 import time
 import traceback
 
+import interpreter
 import torch
 import torch.distributed as dist
 
@@ -51,6 +52,8 @@ def unwrap(outcomes):
 def serve(rank, size, store, environment, pipe):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(1)
+    if interpreter.is_on():
+        interpreter.speed_up()
     groups = join_world("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
     # With more ranks than cores, gloo's polling threads preempt the very threads that they wait for.
     for name in pathlib.Path("/proc/self/task").glob("*/comm"):

@@ -4,12 +4,13 @@ import dataclasses
 import math
 import os
 
+import interpreter
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from nemo_logprobs import Sampling, token_logprobs
-from nemo_logprobs.conformance import DTYPES, SHARDINGS, Case, check_case
+from nemo_logprobs.conformance import CALLS, DTYPES, SHARDINGS, Case, check_case
 from nemo_logprobs.conformance.shards import LAYOUTS, Shards
 from nemo_logprobs.sampling import FLAGS, OFF
 
@@ -59,11 +60,23 @@ def cases(draw):
     return Case(", ".join(kinds), torch.stack(rows), targets, sampling, outside, layout=layout)
 
 
-def examples(count, engine):
-    interpreted = engine == {"backend": "triton", "device": "cpu"}
+def dtypes(engine):
+    """Triton hands float64 to the torch backend."""
+    return st.sampled_from([torch.bfloat16, torch.float16, torch.float32] if is_slow(engine) else DTYPES)
+
+
+def is_slow(engine):
+    return engine == interpreter.ENGINE
+
+
+def some(choices, engine):
+    """All of them, or under the interpreter one at a time."""
+    return st.tuples(st.sampled_from(choices)) if is_slow(engine) else st.just(choices)
+
+
+def examples(engine, count, interpreted):
     return settings(
-        max_examples=int(os.environ.get("EXAMPLES", count // 4 if interpreted else count)),
-        derandomize=True,
+        max_examples=int(os.environ.get("EXAMPLES", interpreted if is_slow(engine) else count)),
         deadline=None,
         suppress_health_check=list(HealthCheck),
         report_multiple_bugs=False,
@@ -75,10 +88,11 @@ def check(group, case, options):
 
 
 def test_results_match_the_reference(pool, size, engine):
-    @examples(120 if size == 1 else 24, engine)
-    @given(cases(), st.sampled_from(DTYPES), st.sampled_from(SHARDINGS), st.booleans())
-    def holds(case, dtype, sharding, validate):
-        pool.run(size, check, case, dict(engine, dtype=dtype, sharding=sharding, check=validate))
+    @seed(size)
+    @examples(engine, 120 if size == 1 else 24, interpreted=6)
+    @given(cases(), dtypes(engine), st.sampled_from(SHARDINGS), st.booleans(), some(CALLS, engine))
+    def holds(case, dtype, sharding, validate, calls):
+        pool.run(size, check, case, dict(engine, dtype=dtype, sharding=sharding, check=validate, calls=calls))
 
     holds()
 
@@ -104,10 +118,10 @@ def bits_by_sharding(group, case, engine, shardings):
 
 
 def test_logprobs_have_the_same_bits_on_every_rank_and_in_every_sharding(pool, size, engine):
-    @examples(12, engine)
-    @given(cases(), st.sampled_from(DTYPES))
-    def holds(case, dtype):
-        shardings = SHARDINGS if size > 1 else ["padded"]
+    @seed(size)
+    @examples(engine, 12, interpreted=3)
+    @given(cases(), dtypes(engine), some(SHARDINGS if size > 1 else ["padded"], engine))
+    def holds(case, dtype, shardings):
         ranks = pool.run(size, bits_by_sharding, case.to(dtype), engine, shardings)
         whole = ranks[0][0]
         assert ranks == [[whole] * (1 + len(shardings))] * size
@@ -126,8 +140,9 @@ def bits_by_batch(group, case, engine):
 
 
 def test_logprobs_have_the_same_bits_in_any_batch(pool, engine):
-    @examples(32, engine)
-    @given(cases(), st.sampled_from(DTYPES))
+    @seed(0)
+    @examples(engine, 32, interpreted=3)
+    @given(cases(), dtypes(engine))
     def holds(case, dtype):
         for batches in pool.run(min(2, pool.size), bits_by_batch, case.to(dtype), engine):
             assert batches == dict.fromkeys(batches, batches["together"])

@@ -52,8 +52,9 @@ def traffic(group, engine, operation, sampling, dtype, vocab_size):
 
 
 @pytest.mark.sizes(2)
-@pytest.mark.parametrize(("dtype", "budget"), [(torch.bfloat16, 2048), (torch.float32, 4096)], ids=str)
+@pytest.mark.parametrize(("dtype", "budget"), [(torch.float32, 4096), (torch.bfloat16, 2048)], ids=str)
 @pytest.mark.parametrize("name", SAMPLINGS)
+@pytest.mark.interpreted(1)
 def test_token_logprobs_sends_little_forward_and_nothing_backward(pool, size, engine, name, dtype, budget):
     small, large = (
         pool.run(size, traffic, engine, token_logprobs, SAMPLINGS[name], dtype, vocab_size)
@@ -65,6 +66,7 @@ def test_token_logprobs_sends_little_forward_and_nothing_backward(pool, size, en
 
 
 @pytest.mark.sizes(2)
+@pytest.mark.interpreted(0)
 def test_log_softmax_sends_one_number_per_row_backward(pool, size, engine):
     for _, backward in pool.run(size, traffic, engine, log_softmax, SAMPLINGS["both"], torch.float32, 2_000):
         assert len(backward) == 1

@@ -40,6 +40,7 @@ def assert_same(actual, expected):
     ],
     ids=str,
 )
+@pytest.mark.interpreted(3)
 def test_every_spelling_of_off(engine, off):
     logits, targets = peaked(2, 70), torch.tensor([1, 69])
     expected = run(logits, targets, engine, Sampling())
@@ -49,6 +50,7 @@ def test_every_spelling_of_off(engine, off):
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int16], ids=str)
+@pytest.mark.interpreted(0)
 def test_targets_of_any_integer_type_and_stride(engine, dtype):
     logits, ids = peaked(2, 2, 70), torch.tensor([[0, 69, -100], [7, 3, 12]])
     assert_same(run(logits, ids.to(dtype)[:, 1:], engine), run(logits, ids[:, 1:].contiguous(), engine))
@@ -60,11 +62,12 @@ def test_rows_that_share_their_memory(engine):
 
 
 def test_four_leading_dimensions_in_any_order(engine):
-    logits = peaked(2, 3, 1, 2, 70).to(engine["device"]).permute(3, 1, 2, 0, 4)[:, ::2]
+    logits = peaked(2, 3, 1, 2, 70).to(engine["device"], torch.bfloat16).permute(3, 1, 2, 0, 4)[:, ::2]
     targets = torch.arange(8).view(2, 2, 1, 2)
     assert_same(run(logits, targets, engine), run(logits.contiguous(), targets, engine))
 
 
+@pytest.mark.interpreted(0)
 def test_shifted_logits_are_not_copied(engine):
     """Few rows are scored, and the others are never written or read, so this is large only in name."""
     logits = torch.empty(2, 33, 2**19, device=engine["device"])[:, :-1]
@@ -82,6 +85,7 @@ def test_shifted_logits_are_not_copied(engine):
 
 
 @pytest.mark.parametrize("inplace_backward", [False, True])
+@pytest.mark.interpreted(1)
 def test_a_row_past_element_2_to_the_31(engine, inplace_backward):
     """The stride fits in 32 bits and the last row's offset does not. Only the rows' pages are touched."""
     rows, targets, stride = peaked(3, 200).bfloat16(), torch.tensor([0, 100, 199]), 2**30 + 64
@@ -101,18 +105,20 @@ def test_a_gradient_past_element_2_to_the_31():
 @pytest.mark.parametrize(
     ("scale", "sampling", "dtype"),
     [
-        (1.0, Sampling(temperature=0.6, top_k=20, top_p=0.95), torch.bfloat16),
         (0.2, Sampling(top_p=0.95), torch.float32),
         (1.0, Sampling(), torch.float64),
+        (1.0, Sampling(temperature=0.6, top_k=20, top_p=0.95), torch.bfloat16),
     ],
-    ids=["peaked", "flat", "unfiltered"],
+    ids=["flat", "unfiltered", "peaked"],
 )
+@pytest.mark.interpreted(1)
 def test_a_real_vocabulary(engine, scale, sampling, dtype):
     logits = scale * peaked(2, 151_936)
     case = Case("qwen", logits, torch.tensor([logits[0].argmax(), 151_935]), sampling)
     check_case(case, dtype=dtype, **engine)
 
 
+@pytest.mark.interpreted(0)
 def test_the_largest_vocabulary_with_the_largest_mass(engine):
     """Every token has the greatest mass that one can have, so a sum that can overflow does so here."""
     logits, targets = torch.zeros(1, 2**22, device=engine["device"]), torch.tensor([2**22 - 1])
