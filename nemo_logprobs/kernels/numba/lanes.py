@@ -123,6 +123,12 @@ def lane(typing: Any, lanes: Lanes, index: Any) -> Lowered:
 
 
 @intrinsic
+def truncate(typing: Any, lanes: Lanes) -> Lowered:
+    """Integers of 32 bits or more as int32."""
+    return Lanes(types.int32, lanes.count)(lanes), lambda _, b, __, args: b.trunc(args[0], like(args[0], I32))
+
+
+@intrinsic
 def greatest(typing: Any, lanes: Lanes) -> Lowered:
     """The maximum of integer lanes."""
     return lanes.dtype(lanes), lambda _, b, __, args: call(
@@ -149,11 +155,10 @@ def lowest_one(typing: Any, word: Any) -> Lowered:
 
 @intrinsic
 def save(typing: Any, array: Any, lanes: Lanes) -> Lowered:
-    """Store the lanes at the start of an array. Integers may narrow to fit it."""
+    """Store the lanes at the start of an array."""
 
     def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
         data = context.make_array(array)(context, builder, args[0]).data
-        vector = builder.trunc(args[1], like(args[1], context.get_value_type(array.dtype)))
-        builder.store(vector, builder.bitcast(data, vector.type.as_pointer()), align=1)
+        builder.store(args[1], builder.bitcast(data, args[1].type.as_pointer()), align=1)
 
     return types.none(array, lanes), generate

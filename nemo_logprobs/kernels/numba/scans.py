@@ -29,7 +29,7 @@ from .floats import (
     values,
     widen,
 )
-from .lanes import bits, count_ones, greatest, lane, lowest_one, ramp, repeat, save, where
+from .lanes import bits, count_ones, greatest, lane, lowest_one, ramp, repeat, save, truncate, where
 from .steps import squash
 
 Array = Any  # of NumPy's
@@ -210,7 +210,7 @@ def tally(
             raw = load(found, start, BLOCK)
             key = widen(keys(raw))
             key = where(key >= 0, where(key > zone, key - zone, 0), where(key < -zone, key + zone, -1))
-            save(slots, ((key >> shift) - top_bin) * -4 + (ramp(BLOCK) & 3))
+            save(slots, truncate((key >> shift) - top_bin) * -4 + (ramp(BLOCK) & 3))
             if by_mass:
                 save(weights, fixed(_mass(values(raw), peak, scale)[1]))
             for i in range(min(BLOCK, n - start)):
