@@ -5,12 +5,15 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 
+from ..edits import Edits
+from ..policy import SamplingConfig
 from ..rollouts.reader import read_rollouts
 from ..rollouts.record import Rollout
 from ..sampling import OFF, Sampling
-from .engine import obstacle, reported_sampling
+from .engine import read_engine
 
 _SHORT = {"temperature": "T", "top_k": "k", "top_p": "p", "min_p": "min_p"}
+_SHORT |= {"repetition_penalty": "rep", "presence_penalty": "pres", "frequency_penalty": "freq"}
 
 _UNREAD = {
     "trainer_logprobs": "trainer_logprobs are not checked: only the sampler's logprobs are.",
@@ -27,8 +30,10 @@ class Comparison:
     line: int
     setting: str
     sampling: Sampling
+    edits: Edits  # those that the sampler's logprobs include
     ids: list[int]  # the prompt and the completion, up to the last token compared
     prompt_length: int
+    sampled: list[int]  # positions in `ids`; each run of them is one request
     recorded: dict[int, float]  # the sampler's logprob, by position in `ids`
 
 
@@ -75,9 +80,12 @@ def _add(plan: Plan, line: int, rollout: Rollout) -> None:
     recorded = {position: logprob for position, logprob in sampled.items() if logprob is not None}
     plan.masked += len(rollout.token_ids) - len(sampled)
     plan.missing += len(sampled) - len(recorded)
-    if reason := obstacle(rollout):
-        plan.not_compared.setdefault(reason, []).append(len(recorded))
-    if reason or not recorded:
+    try:
+        config, notes = read_engine(rollout)
+    except ValueError as reason:
+        plan.not_compared.setdefault(str(reason).rstrip("."), []).append(len(recorded))
+        return
+    if not recorded:
         return
 
     if not rollout.model:
@@ -90,23 +98,32 @@ def _add(plan: Plan, line: int, rollout: Rollout) -> None:
                 f"{plan.path}, line {line}: {name} is {getattr(rollout, name)!r}, but on line "
                 f"{plan.comparisons[0].line} it is {getattr(plan, name)!r}. Split the file, or pass --{name}."
             )
-    sampling, note = reported_sampling(rollout)
-    plan.note(note)
+    for note in notes:
+        plan.note(note)
+    last = max(recorded)
     comparison = Comparison(
         line=line,
-        setting=_label(rollout, sampling),
-        sampling=sampling,
-        ids=(rollout.prompt_token_ids + rollout.token_ids)[: max(recorded) + 1],
+        setting=_label(rollout, config),
+        sampling=config.reported,
+        edits=config.edits if config.reports_edits else Edits(),
+        ids=(rollout.prompt_token_ids + rollout.token_ids)[: last + 1],
         prompt_length=start,
+        sampled=[position for position in sampled if position <= last],
         recorded=recorded,
     )
     plan.comparisons.append(comparison)
 
 
-def _label(rollout: Rollout, reported: Sampling) -> str:
-    params = {name: rollout.sampling_params.get(name, off) for name, off in OFF.items()}
-    if params["temperature"] == 0:
-        return "greedy"
-    active = {name: value for name, value in params.items() if value not in (OFF[name], -1)}
-    label = " ".join(f"{_SHORT[name]}={value:g}" for name, value in ({"temperature": 1} | active).items())
-    return f"{label} (raw)" if active and reported == Sampling() else label
+def _label(rollout: Rollout, config: SamplingConfig) -> str:
+    """The settings as the file states them, before the engine rounds any."""
+    idle = {**OFF, **vars(Edits())}
+    active = {name: getattr(config.drawn, name) or OFF[name] for name in OFF} | vars(config.edits)
+    active = {
+        name: value for name, value in active.items() if value != idle[name] and name != "stop_token_ids"
+    }
+    words = [] if config.drawn.temperature else ["greedy"]
+    for name, value in (active if words else {"temperature": 1} | active).items():
+        stated = rollout.sampling_params.get(name, value)
+        words.append(f"{_SHORT.get(name, name)}={stated:g}" if isinstance(stated, int | float) else name)
+    raw = active and config.logprobs_mode == "raw_logprobs"
+    return " ".join(words) + (" (raw)" if raw else "")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any
 
+from ..rollouts.record import NO_LOGPROB
 from .plan import Plan
 from .score import TOLERANCE, Errors
 
@@ -19,6 +21,10 @@ HALF_NOISE, HALF_MIN_TOKENS = 0.5, 30
 
 def summarise(plan: Plan, errors: list[Errors], ranks: int) -> dict[str, Any]:
     """The report, ready for strict JSON."""
+    # JSON has no -inf, so the error of a token that the edits mask is written as vLLM's server would.
+    errors = [
+        dataclasses.replace(part, filtered=part.filtered.nan_to_num(neginf=NO_LOGPROB)) for part in errors
+    ]
     pairs = list(zip(plan.comparisons, errors, strict=True))
     settings: dict[str, tuple[float, list[Errors]]] = {}
     for comparison, part in pairs:
@@ -72,6 +78,8 @@ def _statistics(errors: Errors) -> dict[str, Any]:
 
 
 def _beyond_rounding(temperature: float, errors: Errors, dtype: str | None) -> bool:
+    if (errors.filtered == NO_LOGPROB).any():
+        return True
     size = errors.filtered.abs() * min(temperature, 1)  # a low temperature magnifies the logits' rounding
     if dtype == "float32":
         return bool(size.max() > FLOAT32_NOISE)

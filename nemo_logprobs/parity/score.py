@@ -6,6 +6,7 @@ import dataclasses
 import math
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from .. import token_logprobs
-from ..sampling import IGNORE_INDEX, OFF, Sampling, setting
+from ..dtensor import Layout
+from ..edits import Edits, History, edited_rows, validate
+from ..sampling import FLAGS, IGNORE_INDEX, OFF, Sampling, setting
+from ..sequence import align
 from .plan import Comparison, Plan
 
 TOLERANCE = 1e-4
@@ -33,8 +37,8 @@ CHUNK_LOGITS = 2**26
 class Errors:
     """One entry for each compared token. An error is our logprob less the sampler's."""
 
-    filtered: Tensor
-    unfiltered: Tensor
+    filtered: Tensor  # -inf for a token that the edits mask
+    unfiltered: Tensor  # with the temperature alone
     outside: Tensor  # the token is not in our kept set
     neighbouring: Tensor  # it agreed under a neighbouring kept set, from which `filtered` then comes
 
@@ -66,16 +70,18 @@ def score(device: torch.device, plan: Plan) -> tuple[list[Errors], int]:
     with tqdm(total=total, desc="Scoring", unit=" tokens", disable=quiet) as progress:
         for indices in batches(plan.comparisons):
             batch = [plan.comparisons[index] for index in indices]
-            ids, present, wanted, rows = _collate(batch, device)
+            ids, present, wanted, rows, history = _collate(batch, device)
             parts, start = [], 0
             for logits in model.logits(ids, present, wanted, max(CHUNK_LOGITS // model.vocab_size, 1)):
-                chunk = {name: column[start : start + len(logits)] for name, column in rows.items()}
-                parts.append(_compare(logits, chunk, batch[0].sampling.min_p_last, model.vocab_size))
+                span = slice(start, start + len(logits))
+                chunk = {name: column[span] for name, column in rows.items()}
+                edited = _edited(logits, batch[0].edits, history.select(span))
+                parts.append(_compare(logits, edited, chunk, batch[0].sampling, model.vocab_size))
                 start += len(logits)
                 progress.update(len(logits))
             sizes = [len(comparison.recorded) for comparison in batch]
             for index, part in zip(indices, Errors.cat(parts).split(sizes), strict=True):
-                if not part.filtered.isfinite().all():
+                if not part.unfiltered.isfinite().all():
                     raise ValueError(
                         f"{plan.path}, line {plan.comparisons[index].line}: The model gives a token a "
                         "logprob that is not finite. Check its weights, and that its dtype does not overflow."
@@ -85,9 +91,11 @@ def score(device: torch.device, plan: Plan) -> tuple[list[Errors], int]:
 
 
 def batches(comparisons: list[Comparison]) -> Iterator[list[int]]:
-    """Indices of comparisons of similar length that can share a forward pass, and one `Sampling`."""
-    for min_p_last in (False, True):
-        indices = [i for i, one in enumerate(comparisons) if one.sampling.min_p_last == min_p_last]
+    """Indices of comparisons of similar length that can share a forward pass, its edits and a `Sampling`."""
+    alike: dict[tuple[object, ...], list[int]] = {}
+    for index, one in enumerate(comparisons):
+        alike.setdefault((one.edits, *(getattr(one.sampling, flag) for flag in FLAGS)), []).append(index)
+    for indices in alike.values():
         indices.sort(key=lambda i: -len(comparisons[i].ids))
         start = 0
         while start < len(indices):
@@ -97,6 +105,10 @@ def batches(comparisons: list[Comparison]) -> Iterator[list[int]]:
 
 
 def _check_fit(plan: Plan, comparison: Comparison, vocab_size: int, max_length: int | None) -> None:
+    try:
+        validate(comparison.edits, vocab_size)
+    except ValueError as error:
+        raise ValueError(f"{plan.path}, line {comparison.line}: {error}") from None
     if max(comparison.ids) >= vocab_size:
         problem = f"Token id {max(comparison.ids)} is beyond the model's vocabulary of {vocab_size}"
     elif len(comparison.ids) - 1 > (max_length or math.inf):
@@ -110,12 +122,12 @@ def _check_fit(plan: Plan, comparison: Comparison, vocab_size: int, max_length: 
 
 def _collate(
     batch: list[Comparison], device: torch.device
-) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
-    """The input padded right, its mask, the positions that predict a compared token, and their rows."""
+) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor], History]:
+    """The input padded right, its mask, where it predicts a compared token, those rows and their history."""
     ids = pad_sequence([torch.tensor(one.ids) for one in batch], batch_first=True, padding_value=-1)
-    compared = torch.zeros_like(ids, dtype=torch.bool)
-    for row, one in zip(compared, batch, strict=True):
-        row[list(one.recorded)] = True
+    compared, sampled = torch.zeros((2, *ids.shape), dtype=torch.bool)
+    for row, one in enumerate(batch):
+        compared[row, list(one.recorded)] = sampled[row, one.sampled] = True
     rows = {
         "target": ids[compared],
         "recorded": torch.tensor([x for one in batch for x in one.recorded.values()], dtype=torch.float64),
@@ -125,16 +137,27 @@ def _collate(
         column = torch.tensor(values, dtype=torch.int64 if name == "top_k" else torch.float64)
         rows[name] = column.repeat_interleave(compared.sum(1))
     inputs, wanted = ids[:, :-1].to(device), compared[:, 1:].to(device)
-    return inputs.clamp(min=0), inputs >= 0, wanted, {name: rows[name].to(device) for name in rows}
+    alignment = align(torch.empty((*ids.shape, 0), device=device), ids, token_mask=sampled)
+    history = alignment.only(wanted.nonzero(as_tuple=True)).history()
+    return inputs.clamp(min=0), inputs >= 0, wanted, {name: rows[name].to(device) for name in rows}, history
 
 
-def _compare(logits: Tensor, rows: dict[str, Tensor], min_p_last: bool, vocab_size: int) -> Errors:
+def _edited(logits: Any, edits: Edits, history: History) -> Tensor:
+    if not edits:
+        return logits
+    layout, every_row = Layout(logits), torch.arange(len(logits), device=logits.device)
+    return layout.like_logits(edited_rows(logits.to_local(), (every_row,), edits, history, layout.start))
+
+
+def _compare(
+    logits: Tensor, edited: Tensor, rows: dict[str, Tensor], flags: Sampling, vocab_size: int
+) -> Errors:
     targets, recorded, top_p, min_p = (rows[name] for name in ("target", "recorded", "top_p", "min_p"))
-    sampling = Sampling(
-        temperature=rows["temperature"], top_k=rows["top_k"], top_p=top_p, min_p=min_p, min_p_last=min_p_last
+    sampling = dataclasses.replace(flags, **{name: rows[name] for name in OFF})  # type: ignore[arg-type]
+    out = token_logprobs(edited, targets, sampling, vocab_size=vocab_size)
+    tempered = token_logprobs(
+        logits, targets, Sampling(temperature=rows["temperature"]), vocab_size=vocab_size
     )
-    out = token_logprobs(logits, targets, sampling, vocab_size=vocab_size, unfiltered=True)
-    assert out.unfiltered_logprobs is not None
     error, outside = out.logprobs - recorded, ~out.in_support
     neighbouring = torch.zeros_like(outside)
 
@@ -147,9 +170,9 @@ def _compare(logits: Tensor, rows: dict[str, Tensor], min_p_last: bool, vocab_si
             if (retry := movable & (error.abs() > TOLERANCE)).any():
                 neighbour = dataclasses.replace(sampling, **moved)  # type: ignore[arg-type]
                 chosen = targets.where(retry, IGNORE_INDEX)
-                other = token_logprobs(logits, chosen, neighbour, vocab_size=vocab_size)
+                other = token_logprobs(edited, chosen, neighbour, vocab_size=vocab_size)
                 agrees = retry & other.in_support & ((other.logprobs - recorded).abs() <= TOLERANCE)
                 error = torch.where(agrees, other.logprobs - recorded, error)
                 neighbouring |= agrees
-    columns = (error, out.unfiltered_logprobs - recorded, outside & ~neighbouring, neighbouring)
+    columns = (error, tempered.logprobs - recorded, outside & ~neighbouring, neighbouring)
     return Errors(*(column.cpu() for column in columns))

@@ -88,7 +88,7 @@ class SamplingLogprobsMixin:
         options: dict[str, Any] = dict(
             outside=outside, entropy=entropy, unfiltered=unfiltered, inplace_backward=inplace_backward
         )
-        facts = {"outside": outside, "entropy": entropy, "unfiltered": unfiltered, "vocab_size": vocab_size}
+        facts: dict[str, Any] = options | {"vocab_size": vocab_size}
 
         with together(cp if check else None, "context-parallel", logits, facts):
             with together(tp if check else None, "vocabulary", logits, facts):

@@ -28,7 +28,7 @@ ORIGIN = ("model", "dtype", "engine_kind", "engine_version", "logprobs_mode")
 """The keys that say what produced a rollout."""
 
 _REQUIRED = ("prompt_token_ids", "token_ids", "logprobs")
-_READ = (*_REQUIRED, *ORIGIN, "sampling_params", "loss_mask", "format_version")
+_READ = (*_REQUIRED, *ORIGIN, "sampling_params", "loss_mask", "eos_token_id", "format_version")
 _NUMERIC = (*OFF, "repetition_penalty", "presence_penalty", "frequency_penalty", "min_tokens")
 
 
@@ -40,6 +40,7 @@ class Rollout:
         logprobs: One for each of `token_ids`. None where the sampler gave no usable number.
         loss_mask: One for each of `token_ids`. False where the token was not sampled, as in tool output.
         sampling_params: Under vLLM's names. A missing one is off.
+        eos_token_id: The ids that end a text, which `min_tokens` holds back.
         other_keys: The names of the keys that were given a value, but have no field here.
     """
 
@@ -53,6 +54,7 @@ class Rollout:
     engine_kind: str | None = None
     engine_version: str | None = None
     logprobs_mode: str | None = None
+    eos_token_id: list[int] | None = None
     other_keys: tuple[str, ...] = ()
 
 
@@ -78,12 +80,14 @@ def from_json(value: object) -> Rollout:
 
     params = _fields("sampling_params", fields.get("sampling_params", {}), _NUMERIC)
     origin = {name: origin_value(name, fields[name]) for name in ORIGIN if name in fields}
+    ends = fields.get("eos_token_id", [])
     return Rollout(
         prompt_token_ids=prompt,
         token_ids=tokens,
         logprobs=logprobs,
         loss_mask=mask,
         sampling_params={name: _parameter(name, given) for name, given in params.items()},
+        eos_token_id=_items("eos_token_id", ends if isinstance(ends, list) else [ends], _token_id) or None,
         other_keys=tuple(name for name in fields if name not in _READ),
         **origin,
     )

@@ -61,11 +61,10 @@ def test_the_demo(tmp_path, capfd):
     )
     assert report["max_abs_error"] <= 1e-4
     filtered = [row for row in report["settings"] if row["setting"] not in ("T=1", "greedy")]
-    assert len(filtered) == 5
+    assert len(filtered) == 7
     assert all(row["unfiltered_max_abs_error"] > 500 * row["max_abs_error"] for row in filtered)
-    assert [entry["rollouts"] for entry in report["not_compared"]] == [8, 8]
-    left_out = sum(entry["tokens"] for entry in report["not_compared"])
-    assert report["tokens"] + left_out == sum(len(row["token_ids"]) for row in records(V0))
+    assert not report["not_compared"]
+    assert report["tokens"] == sum(len(row["token_ids"]) for row in records(V0))
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +98,7 @@ def recorded(tmp_path_factory):
     ],
 )
 def test_recordings(recorded, name, verdict):
-    assert recorded[name]["verdict"] == verdict
+    assert recorded[name]["verdict"] == verdict and not recorded[name]["not_compared"]
 
 
 SMALL = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -139,6 +138,24 @@ def draw(model, folder, length, params=PARAMS, prompt=(1, 3)):
     return origin | tokens | {"sampling_params": params}
 
 
+EDITS = {"frequency_penalty": 0.5, "logit_bias": {"100": 3.0}, "min_tokens": 3}
+
+
+def with_edits(model, folder):
+    """Two requests around a token from a tool. The counts restart at the second, and so does min_tokens."""
+    ids, logprobs, output = [1, 3], [], []
+    for position in range(13):
+        logits = model(torch.tensor([ids])).logits[0, -1].double()
+        logits -= 0.5 * torch.bincount(torch.tensor(output, dtype=torch.int64), minlength=101)
+        logits[100] += 3
+        logits[50] -= math.inf if len(output) < 3 else 0
+        ids.append(int(logits.softmax(0).multinomial(1)))
+        logprobs.append(logits.log_softmax(0)[ids[-1]].item())
+        output = [] if position == 6 else [*output, ids[-1]]
+    row = {"token_ids": ids[2:], "logprobs": logprobs, "loss_mask": [1] * 6 + [0] + [1] * 6}
+    return draw(model, folder, 0) | row | {"sampling_params": EDITS, "eos_token_id": 50}
+
+
 def at_the_edge(model, folder, name, offset):
     """The likeliest token, under a filter that is `offset` from keeping two tokens, scored as if it did."""
     probs, order = model(torch.tensor([[1, 3]])).logits[0, -1].double().softmax(0).sort(descending=True)
@@ -159,8 +176,14 @@ def tiny(tmp_path_factory):
     model, folder = tiny_model(*TINY["untied"]), root / "untied"
     model.model.save_pretrained(root / "headless")
     good = files["untied"][0]
-    logprobs = good["logprobs"]
+    logprobs, edited = good["logprobs"], with_edits(model, folder)
     files |= {
+        "edits": [edited, good, edited],
+        "edits left out": [edited | {"sampling_params": {}}],
+        "banned": [
+            good | {"dtype": None, "sampling_params": PARAMS | {"bad_words": [good["token_ids"][:2]]}}
+        ],
+        "foreign bias": [good | {"sampling_params": {"logit_bias": {"101": 1}}}],
         "masked": [
             good | {"logprobs": [logprobs[0], None, -50, *logprobs[3:]], "loss_mask": [1, 0, 0] + [1] * 17}
         ],
@@ -191,6 +214,17 @@ def test_masked_tokens_are_context_only(tiny):
     assert [tiny["masked"][key] for key in ("verdict", "tokens", "masked", "missing")] == ["match", 18, 2, 0]
 
 
+def test_edits_are_compared(tiny):
+    assert (tiny["edits"]["verdict"], tiny["edits"]["tokens"]) == ("match", 44)
+    assert tiny["edits"]["settings"][0]["setting"] == "T=1 freq=0.5 logit_bias min_tokens=3"
+    assert tiny["edits left out"]["verdict"] == "mismatch"
+
+
+def test_a_sampled_token_that_the_edits_mask_is_a_mismatch(tiny):
+    report = json.loads(json.dumps(tiny["banned"], allow_nan=False))
+    assert (report["verdict"], report["worst"]["index"], report["max_abs_error"]) == ("mismatch", 1, 9999)
+
+
 def test_one_wrong_logprob_is_found(tiny):
     report, worst = tiny["one wrong"], tiny["one wrong"]["worst"]
     assert (report["verdict"], worst["line"], worst["index"]) == ("mismatch", 2, 11)
@@ -211,6 +245,7 @@ def test_a_neighbouring_set_matches_only_at_the_edge(tiny, name):
     ("name", "message"),
     [
         ("foreign id", "line 2: Token id 101 is beyond the model's vocabulary of 101"),
+        ("foreign bias", "line 1: logit_bias is ((101, 1.0),)"),
         ("too long", "line 1: Its 70 tokens exceed the model's context of 64"),
         ("no model", "Cannot load the model"),
         ("no head", "such as lm_head.weight"),

@@ -115,10 +115,7 @@ def test_a_file_that_is_not_there(capsys, tmp_path):
     assert "absent.jsonl" in capsys.readouterr().err
 
 
-IN_FLOAT32 = {
-    name: value if name == "top_k" else torch.tensor(value).item() for name, value in FILTERS.items()
-}
-V0, V1, RAW = Sampling(**IN_FLOAT32, min_p_last=True), Sampling(**IN_FLOAT32), Sampling()
+V0, V1, RAW = Sampling(**FILTERS, min_p_last=True), Sampling(**FILTERS), Sampling()
 PROCESSED = {"engine_kind": "v1", "logprobs_mode": "processed_logprobs"}
 
 
@@ -127,49 +124,51 @@ PROCESSED = {"engine_kind": "v1", "logprobs_mode": "processed_logprobs"}
     [
         ({}, V0, None),
         ({"engine_kind": None, "engine_version": "0.7.3"}, V0, None),
+        ({"engine_version": "0.35.0"}, V0, "has no V0"),
         (
             {"dtype": "bfloat16"},
             Sampling(temperature=0.69921875, top_k=20, top_p=0.8984375, min_p=205 / 4096, min_p_last=True),
-            None,
+            "rounds it to bfloat16",
         ),
         ({**PROCESSED, "dtype": "bfloat16"}, V1, None),
         ({**PROCESSED, "engine_version": "0.10.2"}, V1, None),
         ({**PROCESSED, "engine_version": "v0.10.1.1"}, RAW, "0.10.1"),
-        ({"engine_kind": "v1", "logprobs_mode": "raw_logprobs"}, RAW, "Raw logprobs leave out"),
+        ({"engine_kind": "v1", "logprobs_mode": "raw_logprobs"}, RAW, "logprobs leave out"),
         ({"engine_kind": "v1"}, RAW, "default is assumed"),
         ({"engine_kind": None, "engine_version": "0.11.0"}, RAW, "default is assumed"),
         ({"engine_kind": None, "engine_version": "0.9.2"}, V1, "engine is not stated"),
-        ({"sampling_params": {**FILTERS, "temperature": 0}}, RAW, None),
+        ({"engine_kind": None, "engine_version": "0.9.2", "logprobs_mode": "processed_logprobs"}, V0, None),
+        ({"sampling_params": {"temperature": 0}}, Sampling(temperature=0, min_p_last=True), None),
         (
             {"sampling_params": {**FILTERS, "temperature": 0.001}},
-            Sampling(**IN_FLOAT32 | {"temperature": torch.tensor(0.01).item()}, min_p_last=True),
-            None,
+            Sampling(**FILTERS | {"temperature": 0.01}, min_p_last=True),
+            "goes no lower",
         ),
     ],
 )
-def test_the_distribution_that_each_engine_reports(write, change, expected, note):
+def test_the_distribution_that_each_engine_reports(write, monkeypatch, change, expected, note):
+    monkeypatch.setenv("NRL_VLLM_USE_V1", "0")  # It says nothing about a file.
     plan = make_plan(write(change), {})
     assert plan.comparisons[0].sampling == expected
-    assert [note in text for text in plan.notes] == ([True] if note else [])
+    assert any(note in text for text in plan.notes) if note else not plan.notes
 
 
 @pytest.mark.parametrize(
     "edit",
     [
-        {"repetition_penalty": 1.1},
-        {"presence_penalty": -0.1},
-        {"min_tokens": 4},
-        {"logit_bias": {"7": 2}},
-        {"do_sample": False},
+        {"guided_decoding": {"regex": "a+"}},
+        {"logits_processors": ["mine"]},
+        {"use_beam_search": True},
         {"a_future_filter": 0},
     ],
     ids=lambda edit: next(iter(edit)),
 )
-def test_what_may_edit_the_logits_is_not_compared(write, edit):
+def test_what_cannot_be_reproduced_is_not_compared(write, edit):
     idle = {"repetition_penalty": "1.0", "min_tokens": 0, "bad_words": [], "logit_bias": None, "seed": 3}
     plan = make_plan(write({"sampling_params": idle}, {"sampling_params": edit}), {})
     assert [comparison.line for comparison in plan.comparisons] == [1]
-    assert plan.not_compared == {f"not supported: {next(iter(edit))}": [3]}
+    ((reason, sizes),) = plan.not_compared.items()
+    assert next(iter(edit)) in reason and sizes == [3]
 
 
 def test_every_token_is_accounted_for(write):
@@ -185,7 +184,7 @@ def test_replaced_and_unread_keys_are_noted(write):
         write({"dtype": None, "trainer_logprobs": [0, 0, 0]}), {"model": "m", "dtype": "float16"}
     )
     assert (plan.model, plan.dtype) == ("m", "float16")
-    assert [note.split()[0:3] for note in plan.notes] == [
+    assert [note.split()[0:3] for note in plan.notes[:2]] == [
         ["The", "file's", "model,"],
         ["trainer_logprobs", "are", "not"],
     ]
