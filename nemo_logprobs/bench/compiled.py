@@ -37,7 +37,7 @@ def compiling_for(target: str) -> Iterator[list[Any]]:
     """Calls on CPU tensors with backend="triton" and check=False compile their kernels, and run none.
 
     Yields a list that gains a compiled kernel for each launch. This replaces Triton's driver for good, so
-    use it under `in_new_process`.
+    use it under `in_new_process`, with one target in a process.
     """
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
@@ -49,7 +49,7 @@ def compiling_for(target: str) -> Iterator[list[Any]]:
         launches.append(run(function, *arguments, warmup=True, **options))
 
     stand_in = SimpleNamespace(
-        get_current_device=lambda: target,  # Triton keeps a cache for each device
+        get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget(*TARGETS[target]),
     )

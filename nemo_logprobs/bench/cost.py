@@ -103,8 +103,8 @@ def _sample(plan: Plan, kind: str, count: int) -> tuple[Tensor, Tensor]:
     rows, device = max(plan.rows), torch.device("cpu")
     if kind != "real":  # These rows are independent, so any will do.
         vocab_size = plan.vocab_size or inputs.VOCAB_SIZES[kind]
-        logits, targets = map(torch.cat, zip(*inputs.generate(kind, min(count, rows), vocab_size, device)))
-        return logits, targets
+        chunks = list(inputs.generate(kind, min(count, rows), vocab_size, device))
+        return torch.cat([chunk[0] for chunk in chunks]), torch.cat([chunk[1] for chunk in chunks])
     cache = Path(plan.logits_cache) if plan.logits_cache else None
     logits, targets = recorded.logits_and_targets(rows, cache)
     count = min(count, len(logits))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-WARPS = 4
+THREADS = 128  # of a program: the smallest tile has one 128-bit vector for each
 
 
 def inline(function: Callable[..., Any]) -> Any:
@@ -32,7 +33,13 @@ def kernel(function: Callable[..., None]) -> Any:
 def launch(function: Any, device: torch.device, programs: int, *arguments: Any) -> None:
     if programs:
         with _on(device):
-            function[(programs,)](*arguments, num_warps=WARPS)
+            function[(programs,)](*arguments, num_warps=_warps(device))
+
+
+@functools.cache
+def _warps(device: torch.device) -> int:
+    """For the current device, which is `device`. A warp has 32 threads, or on most AMD GPUs 64."""
+    return 1 if INTERPRETED else THREADS // triton.runtime.driver.active.get_current_target().warp_size
 
 
 def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:

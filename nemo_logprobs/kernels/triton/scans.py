@@ -142,13 +142,18 @@ def index(
 
 
 class Bins(NamedTuple):
-    """One row's bracket, with its ends as floats."""
+    """One row's bracket, with its ends as floats, and with `zone` and `shift` for keys that fill 32 bits."""
 
     origin: tl.tensor  # a key's bin is at origin + (~squash(key) >> shift)
     low: tl.tensor
     high: tl.tensor
     zone: tl.tensor
     shift: tl.tensor
+
+
+@inline
+def _spare_bits(M: tl.constexpr) -> tl.tensor:
+    return tl.full([], 0 if M == FLOAT32 else 16, tl.int32)
 
 
 @inline
@@ -172,14 +177,12 @@ def _bin(
 ) -> tl.tuple:
     """Add a tile to the bins. For each vector: its mass above `floor`, and whether it was in any bin."""
     raw = tl.trans(raw)  # the compiler spreads atomics along the last axis: let that be the threads' own
-    x, magnitude = decode(raw, M), raw.to(tl.uint32 if M == FLOAT32 else tl.uint16).to(tl.int32) & ~missing(M)
-    inside = x >= bins.low
-    if floor is None:
-        inside &= x <= bins.high
-        depth = tl.where(x < 0, magnitude - 1, ~magnitude)
-    else:  # only top-p's first bracket has a zone, and it reaches the top
-        beyond = magnitude - bins.zone
-        depth = tl.where(x < 0, tl.maximum(beyond - 1, 0), ~tl.maximum(beyond, 0))
+    x, word = decode(raw, M), raw.to(tl.int32) << _spare_bits(M)
+    inside, zone = x >= bins.low, bins.zone
+    if floor is None:  # only top-p's first bracket has a zone, and it reaches the top
+        inside, zone = inside & (x <= bins.high), 0
+    # ~squash(key), from the float's own bits
+    depth = tl.where(x < 0, tl.maximum(word + (0x7FFFFFFF - zone), 0), (zone - 1) - tl.maximum(word, zone))
     mass = _mass(x, floor, peak, scale)
     tl.atomic_add(
         bins.origin + (depth >> bins.shift),
@@ -212,7 +215,8 @@ def tally(
     low, high = tl.load(brackets.low + r).to(tl.int32), tl.load(brackets.high + r).to(tl.int32)
     if low <= high:
         zone, shift = tl.load(brackets.zone + r).to(tl.int32), tl.load(brackets.shift + r).to(tl.int32)
-        bins = Bins(out + 1 + (squash(high, zone) >> shift), value_of(low, M), value_of(high, M), zone, shift)
+        origin, spare = out + 1 + (squash(high, zone) >> shift), _spare_bits(M)
+        bins = Bins(origin, value_of(low, M), value_of(high, M), zone << spare, shift + spare)
         peak, scale = scaling(rows, r)
         floor = None
         if floors is not None:
