@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from .contract import Kernels
 from .keys import key_of, squash, value_of
 from .state import BLOCK, Bracket, Kept, Rows, Slopes, Ties
 
-CPU_CHUNK, DEVICE_CHUNK = 1 << 19, 1 << 23  # logits in a chunk; a row is never split
+CPU_CHUNK, DEVICE_CHUNK = 1 << 18, 1 << 23  # logits in a chunk; a row is never split
 LOWEST_Z = -1000.0  # its exp is 0, and unlike -inf it can be multiplied by that
 
 
@@ -25,7 +25,7 @@ class Blocks(NamedTuple):
     chunk: slice  # of the rows
     row: Tensor  # [n]
     block: Tensor  # [n]
-    values: Tensor  # [n, BLOCK], with -inf after the last token
+    values: Tensor  # [n, BLOCK] in float32 or float64, with -inf after the last token
 
     @property
     def columns(self) -> Tensor:
@@ -37,7 +37,7 @@ class Blocks(NamedTuple):
         return self.row - self.chunk.start, self.block
 
     def of(self, per_row: Tensor) -> Tensor:
-        return per_row[self.row, None]
+        return per_row.index_select(0, self.row)[:, None]
 
 
 class TorchKernels(Kernels):
@@ -50,7 +50,7 @@ class TorchKernels(Kernels):
         held = (targets >= self.shard.start) & (column < columns)
         for chunk, logits in self._chunks(self.logits):
             values = self._in_blocks(logits)
-            self.blocks[chunk] = key_of(values.amax(2))
+            self.blocks[chunk] = key_of(values.to(form.compute).amax(2).to(self.dtype))
             peaks[chunk, s.TARGET] = key_of(
                 values.flatten(1).gather(1, column[chunk, None].clamp(0, columns - 1))
             )[:, 0]
@@ -74,45 +74,43 @@ class TorchKernels(Kernels):
         low, high = self._value(bracket.low), self._value(bracket.high)
         top_bin = squash(bracket.high, bracket.zone) >> bracket.shift
         for blocks in self._blocks(live, bracket.low):
-            values = blocks.values.to(low.dtype)
-            inside = (values >= blocks.of(low)) & (values <= blocks.of(high)) & blocks.of(live)
-            which = self._select(inside)
-            row, inside = blocks.row[which[0]], inside[which]
-            key = key_of(blocks.values[which]).long()
-            slot = top_bin[row] - (squash(key, bracket.zone[row]) >> bracket.shift[row])
-            weight = (
-                _fixed(self._z(rows, row, values[which]).exp_()).where(inside, 0) if by_mass else inside.int()
-            )
-            tally.view(-1).index_add_(0, row * width + slot.where(inside, 0), weight)
+            block, column = self._select(blocks.values >= blocks.of(low))
+            row, values = blocks.row.take(block), blocks.values.take(block * BLOCK + column)
+            inside = (values >= low.take(row)) & (values <= high.take(row)) & live.take(row)
+            key = squash(key_of(values.to(self.dtype)).long(), bracket.zone.take(row))
+            slot = top_bin.take(row) - (key >> bracket.shift.take(row))
+            weight = inside.to(tally.dtype)
+            if by_mass:
+                weight *= self._z(rows, row, values).exp_().mul_(s.ONE).round_().long()
+            tally.view(-1).index_add_(0, row * width + slot * inside, weight)
         if floor is not None:
-            floor = torch.maximum(floor, self.steps.massless(rows))
             above = self._value(floor)
-            for blocks in self._blocks(live, floor + 1):
-                mass = self._z(rows, blocks.row[:, None], blocks.values).exp_()
-                mass.masked_fill_(blocks.values <= blocks.of(above), 0)
-                tally[:, bins].index_add_(0, blocks.row, _fixed(mass).sum(1))
+            for blocks in self._blocks(live, torch.maximum(floor, self.steps.massless(rows)) + 1):
+                mass = self._z(rows, blocks.row[:, None], blocks.values).clamp_(min=s.MASSLESS * 2).exp_()
+                mass *= _ones_where(torch.gt, blocks.values, blocks.of(above))
+                _add(tally[:, bins], blocks, mass.mul_(s.ONE).round_())
         return tally
 
     def sums(self, rows: Rows, key: Tensor, entropy: bool, unfiltered: bool) -> Tensor:
         sums, own = self.new_sums().zero_(), s.TIES + self.shard.rank
         edge = self._value(key)
         for blocks in self._blocks(rows.state == s.SCORED, None if unfiltered else key):
-            above = blocks.values > blocks.of(edge)
-            tied = (blocks.values == blocks.of(edge)) & (blocks.values > -math.inf)
+            above, tied = (_ones_where(test, blocks.values, blocks.of(edge)) for test in (torch.gt, torch.eq))
             z = self._z(rows, blocks.row[:, None], blocks.values).clamp_(min=LOWEST_Z)
             mass = z.exp()
-            sums[0, :, s.COUNT].index_add_(0, blocks.row, above.sum(1))
-            sums[0, :, own].index_add_(0, blocks.row, tied.sum(1))
+            _add(sums[0, :, s.COUNT], blocks, above)
+            _add(sums[0, :, own], blocks, tied)
             for offset, real in enumerate([mass, -z * mass] if entropy else [mass]):
                 for limb in sums:
-                    fixed = _fixed(real)
-                    limb[:, s.MASS + offset].index_add_(0, blocks.row, (fixed * above).sum(1))
-                    limb[:, s.TIED_MASS + offset].index_add_(0, blocks.row, (fixed * tied).sum(1))
+                    whole = (real * s.ONE).round_()
+                    _add(limb[:, s.MASS + offset], blocks, whole * above)
+                    _add(limb[:, s.TIED_MASS + offset], blocks, whole * tied)
                     if unfiltered:
-                        limb[:, s.ALL_MASS + offset].index_add_(0, blocks.row, fixed.sum(1))
+                        _add(limb[:, s.ALL_MASS + offset], blocks, whole)
                     if len(sums) > 1:
-                        real = real * s.ONE - fixed
-        sums[:, :, s.COUNT : s.TIES].masked_fill_((rows.state != s.SCORED)[:, None], 0)
+                        real = real * s.ONE - whole
+        sums.masked_fill_((rows.state != s.SCORED)[:, None], 0)
+        sums[0, :, own].masked_fill_(edge == -math.inf, 0)  # -inf is no token
         sums[0, :, own] += self.shard.start << 32
         return sums
 
@@ -179,7 +177,7 @@ class TorchKernels(Kernels):
 
     def _z(self, rows: Rows, row: Tensor, values: Tensor) -> Tensor:
         compute = self.format.compute
-        return (values.to(compute) - rows.peak[row].to(compute)).div_(rows.temperature[row].to(compute))
+        return (values - rows.peak.to(compute).take(row)).div_(rows.temperature.to(compute).take(row))
 
     def _chunks(self, tensor: Tensor, first: int = 0) -> Iterator[tuple[slice, Tensor]]:
         """Views of a tensor shaped like the logits, each with the rows that it holds."""
@@ -215,7 +213,10 @@ class TorchKernels(Kernels):
         for chunk, logits in self._chunks(self.logits):
             row, block = self._select((self.blocks[chunk] >= low[chunk, None]) & wanted[chunk, None])
             if len(row) or every_chunk:
-                yield Blocks(chunk, row + chunk.start, block, self._in_blocks(logits)[row, block])
+                values = (
+                    self._in_blocks(logits).flatten(0, 1).index_select(0, row * self.blocks.shape[1] + block)
+                )
+                yield Blocks(chunk, row + chunk.start, block, values.to(self.format.compute))
 
     def _write(self, part: Tensor, blocks: Blocks, values: Tensor, rest: float, rows: Rows) -> None:
         """Store the values of some blocks in a chunk of an output, and fill in the rest of it."""
@@ -230,8 +231,14 @@ class TorchKernels(Kernels):
         part[..., columns:] = fill.view(*part.shape[:-1], 1)
 
 
-def _fixed(real: Tensor) -> Tensor:
-    return (real * s.ONE).round_().long()
+def _ones_where(test: Callable[..., Tensor], values: Tensor, edge: Tensor) -> Tensor:
+    """A comparison as 0.0 and 1.0. On a CPU that is several times faster to make, and to use, than bools."""
+    return test(values, edge, out=torch.empty_like(values))
+
+
+def _add(per_row: Tensor, blocks: Blocks, whole_numbers: Tensor) -> None:
+    """Add each block to its row's int64. A block's sum is below 2^53, so float64 takes it exactly."""
+    per_row.index_add_(0, blocks.row, whole_numbers.sum(1, dtype=torch.float64).long())
 
 
 def _is_kept(blocks: Blocks, kept: Kept, edge: Tensor) -> Tensor:
