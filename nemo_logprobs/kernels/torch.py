@@ -133,7 +133,7 @@ class TorchKernels(Kernels):
     ) -> None:
         slopes = Slopes(*(slope.to(self.format.compute) for slope in slopes))
         edge, dense = self._value(kept.key), None if upstream is None else self._chunks(upstream)
-        everything = self._blocks(rows.state == s.SCORED, None if unfiltered else kept.key, every_chunk=True)
+        everything = self._by_chunk(rows.state == s.SCORED, None if unfiltered else kept.key)
         for blocks, (_, part) in zip(everything, self._chunks(out), strict=True):
             z = self._z(rows, blocks.row[:, None], blocks.values).clamp_(min=LOWEST_Z)
             mass = z.exp()
@@ -153,7 +153,7 @@ class TorchKernels(Kernels):
 
     def log_softmax(self, rows: Rows, kept: Kept, log_mass: Tensor) -> Tensor:
         out, edge = self.new_like_logits(self.format.compute), self._value(kept.key)
-        everything = self._blocks(rows.state == s.SCORED, kept.key, every_chunk=True)
+        everything = self._by_chunk(rows.state == s.SCORED, kept.key)
         for blocks, (_, part) in zip(everything, self._chunks(out), strict=True):
             z = (blocks.values.double() - blocks.of(rows.peak)) / blocks.of(rows.temperature)
             logprobs = (z - blocks.of(log_mass)).clamp_(min=torch.finfo(out.dtype).min)
@@ -164,7 +164,7 @@ class TorchKernels(Kernels):
 
     def sum_kept(self, rows: Rows, kept: Kept, upstream: Tensor) -> Tensor:
         total, edge = self.new(torch.float64).zero_(), self._value(kept.key)
-        everything = self._blocks(rows.state == s.SCORED, kept.key, every_chunk=True)
+        everything = self._by_chunk(rows.state == s.SCORED, kept.key)
         for blocks, (_, part) in zip(everything, self._chunks(upstream), strict=True):
             terms = self._in_blocks(part)[blocks.place].where(_is_kept(blocks, kept, edge), 0)
             by_block = total.new_zeros(self.blocks[blocks.chunk].shape)
@@ -206,17 +206,31 @@ class TorchKernels(Kernels):
         flat = torch.arange(mask.numel(), device=mask.device)
         return flat // max(mask.shape[1], 1), flat % max(mask.shape[1], 1)
 
-    def _blocks(self, wanted: Tensor, low: Tensor | None, every_chunk: bool = False) -> Iterator[Blocks]:
+    def _by_chunk(self, wanted: Tensor, low: Tensor | None) -> Iterator[Blocks]:
         """For each chunk, at least those blocks of the wanted rows that reach the key `low`."""
         low = torch.full_like(wanted, self.format.missing, dtype=torch.int64) if low is None else low
-        low = low.to(self.format.integer)
+        low = low.to(self.format.integer)[:, None]
         for chunk, logits in self._chunks(self.logits):
-            row, block = self._select((self.blocks[chunk] >= low[chunk, None]) & wanted[chunk, None])
-            if len(row) or every_chunk:
-                values = (
-                    self._in_blocks(logits).flatten(0, 1).index_select(0, row * self.blocks.shape[1] + block)
+            row, block = self._select((self.blocks[chunk] >= low[chunk]) & wanted[chunk, None])
+            values = self._in_blocks(logits).flatten(0, 1).index_select(0, row * self.blocks.shape[1] + block)
+            yield Blocks(chunk, row + chunk.start, block, values.to(self.format.compute))
+
+    def _blocks(self, wanted: Tensor, low: Tensor | None) -> Iterator[Blocks]:
+        """The same, with chunks that have few such blocks joined. A sparse pass is mostly overhead."""
+        parts: list[Blocks] = []
+        size = 0
+        for blocks in self._by_chunk(wanted, low):
+            parts.append(blocks)
+            size += blocks.values.numel()
+            if size >= CPU_CHUNK // 2 or blocks.chunk.stop == self.row_count:
+                chunks, *tensors = zip(*parts, strict=True)
+                joined = (
+                    Blocks(slice(chunks[0].start, chunks[-1].stop), *map(torch.cat, tensors))
+                    if parts[1:]
+                    else blocks
                 )
-                yield Blocks(chunk, row + chunk.start, block, values.to(self.format.compute))
+                parts, size = [], 0
+                yield joined
 
     def _write(self, part: Tensor, blocks: Blocks, values: Tensor, rest: float, rows: Rows) -> None:
         """Store the values of some blocks in a chunk of an output, and fill in the rest of it."""
@@ -224,11 +238,16 @@ class TorchKernels(Kernels):
         fill = torch.where(state == s.SCORED, rest, torch.where(state == s.IGNORED, 0, math.nan)).to(
             part.dtype
         )
-        whole = fill[:, :, None].repeat(1, self.blocks.shape[1], BLOCK)
-        scored = blocks.of(rows.state) == s.SCORED
-        whole[blocks.place] = values.to(part.dtype).where(scored, fill[blocks.place[0]])
-        part[..., :columns] = whole.flatten(1)[:, :columns].view(*part.shape[:-1], columns)
-        part[..., columns:] = fill.view(*part.shape[:-1], 1)
+        shape = (len(fill), self.blocks.shape[1], BLOCK)
+        direct = part.is_contiguous() and part.numel() == math.prod(shape) and part.shape[-1] == columns
+        whole = part.view(shape) if direct else part.new_empty(shape)
+        whole.flatten(1).copy_(fill)
+        whole[blocks.place] = values.to(part.dtype).where(
+            blocks.of(rows.state) == s.SCORED, fill[blocks.place[0]]
+        )
+        if not direct:
+            part[..., :columns] = whole.flatten(1)[:, :columns].view(*part.shape[:-1], columns)
+            part[..., columns:] = fill.view(*part.shape[:-1], 1)
 
 
 def _ones_where(test: Callable[..., Tensor], values: Tensor, edge: Tensor) -> Tensor:
