@@ -83,7 +83,8 @@ def _loops(code: list[_Instruction]) -> Iterator[Loop]:
     from ..kernels.triton import tiles
 
     lines, first = inspect.getsourcelines(tiles.load_raw.fn)  # Every load of a tile comes from here.
-    origin = {("tiles.py", first + i) for i in range(len(lines))}
+    # Triton 3.9 numbers a load up to four lines late: one for each word that it fills first.
+    origin = {("tiles.py", first + i) for i in range(len(lines) + 4)}
     loads = {i for i, each in enumerate(code) if each.source in origin and _bits(each.text, "LDG|load")}
     places = {label: i for i, each in enumerate(code) for label in each.labels}
     jumps = ((re.search(r"(?:BRA|branch).*(\.L\w+)", each.text), i) for i, each in enumerate(code))

@@ -33,7 +33,7 @@ def kernel(function: Callable[..., None]) -> Any:
 def launch(function: Any, device: torch.device, programs: int, *arguments: Any) -> None:
     if programs:
         with _on(device):
-            function[(programs,)](*arguments, num_warps=_warps(device))
+            function[(programs,)](*arguments, num_warps=_warps(device), enable_fp_fusion=True)
 
 
 @functools.cache

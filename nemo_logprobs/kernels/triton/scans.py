@@ -105,14 +105,14 @@ def index(
     r, row, entries, _ = open_source(source, columns, M)
     target = tl.load(targets + r)
     read = target != s.IGNORE_INDEX
-    offset, used = rim_of(row)
-    top = tl.max(key_of(load_raw(row, offset, used & read, M, False), M))
+    (offset, used), blocks = rim_of(row, read), tl.where(read, row.blocks, 0)
+    top = tl.max(key_of(load_raw(row, offset, used, M, False), M))
 
     tops, first = tl.full([2 * TILE], 0, tl.int32) + top, 0
     while first < index_size(columns):
         block = first + tl.arange(0, 2 * TILE)
         within = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
-        entry = tl.max(key_of(load_raw(row, within, (block[:, None] < row.blocks) & read, M, UNIT), M), 1)
+        entry = tl.max(key_of(load_raw(row, within, block[:, None] < blocks, M, UNIT), M), 1)
         stored = tl.where(block == index_size(columns) - 1, row.head, entry)
         tl.store(entries + block, stored, mask=block < index_size(columns))
         tops = tl.maximum(tops, entry)
@@ -157,6 +157,11 @@ def _spare_bits(M: tl.constexpr) -> tl.tensor:
 
 
 @inline
+def _flat(tile: tl.tensor) -> tl.tensor:
+    return tl.reshape(tile, [tile.shape[0] * tile.shape[1]])
+
+
+@inline
 def _mass(x: tl.tensor, floor: tl.tensor, peak: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """Given a `floor`, 0 at or below it."""
     t = (x - peak) * scale
@@ -176,7 +181,7 @@ def _bin(
     M: tl.constexpr,
 ) -> tl.tuple:
     """Add a tile to the bins. For each vector: its mass above `floor`, and whether it was in any bin."""
-    raw = tl.trans(raw)  # the compiler spreads atomics along the last axis: let that be the threads' own
+    raw = tl.trans(raw)  # atomics are dealt out to the threads in turn: let each get its own vector's
     x, word = decode(raw, M), raw.to(tl.int32) << _spare_bits(M)
     inside, zone = x >= bins.low, bins.zone
     if floor is None:  # only top-p's first bracket has a zone, and it reaches the top
@@ -184,12 +189,8 @@ def _bin(
     # ~squash(key), from the float's own bits
     depth = tl.where(x < 0, tl.maximum(word + (0x7FFFFFFF - zone), 0), (zone - 1) - tl.maximum(word, zone))
     mass = _mass(x, floor, peak, scale)
-    tl.atomic_add(
-        bins.origin + (depth >> bins.shift),
-        mass if BY_MASS else inside.to(tl.int32),
-        mask=inside,
-        sem="relaxed",
-    )
+    pointers, weight = bins.origin + _flat(depth >> bins.shift), mass if BY_MASS else inside.to(tl.int32)
+    tl.atomic_add(pointers, _flat(weight), mask=_flat(inside), sem="relaxed")
     return tl.sum(mass, 0), tl.max(inside.to(tl.int32), 0)
 
 
@@ -296,8 +297,8 @@ def sums(
         counts, mass, moment = counts + terms[0], mass + terms[1], moment + terms[2]
         all_mass, all_moment = all_mass + terms[3], all_moment + terms[4]
         first += TILE
-    rim, rim_used = rim_of(row)
-    last = _terms(load(row, rim, rim_used & scored, M, False), edge, peak, scale)
+    rim, rim_used = rim_of(row, scored)
+    last = _terms(load(row, rim, rim_used, M, False), edge, peak, scale)
 
     both = tl.sum(counts) + tl.sum(last[0])
     tied = tl.where(edge > -INF, both & 0xFFFFFFFF, 0)  # -inf is no token
@@ -377,15 +378,14 @@ def sum_kept(
     dense, stride = row_pointer(upstream, r)
     high = tl.where(scored, infinity(M), missing(M))
     count, first = list_blocks(row, entries, lowest_live(row, entries, key, M), high, None, 0, live), 0
-    totals = per_vector(tl.float64, M)
+    totals = per_vector(tl.float64, M, TILE // 2)  # single loads take registers for their addresses
     while first < count:
-        offset, used = tile_of(row, live, count, first, M)
+        offset, used = tile_of(row, live, count, first, M, TILE // 2)
         wanted = used & is_kept(load(row, offset, used, M, UNIT), offset, edge, stop, target)
         terms = tl.load(at(dense, stride, row.head, offset, False), mask=wanted, other=0)
         totals += tl.sum(decode(terms, FLOAT32), 1).to(tl.float64)
-        first += TILE
-    rim, rim_used = rim_of(row)
-    rim_used &= scored
+        first += TILE // 2
+    rim, rim_used = rim_of(row, scored)
     rim_used &= is_kept(load(row, rim, rim_used, M, False), rim, edge, stop, target)
     ends = decode(tl.load(at(dense, stride, row.head, rim, False), mask=rim_used, other=0), FLOAT32)
     tl.store(out + r, tl.sum(totals) + tl.sum(ends.to(tl.float64)))

@@ -142,11 +142,11 @@ def per_vector(DTYPE: tl.constexpr, M: tl.constexpr, BLOCKS: tl.constexpr = TILE
 
 
 @inline
-def rim_of(row: Row) -> tl.tuple:
-    """The same for the head, which has negative offsets, and the tail."""
+def rim_of(row: Row, read: tl.tensor = True) -> tl.tuple:
+    """The same for the head, which has negative offsets, and the tail. None is in use unless `read`."""
     place = tl.arange(0, 2 * BLOCK)[:, None]
     offset = tl.where(place < BLOCK, place - BLOCK, place - BLOCK + row.blocks * BLOCK)
-    return offset, (offset >= -row.head) & (offset < row.columns - row.head)
+    return offset, (offset >= -row.head) & (offset < tl.where(read, row.columns, 0) - row.head)
 
 
 @inline
