@@ -105,7 +105,8 @@ def index(
     r, row, entries, _ = open_source(source, columns, M)
     target = tl.load(targets + r)
     read = target != s.IGNORE_INDEX
-    (offset, used), blocks = rim_of(row, read), tl.where(read, row.blocks, 0)
+    blocks = tl.where(read, row.blocks, 0)
+    offset, used = rim_of(row, read)
     top = tl.max(key_of(load_raw(row, offset, used, M, False), M))
 
     tops, first = tl.full([2 * TILE], 0, tl.int32) + top, 0
