@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 import math
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,6 +13,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+
+from . import kernels, ops
+from .arguments import Call
+from .kernels.contract import Kernels
+from .kernels.state import Outputs
+from .shard import Shard
+
+Index = tuple[Tensor, ...]
+"""Some rows of the logits: an index for each leading dimension, as from `nonzero(as_tuple=True)`."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -94,29 +105,40 @@ def validate(edits: Edits, vocab_size: int) -> None:
     )
 
 
-def edited_rows(
-    logits: Tensor,
-    rows: tuple[Tensor, ...],
-    edits: Edits,
-    history: History,
-    vocab_start: int = 0,
-    divided_by: float = 1.0,
-) -> Tensor:
-    """A differentiable, edited copy of `logits[rows]`. It takes no collective.
+def edited_rows(logits: Tensor, rows: Index, edits: Edits, history: History, vocab_start: int = 0) -> Tensor:
+    """An edited copy of `logits[rows]`, with no gradient. `history` is that of those rows."""
+    editor = _Editor(edits, logits, vocab_start, 1.0)
+    out = logits.new_empty((len(history.end), logits.shape[-1]), dtype=editor.dtype)
+    editor.fill(out, logits.detach(), rows, history)
+    return out
 
-    Masks keep the logits' dtype. A bias or a penalty needs float32 or better, as in vLLM V1.
+
+def score_edited(
+    call: Call, rows: Index, edits: Edits, history: History, divided_by: float, inplace_backward: bool
+) -> Outputs:
+    """Scores `call.logits[rows]` after the edits, and is differentiable.
 
     Args:
-        logits: [..., width], the columns from `vocab_start` on.
-        rows: An index for each leading dimension, as from `nonzero(as_tuple=True)`.
         history: Of those rows.
         divided_by: The temperature that the logits were already divided by.
     """
-    return _EditedRows.apply(logits, rows, history, _Editor(edits, logits, vocab_start, divided_by))
+    editor = _Editor(edits, call.logits, call.shard.start, divided_by)
+    return Outputs(*_ScoreEdited.apply(call.logits, call, rows, history, editor, inplace_backward))
+
+
+class _Slopes(NamedTuple):
+    """Where the repetition penalty scaled some logits. Every other edit has a slope of 1, or masks."""
+
+    rows: slice
+    columns: Tensor
+    signs: Tensor  # int8 [rows, columns]: 1 where it divided, -1 where it multiplied, otherwise 0
 
 
 class _Editor:
-    """The edits that fall on one shard, by its own column numbers."""
+    """The edits that fall on one shard, by its own column numbers.
+
+    Masks keep the logits' dtype. A bias or a penalty needs float32 or better, as in vLLM V1.
+    """
 
     def __init__(self, edits: Edits, logits: Tensor, start: int, divided_by: float) -> None:
         self.edits, self.start, self.divided_by = edits, start, divided_by
@@ -139,10 +161,25 @@ class _Editor:
             for length in set(map(len, words))
         ]
 
-    def __call__(self, logits: Tensor, history: History) -> Tensor:
-        out = logits.to(self.dtype, copy=True).index_add_(1, self.biased, self.bias.expand(len(logits), -1))
-        if _penalises(self.edits):
-            self._penalise(out, history)
+    def fill(self, out: Tensor, logits: Tensor, rows: Index, history: History) -> list[_Slopes]:
+        """Writes the edited `logits[rows]` to `out`."""
+        for span, run in _runs(rows):
+            out[span] = logits[run]
+        out.index_add_(1, self.biased, self.bias.expand(len(out), -1))
+        slopes = []
+        for span in _spans(len(out), max(len(out) // 16, 16)):  # a few rows, so that the tables stay small
+            if _penalises(self.edits):
+                slopes.append(_Slopes(span, *self._penalise(out[span], history.select(span))))
+            self._mask(out[span], history.select(span))
+        return slopes
+
+    def chain(self, grad: Tensor, slopes: list[_Slopes]) -> None:
+        """Turns the gradient of the edited rows into that of the given ones, in place."""
+        if self.edits.repetition_penalty != 1:
+            for rows, columns, signs in slopes:
+                grad[rows, columns] = self._repeat(grad[rows, columns], signs)
+
+    def _mask(self, out: Tensor, history: History) -> None:
         if self.forbidden is not None:
             out.masked_fill_(self.forbidden, -math.inf)
         produced = history.end - history.output
@@ -154,59 +191,98 @@ class _Editor:
             begun = (recent[:, None] == words[:, :-1]).all(2) & (produced >= len(back))[:, None]
             row, word = begun.nonzero(as_tuple=True)
             out[row, words[word, -1] - self.start] = -math.inf
-        return out
 
-    def _penalise(self, out: Tensor, history: History) -> None:
-        """Only the columns of tokens that occur are touched."""
-        first, span = int(history.prompt.min()), len(history.ids)
-        window = history.ids[first : int(history.end.max())] - self.start
+    def _penalise(self, out: Tensor, history: History) -> tuple[Tensor, Tensor]:
+        """Touches only the columns of tokens that occur, and returns them with their `_Slopes.signs`."""
+        bounds, (prompt, output, end) = torch.stack(history[1:]).unique(return_inverse=True)
+        first = int(bounds[0])
+        window = history.ids[first : int(bounds[-1])] - self.start
         places = ((window >= 0) & (window < out.shape[1])).nonzero()[:, 0]
-        columns = window[places].unique()
+        columns, tokens = window[places].unique(return_inverse=True)
 
-        # With occurrences sorted by token and then by place, a count over any range is a difference.
-        keys = (window[places] * span + first + places).sort().values
-        prompt, output, end = (torch.searchsorted(keys, columns * span + at[:, None]) for at in history[1:])
-        counts, values, edits = (end - output).to(out.dtype), out[:, columns], self.edits
+        # With each token's occurrences before each bound, a count between two bounds is a difference.
+        before = out.new_zeros((len(bounds), len(columns)))
+        after = torch.bucketize(first + places, bounds, right=True)
+        before.index_put_((after, tokens), before.new_ones(()), accumulate=True).cumsum_(0)
+        so_far, values, edits = before[end], out[:, columns], self.edits
+        counts = so_far - before[output]
 
-        repeated = torch.where(
-            values > 0, values / edits.repetition_penalty, values * edits.repetition_penalty
-        )
+        signs = ((values > 0).to(torch.int8) * 2 - 1) * (so_far > before[prompt])
         lowered = counts * edits.frequency_penalty + counts.sign() * edits.presence_penalty
-        out[:, columns] = repeated.where(end > prompt, values) - lowered / self.divided_by
+        out[:, columns] = self._repeat(values, signs) - lowered / self.divided_by
+        return columns, signs
+
+    def _repeat(self, values: Tensor, signs: Tensor) -> Tensor:
+        penalty = self.edits.repetition_penalty
+        return (values / penalty).where(signs > 0, values * penalty).where(signs != 0, values)
 
 
-class _EditedRows(torch.autograd.Function):
-    """Works a few rows at a time, and redoes them in backward, so that only the result is large."""
+class _ScoreEdited(torch.autograd.Function):
+    """Runs the search on a few chunks of edited rows. Backward edits them again, so no copy is saved."""
 
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, rows: tuple[Tensor, ...], history: History, editor: _Editor
-    ) -> Tensor:
-        ctx.save_for_backward(logits)
-        ctx.arguments = rows, history, editor
-        out = logits.new_empty((len(history.end), logits.shape[-1]), dtype=editor.dtype)
-        for chunk, index in _chunks(rows):
-            out[chunk] = editor(logits[index], history.select(chunk))
-        return out
+        ctx: Any, logits: Tensor, call: Call, rows: Index, history: History, editor: _Editor, inplace: bool
+    ) -> tuple[Tensor, ...]:
+        bind, shape = functools.partial(_bind, call.backend, call.shard), logits.shape[:-1]
+        targets, settings = call.targets.view(shape)[rows], call.settings.unflatten(0, shape)[rows]
+        chunks = [
+            ops.forward(bind(edited), targets[span], settings[span], call.plan, False)
+            for span, edited, _ in _chunks(logits, rows, history, editor)
+        ]
+        ctx.save_for_backward(logits, *(tensor for chunk in chunks for tensor in chunk[-ops.SAVED :]))
+        ctx.set_materialize_grads(False)
+        ctx.arguments = bind, rows, history, editor, inplace
+        return tuple(map(torch.cat, zip(*(chunk[: -ops.SAVED] for chunk in chunks), strict=True)))
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (logits,), (rows, history, editor) = ctx.saved_tensors, ctx.arguments
-        grad = logits.new_zeros(logits.shape)
-        for chunk, index in _chunks(rows):
-            given = logits[index].requires_grad_()
-            with torch.enable_grad():
-                edited = editor(given, history.select(chunk))
-            grad[index] = torch.autograd.grad(edited, given, upstream[chunk])[0]
-        return grad, None, None, None
+    @torch._disable_dynamo
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        (logits, *saved), (bind, rows, history, editor, inplace) = ctx.saved_tensors, ctx.arguments
+        grad = logits.detach() if inplace else bind(logits).new_like_logits(logits.dtype)
+        for span, edited, slopes in _chunks(logits, rows, history, editor):
+            mine, saved = saved[: ops.SAVED], saved[ops.SAVED :]
+            upstream = [None if value is None else value[span].clone() for value in grads[:4]]
+            ops.backward(bind(edited, mine[0]), mine, upstream, dense=False, inplace=True)
+            editor.chain(edited, slopes)
+            for part, run in _runs(tuple(index[span] for index in rows)):
+                grad[run] = edited[part]
+        unscored = logits.new_ones(logits.shape[:-1], dtype=torch.bool)
+        unscored[rows] = False
+        for _, run in _runs(unscored.nonzero(as_tuple=True)):
+            grad[run] = 0
+        return grad, *[None] * 5
 
 
-def _chunks(rows: tuple[Tensor, ...]) -> Iterator[tuple[slice, tuple[Tensor, ...]]]:
-    size = max(len(rows[0]) // 64, 8)
-    for start in range(0, len(rows[0]), size):
-        chunk = slice(start, start + size)
-        yield chunk, tuple(index[chunk] for index in rows)
+def _bind(backend: str | None, shard: Shard, logits: Tensor, blocks: Tensor | None = None) -> Kernels:
+    return kernels.load(kernels.choose(backend, logits.device.type, logits.dtype))(logits, shard, blocks)
+
+
+def _chunks(
+    logits: Tensor, rows: Index, history: History, editor: _Editor
+) -> Iterator[tuple[slice, Tensor, list[_Slopes]]]:
+    """The edited rows, in one buffer of half the shard's bytes. All ranks cut them alike."""
+    count = len(history.end)
+    size = math.ceil(math.prod(logits.shape[:-1]) * logits.dtype.itemsize / editor.dtype.itemsize / 2)
+    buffer = logits.new_empty((min(size, count), logits.shape[-1]), dtype=editor.dtype)
+    for span in _spans(count, max(size, 1)) or [slice(0, 0)]:
+        edited, index = buffer[: span.stop - span.start], tuple(index[span] for index in rows)
+        yield span, edited, editor.fill(edited, logits, index, history.select(span))
+
+
+def _spans(count: int, size: int) -> list[slice]:
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def _runs(rows: Index) -> Iterator[tuple[slice, tuple[int | slice, ...]]]:
+    """Each run of adjacent rows: its span of `rows`, and its slice of the logits, which needs no gather."""
+    table = torch.stack(rows, 1).cpu()
+    steps = table.diff(dim=0, prepend=table[:1])
+    starts = (steps[:, :-1].ne(0).any(1) | (steps[:, -1] != 1)).nonzero()[:, 0].tolist()
+    for start, stop in itertools.pairwise([*starts, len(table)]):
+        *leading, first = table[start].tolist()
+        yield slice(start, stop), (*leading, slice(first, first + stop - start))
 
 
 def _penalises(edits: Edits) -> bool:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from .agreement import _device_for
 from .dtensor import is_dtensor
 from .result import TokenLogprobs
 
@@ -44,6 +45,11 @@ def mismatch_metrics(
     Raises:
         ValueError: For a bad argument, on every rank of the group.
     """
+    if group is not None and not isinstance(group, ProcessGroup):
+        raise ValueError(
+            f"group is {group!r}. It must be None or a ProcessGroup that this rank belongs to, such as "
+            "mesh.get_group('dp')."
+        )
     logprobs = trainer.logprobs if isinstance(trainer, TokenLogprobs) else trainer
     problem = _problem(logprobs, sampler_logprobs, token_mask)
     own = {"bad": 1} if problem else _totals(trainer, logprobs, sampler_logprobs, token_mask)
@@ -129,9 +135,7 @@ def _totals(
 
 def _gather(own: dict, group: ProcessGroup | None, like: Tensor) -> dict[str, Tensor]:
     """For each total, every rank's value, on the host."""
-    device = like.device if isinstance(like, Tensor) else torch.device("cpu")
-    if group is not None and dist.get_backend(group) == "nccl" and device.type != "cuda":
-        device = torch.device("cuda", torch.cuda.current_device())  # engines return logprobs on the host
+    device = torch.device("cpu") if group is None else _device_for(group, like)
     rows = [
         torch.stack([torch.as_tensor(own.get(n, 0), dtype=torch.float64, device=device) for n in _TOTALS])
     ]

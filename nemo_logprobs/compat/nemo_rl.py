@@ -285,6 +285,10 @@ def _sampling(params: Any, top_k: Any, top_p: Any) -> Sampling:
             raise ValueError(
                 f"Both sampling_params ({params}) and top_k={top_k}, top_p={top_p} were given. Pass only one."
             )
+        if not (hasattr(params, "top_k") and hasattr(params, "top_p")):
+            raise ValueError(
+                f"sampling_params is {params!r}. Pass a TrainingSamplingParams, or top_k= and top_p=."
+            )
         top_k, top_p = params.top_k, params.top_p
     return Sampling(top_k=None if isinstance(top_k, int) and top_k < 0 else top_k, top_p=top_p)
 

@@ -11,11 +11,11 @@ import torch
 from ..edits import Edits
 from ..sampling import FLAGS, OFF, Sampling
 from .checkpoint import Checkpoint
-from .engines import EDITS, Engine, choose_engine
+from .engines import Engine, choose_engine
 from .settings import Settings, read_settings
 from .trainers import PLAIN, REQUEST, TRANSFORMERS, Trainer
 from .tree import Node
-from .values import REFUSED, Setting, parse
+from .values import EDITS, REFUSED, Setting, parse
 
 _PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 _DTYPES = {
@@ -24,6 +24,9 @@ _DTYPES = {
     **dict.fromkeys(["float32", "fp32", "float", "float64", "auto"]),
 }
 _MAX_SERVED_BIAS = 100.0
+
+GAP = "logprobs leave out"
+"""Words of the note that says how `reported` differs from `drawn`."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -126,6 +129,11 @@ def resolve(source: Any, keywords: dict[str, Any], spell_words: bool = True) -> 
         origins={"engine": engine_origin, **origins},
         notes=tuple(notes),
     )
+
+
+def configured_temperature(source: Any) -> float | None:
+    """The number in the config, before the engine raises or rounds it."""
+    return _value(read_settings(Node.of(source), [])[1], "temperature")
 
 
 def _value(settings: Settings, name: str, default: Any = None) -> Any:
@@ -292,7 +300,7 @@ def _note_gaps(
     gaps += ["the edits"] if edits and "edits" not in steps else []
     if gaps:
         notes.append(
-            f"{engine.name}'s logprobs leave out {', '.join(gaps)}, so they are not of the distribution "
+            f"{engine.name}'s {GAP} {', '.join(gaps)}, so they are not of the distribution "
             f"that the tokens were drawn from. {engine.remedy}".rstrip()
         )
     if engine.joint and drawn.top_k and drawn.top_p:

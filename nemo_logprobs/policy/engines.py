@@ -8,14 +8,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from .settings import Settings
-from .values import REFUSED, Setting
+from .values import EDITS, REFUSED, Setting
 
 Version = tuple[int, ...]
 
-EDITS = (
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-    *("logit_bias", "allowed_token_ids", "bad_words", "min_tokens"),
-)
 RAW: tuple[str, ...] = ()
 PROCESSED = ("edits", "temperature", "top_k", "top_p", "min_p")
 

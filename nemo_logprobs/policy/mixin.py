@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
+import os
 import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..agreement import agree
 from ..arguments import Arguments, parse, require_placed, vocabulary_group
 from ..dtensor import Layout, is_dtensor
-from ..edits import Edits, edited_rows, validate
+from ..edits import Edits, score_edited, validate
 from ..logprobs import token_logprobs
 from ..result import TokenLogprobs
-from ..sampling import OFF, Sampling
+from ..sampling import Sampling
 from ..sequence import Alignment, align, context_group, like_ids, together
-from .config import SamplingConfig, load_sampling
+from .config import GAP, SamplingConfig, configured_temperature, load_sampling
+from .settings import refuse_misplaced_generation
+
+_KEYWORDS = tuple(inspect.signature(load_sampling).parameters)[1:]
 
 
 class SamplingLogprobsMixin:
@@ -138,35 +144,48 @@ def _distribution(
     for name, value in (("reference", reference), ("tempered", tempered)):
         if not isinstance(value, bool):
             raise ValueError(f"{name} is {value!r}. It must be True or False.")
-    if getattr(worker, "cfg", None) is None:
+    if (cfg := getattr(worker, "cfg", None)) is None:
         raise ValueError(
             f"{type(worker).__name__} has no cfg. Set self.cfg to a config whose 'generation' holds the "
             "sampler's settings, or to {} for raw logprobs."
         )
-    generation = _entry(worker.cfg, "generation")
+    if isinstance(cfg, str | os.PathLike):
+        raise ValueError(f"cfg is the path {cfg}. Set self.cfg to {{'generation': that path}}.")
+    generation = cfg.get("generation") if isinstance(cfg, Mapping) else getattr(cfg, "generation", None)
     if generation is None:
+        refuse_misplaced_generation(cfg)
         return Sampling(), Edits(), 1.0
 
-    loaded = load_sampling(generation, **(worker.sampling_overrides or {}))
+    loaded = _load(generation, worker.sampling_overrides or {})
     sampling, edits = loaded.drawn, loaded.edits
     if distribution == "reported":
         sampling, edits = loaded.reported, edits if loaded.reports_edits else Edits()
         _warn_once(worker, loaded)
 
-    divided_by = 1.0
-    if tempered:  # by the number in the config, which the engine may have raised or rounded
-        configured = _entry(generation, "temperature")
-        divided_by = float(loaded.drawn.temperature if configured is None else configured) or 1.0
+    divided_by = (configured_temperature(generation) or loaded.drawn.temperature or 1.0) if tempered else 1.0
     if reference or sampling.temperature == 0:
         sampling = Sampling(temperature=sampling.temperature or 1.0)
     sampling = dataclasses.replace(sampling, temperature=sampling.temperature / divided_by)
-    return sampling, Edits() if reference else edits, divided_by
+    return sampling, Edits() if reference else edits, float(divided_by)
 
 
+def _load(generation: Any, overrides: Any) -> SamplingConfig:
+    """Every fault is a ValueError, which is what the ranks pass on to each other."""
+    if not isinstance(overrides, Mapping) or not set(overrides) <= set(_KEYWORDS):
+        raise ValueError(
+            f"sampling_overrides is {overrides!r}. It must be a mapping with keys from {_KEYWORDS}."
+        )
+    try:
+        return load_sampling(generation, **overrides)
+    except (OSError, ImportError) as error:
+        raise ValueError(f"The generation config cannot be read: {error}") from error
+
+
+@torch._disable_dynamo
 def _score_edited(
     given: Arguments, layout: Layout | None, rows: Alignment, edits: Edits, divided_by: float, check: bool
 ) -> tuple[Alignment, TokenLogprobs]:
-    """Scores an edited copy of the rows that have a target, and returns those rows with the results."""
+    """Scores the rows that have a target, after the edits, and returns those rows with the results."""
     group = vocabulary_group(given.group, layout)
     call = agree(given, layout, group) if check else parse(given, layout, group)
     require_placed(call)
@@ -176,29 +195,31 @@ def _score_edited(
         )
     validate(edits, call.vocab_size)
 
-    def score(logits: Tensor, targets: Tensor, sampling: Sampling, inplace: bool) -> TokenLogprobs:
-        return token_logprobs(
-            logits,
-            targets,
-            sampling,
+    # This comes first so that its backward runs last, when the edited rows are gone.
+    unedited = None
+    if given.unfiltered:
+        unedited = token_logprobs(
+            call.logits,
+            given.targets,
+            Sampling(temperature=given.sampling.temperature),
             group=group,
             vocab_start=call.vocab_start,
             vocab_size=call.vocab_size,
-            outside=given.outside,
             entropy=given.entropy,
-            inplace_backward=inplace,
             check=False,
-            backend=given.backend,
+            backend=call.backend,
         )
 
-    # This comes first so that its backward runs last, when the copy is gone.
-    tempering = Sampling(temperature=given.sampling.temperature)
-    unedited = score(call.logits, given.targets, tempering, False) if given.unfiltered else None
-
     index = rows.scored.nonzero(as_tuple=True)
-    rows = rows.only(index)
-    edited = edited_rows(call.logits, index, edits, rows.history(), call.shard.start, divided_by)
-    result = score(edited, rows.targets, given.sampling, given.inplace_backward)
+    rows, call = rows.only(index), dataclasses.replace(call, plan=call.plan._replace(unfiltered=False))
+    inplace = given.inplace_backward and unedited is None
+    out = score_edited(call, index, edits, rows.history(), divided_by, inplace)
+    result = TokenLogprobs(
+        logprobs=out.logprobs,
+        in_support=out.in_support,
+        num_kept=out.num_kept,
+        entropy=out.entropy if given.entropy else None,
+    )
     if unedited is not None:
         result = dataclasses.replace(
             result,
@@ -208,20 +229,14 @@ def _score_edited(
     return rows, result
 
 
-def _entry(config: Any, key: str) -> Any:
-    return config.get(key) if isinstance(config, Mapping) else getattr(config, key, None)
-
-
 def _warn_once(worker: SamplingLogprobsMixin, loaded: SamplingConfig) -> None:
-    drawn = loaded.drawn if loaded.drawn.temperature else loaded.reported  # greedy is scored raw either way
-    alike = all(getattr(drawn, name) == getattr(loaded.reported, name) for name in OFF)
-    if worker._warned_of_raw_logprobs or (alike and (loaded.reports_edits or not loaded.edits)):
+    gap = next((note for note in loaded.notes if GAP in note), None)
+    if gap is None or worker._warned_of_raw_logprobs:
         return
     worker._warned_of_raw_logprobs = True
     warnings.warn(
-        f"{loaded.engine} returns {loaded.logprobs_mode}, which are not of the distribution that it draws "
-        "tokens from. The scores match the engine's, so a policy gradient taken from them is biased. Pass "
-        "distribution='drawn', or on vLLM 0.10.2 or later set logprobs_mode to 'processed_logprobs'.",
+        f"With {loaded.logprobs_mode}, {gap} The scores match the engine's, so a policy gradient taken from "
+        "them is biased. Pass distribution='drawn' to score the distribution of the tokens instead.",
         stacklevel=4,
     )
 

@@ -14,7 +14,7 @@ from . import values
 from .files import normal
 from .trainers import MEGATRON_RL, PLAIN, REQUEST, SAMPLING_PARAMS, TRAINERS, TRANSFORMERS, Trainer
 from .tree import MISSING, Node
-from .values import ALIASES, HARMLESS, READ, REFUSED, Setting
+from .values import ALIASES, EDITS, HARMLESS, READ, REFUSED, Setting
 
 Settings = dict[str, Setting]
 Entry = tuple[str, Node, Any]  # our name for a setting, its section, and its key there
@@ -48,6 +48,18 @@ def read_settings(root: Node, notes: list[str]) -> tuple[Trainer, Settings]:
     for name, value in trainer.implied.items():
         settings.setdefault(name, values.parse(name, value, f"the default of {trainer.name}"))
     return trainer, settings
+
+
+def refuse_misplaced_generation(config: Any) -> None:
+    """For a worker's config with no `generation`: that must be because it has none."""
+    root = Node.of(config)
+    _refuse_misspelt_section(root, "generation")
+    for path in (path for trainer in TRAINERS for path in trainer.sections):
+        if (section := root.child(path)) and section.names() & OFF.keys():
+            raise ValueError(
+                f"The worker's cfg has sampling settings under {section.path.rstrip('.')}, but only "
+                "cfg['generation'] is read. Put that section there."
+            )
 
 
 def _is_something_else(root: Node, trainer: Trainer) -> bool:
@@ -139,10 +151,12 @@ def _entries_at(paths: Mapping[str, str], root: Node, section: Node) -> Iterator
 
 
 def _strays(root: Node, section: Node) -> Iterator[Entry]:
-    """Settings at the top level, beside a trainer's section. They may only repeat it."""
-    for name in OFF:
+    """Settings at the top level, beside a trainer's section. Only the engine's may add to it."""
+    for name in ("engine_kind", "engine_version", "logprobs_mode"):
+        yield from ((name, root, key) for key in root.spellings(name))
+    for name in (*OFF, *EDITS):
         for key in root.spellings(name):
-            if not section.spellings(name):
+            if not section.spellings(name) and not values.is_null(root.value(key)):
                 raise ValueError(f"{root.where(key)} is not read there. Move it to {section.path}{name}.")
             yield name, root, key
 

@@ -96,10 +96,7 @@ SAMPLING_PARAMS = Trainer(
     "vLLM's SamplingParams",
     sections=("sampling_params",),
     marks=("_all_stop_token_ids",),
-    elsewhere={
-        f"/{name}": name
-        for name in ("engine_kind", "engine_version", "logprobs_mode", "dtype", "model", "eos_token_id")
-    },
+    elsewhere={f"/{name}": name for name in ("dtype", "model", "eos_token_id")},
 )
 REQUEST = Trainer(
     "a request to vLLM's server",

@@ -148,13 +148,18 @@ READ: dict[str, tuple[Callable[[Any], Any], str]] = {
 }
 """For each key that is read, what turns its value into ours, and what the value must be."""
 
+EDITS = (
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("logit_bias", "allowed_token_ids", "bad_words", "min_tokens"),
+)
+
 ALIASES = {"min_new_tokens": "min_tokens", "_eos_token_id": "eos_token_id"}
 
 REFUSED: dict[str, float | None] = {
     # Grammars, and the user's own code.
     **dict.fromkeys(["structured_outputs", "guided_decoding", "vllm_structured_outputs_regex"]),
     **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"]),
-    **dict.fromkeys(["grammar", "json_schema", "regex", "ebnf", "response_format"]),
+    **dict.fromkeys(["grammar", "json_schema", "regex", "ebnf", "response_format", "tool_choice"]),
     **dict.fromkeys(["logits_processors", "logits_processor", "custom_logit_processor", "extra_args"]),
     **dict.fromkeys(["vllm_xargs", "prefix_allowed_tokens_fn", "constraints", "force_words_ids"]),
     # Searches.
@@ -176,6 +181,8 @@ def _is_neutral(name: str, given: Any) -> bool:
         return True
     if name == "response_format":
         return isinstance(given, Mapping) and given.get("type") == "text"
+    if name == "tool_choice":  # any other is enforced by a grammar
+        return given == "auto"
     for convert in (number, flag):
         with contextlib.suppress(TypeError, ValueError):
             return convert(given) == REFUSED[name]

@@ -116,6 +116,7 @@ def test_nemo_rl_packed_targets_must_be_packed():
 
 FAULTS = {
     "Pass only one": {"sampling_params": PARAMS, "top_k": 3},
+    "Pass a TrainingSamplingParams": {"sampling_params": {"top_k": 3}},
     "correct vocab_end_index": {"vocab_end_index": 99},
     "disagree on the filters": {"top_p": 0.5},
     "input_ids has the shape (2, 9)": {"target": torch.zeros(2, 9, dtype=torch.int64)},

@@ -75,6 +75,11 @@ def test_bad_arguments(sampler, mask, message):
         mismatch_metrics(torch.zeros(2, 3), sampler, mask)
 
 
+def test_a_group_must_be_a_group():
+    with pytest.raises(ValueError, match="group is 'dp'"):
+        mismatch_metrics(torch.zeros(3), torch.zeros(3), group="dp")
+
+
 def on_unequal_parts(group):
     logits, targets, sampler, mask = batch()
     rows = slice(*[0, 1, 7, 7][group.rank() : group.rank() + 2])

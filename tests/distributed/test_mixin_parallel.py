@@ -183,6 +183,7 @@ def test_the_logits_are_not_copied(pool, size):
 IDS = torch.ones(2, 4, dtype=torch.int64)
 FAULTS = {
     "top_p is 2": {"generation": {"top_p": 2}},
+    "cannot be read": {"generation": "no/such.yaml"},
     "disagree on the settings": {"generation": {"top_p": 0.5}},
     "logit_bias is ((99": {"generation": {"logit_bias": {99: 1.0}}},
     "Pass token_mask": {"generation": EDITS, "token_mask": None},

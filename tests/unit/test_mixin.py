@@ -128,6 +128,24 @@ def test_edits_are_not_rounded_to_the_logits_dtype(dtype):
     assert gradient(out, logits).isfinite().all()
 
 
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_edits_on_long_transposed_sequences(dtype, inplace):
+    """Several chunks of several blocks, whose edges fall inside requests."""
+    generator = torch.Generator().manual_seed(0)
+    leaf = (2 * torch.randn(70, 2, VOCAB, generator=generator)).to(dtype).requires_grad_()
+    ids = torch.tensor([0, 1, 4, 7, 11])[torch.randint(5, (2, 70), generator=generator)]
+    mask = (torch.arange(70) % 31 > 1).long().expand(2, -1)
+    logits = leaf.clone().transpose(0, 1)
+    theirs = token_by_token(leaf.transpose(0, 1), ids, mask, Sampling(**FILTERS), EDITS["all"]).logprobs
+    worker = v0(**FILTERS, **EDITS["all"])
+    ours = worker.compute_logprobs(logits, ids, token_mask=mask, inplace_backward=inplace).logprobs[mask == 1]
+    close(ours, theirs)
+    found = gradient(ours, leaf)
+    torch.testing.assert_close(found, gradient(theirs, leaf), rtol=torch.finfo(dtype).eps, atol=1e-5)
+    assert torch.equal(logits.transpose(0, 1), found if inplace else leaf)
+
+
 def test_a_penalty_is_not_ignored():
     logits, ids, mask = torch.tensor([[[2.0, 1, 0]] * 2]), torch.tensor([[0, 0]]), torch.tensor([[0, 1]])
     out = v0(repetition_penalty=1.1).compute_logprobs(logits, ids, token_mask=mask)
@@ -135,9 +153,10 @@ def test_a_penalty_is_not_ignored():
 
 
 @pytest.mark.parametrize("inplace", [False, True])
-def test_edits_cost_one_copy(inplace):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_edits_cost_less_than_one_copy(dtype, inplace):
     generator = torch.Generator().manual_seed(0)
-    logits = (5 * torch.randn(2, 256, 8192, generator=generator)).requires_grad_()
+    logits = (5 * torch.randn(2, 256, 8192, generator=generator)).to(dtype).requires_grad_()
     ids = torch.randint(8192, (2, 256), generator=generator)
 
     def peak(edits):
@@ -152,7 +171,7 @@ def test_edits_cost_one_copy(inplace):
 
     plain = peak({})
     assert plain >= 1  # the gradient
-    assert peak(EDITS["all"]) - plain < 1.1
+    assert peak(EDITS["all"]) - plain < (0 if inplace else 0.8)
 
 
 RAW, TEMPERED, FILTERED = Sampling(), Sampling(temperature=0.7), Sampling(**FILTERS)
@@ -214,6 +233,41 @@ def test_raw_logprobs_warn_once(generation, keywords, count):
     assert [("processed_logprobs" in str(w.message), w.filename) for w in caught] == [
         (True, __file__)
     ] * count
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"engine_kind": "sglang"}, "SGLang's logprobs leave out top_k, top_p, so .* from. The scores"),
+        ({"engine_version": "0.10.1"}, "leave out temperature, top_k, top_p, .* 0.10.2 or later"),
+    ],
+)
+def test_the_warning_says_what_is_left_out(overrides, message):
+    with pytest.warns(UserWarning, match=message):
+        Worker(PROCESSED, **overrides).compute_logprobs(*batch()[:2])
+
+
+def test_tempered_logits_were_divided_by_the_configs_number_in_any_spelling():
+    logits, ids, _ = batch(torch.float64)
+    out = v0(sampling_params={"Temperature": 0.005}).compute_logprobs(logits / 0.005, ids, tempered=True)
+    close(out.logprobs, v0(temperature=0.01).compute_logprobs(logits, ids).logprobs)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [
+        ({"cfg": {"generaton": FILTERS}}, "If you meant generation"),
+        ({"cfg": {"policy": {"generation": FILTERS}}}, "under policy.generation"),
+        ({"cfg": {"generation": "no/such.yaml"}}, "no/such.yaml"),
+        ({"cfg": "run.yaml"}, "cfg is the path run.yaml"),
+        ({"sampling_overrides": {"engine": "v0"}}, "sampling_overrides is {'engine'"),
+    ],
+)
+def test_a_config_that_cannot_be_used_is_an_error(attributes, message):
+    worker = v0(**FILTERS)
+    vars(worker).update(attributes)
+    with pytest.raises(ValueError, match=message):
+        worker.compute_logprobs(*batch()[:2])
 
 
 class Bare(SamplingLogprobsMixin):
