@@ -33,7 +33,7 @@ OPTIONS: tuple[str, ...] = (
     "vocab_size",
     "passing vocab_start",
 )
-OPTIONS += ("requires_grad", *Plan._fields)
+OPTIONS += ("requires_grad", "kind of device", *Plan._fields)
 VALUES = (*OFF, "targets")
 
 # The record: what the host knows, then what is worked out on the device.
@@ -49,10 +49,11 @@ def agree(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
         options = _options(given, call, backend)
         distrust = selfcheck.failure(backend, call.logits.device, call.logits.dtype)
         record, problem = _record(given, call, options, distrust is not None), None
-    except ValueError as error:
+    except Exception as error:  # whatever it is, the other ranks are waiting for this one's record
         if group is None:
             raise
-        record, problem = torch.ones(len(FIELDS), dtype=torch.int64), str(error)
+        record = torch.ones(len(FIELDS), dtype=torch.int64)
+        problem = str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
 
     if group is not None:
         record = record.to(_device_for(group, given.logits))
@@ -102,7 +103,11 @@ def _options(given: Arguments, call: Call, backend: str) -> dict[str, str]:
     backward = given.operation == "log_softmax" and call.logits.requires_grad and torch.is_grad_enabled()
     values = (given.operation, call.logits.dtype, backend, tuple(call.logits.shape[:-1]), call.vocab_size)
     options = dict(
-        zip(OPTIONS, map(str, (*values, call.vocab_start is not None, backward, *call.plan)), strict=True)
+        zip(
+            OPTIONS,
+            map(str, (*values, call.vocab_start is not None, backward, call.logits.device.type, *call.plan)),
+            strict=True,
+        )
     )
     for name in ("top_k", "top_p", "min_p"):
         options[name] = "on" if getattr(call.plan, name) else "off"
@@ -115,9 +120,8 @@ def _record(given: Arguments, call: Call, options: dict[str, str], distrust: boo
     if not len(call.targets):
         return torch.nn.functional.pad(head, (0, len(FIELDS) - len(known)))
     table = torch.cat([(call.settings + 0.0).view(torch.int64), call.targets[:, None]], 1)  # -0 becomes +0
-    valid = torch.stack([in_range(name, column) for name, column in zip(OFF, call.settings.T, strict=True)])
     ids = call.targets.masked_fill((call.targets == IGNORE_INDEX) | (given.targets is None), 0)
-    return torch.cat([head, _column_digests(table), (~valid).sum(1), torch.stack(ids.aminmax())])
+    return torch.cat([head, _column_digests(table), _invalid(call).sum(1), torch.stack(ids.aminmax())])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -141,10 +145,18 @@ def _device_for(group: dist.ProcessGroup, logits: Any) -> torch.device:
     return torch.device("cpu" if "cpu" in served else served[0])
 
 
+def _invalid(call: Call) -> Tensor:
+    """[settings, rows]: where one is out of range. An ignored row may hold anything, such as zero padding."""
+    valid = torch.stack([in_range(name, column) for name, column in zip(OFF, call.settings.T, strict=True)])
+    return ~valid & (call.targets != IGNORE_INDEX)
+
+
 def _invalid_setting(call: Call) -> str | None:
-    for name, column in zip(OFF, call.settings.T, strict=True):
-        for row in (~in_range(name, column)).nonzero()[:1, 0].tolist():
-            return f"{name} is {column[row].item():g} in row {row}. It must be {EXPECTED[name]}."
+    for column, row in _invalid(call).nonzero()[:1].tolist():
+        name, value = list(OFF)[column], call.settings[row, column].item()
+        return (
+            f"{name} is {int(value) if name == 'top_k' else value} in row {row}. It must be {EXPECTED[name]}."
+        )
     return None
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .cutoff import Plan
 from .dtensor import Layout, broadcasts, is_dtensor
+from .guards import may_overwrite
 from .kernels import BACKENDS
 from .kernels.keys import FORMATS
 from .kernels.state import NO_TARGET
@@ -50,6 +51,7 @@ class Call:
     vocab_start: int | None
     vocab_size: int | None
     backend: str | None
+    inplace_backward: bool
 
     @property
     def shard(self) -> Shard:
@@ -145,6 +147,7 @@ def parse(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
         vocab_start=start,
         vocab_size=size,
         backend=given.backend,
+        inplace_backward=bool(given.inplace_backward) and may_overwrite(given.logits, logits),
     )
 
 
@@ -187,7 +190,9 @@ def _settings(values: dict[str, float | Tensor], logits: Tensor) -> Tensor:
                     f"{name} has the shape {tuple(value.shape)}, which doesn't broadcast to this rank's "
                     f"rows, {tuple(rows)}. One value for each sequence of [B, S] rows has the shape [B, 1]."
                 )
-            table[..., column].copy_(value)
+            if not _is_dense(value) or (value.is_meta and not logits.is_meta):
+                raise ValueError(f"{name} is a sparse, nested or meta tensor. Pass a dense one with data.")
+            table[..., column].copy_(value.to(logits.device, non_blocking=not logits.is_cpu))
         else:
             table[..., column].fill_(value)
     return table.view(-1, len(values))
@@ -218,7 +223,7 @@ def _require_plain(name: str, tensor: Tensor) -> None:
 
 def _require_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
     if not isinstance(value, str | int | None) or value not in choices:
-        raise ValueError(f"{name} is {value!r}. It must be one of {choices}.")
+        raise ValueError(f"{name} is {value!r} ({type(value).__name__}). It must be one of {choices}.")
 
 
 def _whole_number(name: str, value: Any, least: int) -> int | None:

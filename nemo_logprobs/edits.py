@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from . import kernels, ops
 from .arguments import Call
+from .guards import first_order
 from .kernels.contract import Kernels
 from .kernels.state import Outputs
 from .shard import Shard
@@ -236,10 +236,9 @@ class _ScoreEdited(torch.autograd.Function):
         return tuple(map(torch.cat, zip(*(chunk[: -ops.SAVED] for chunk in chunks), strict=True)))
 
     @staticmethod
-    @once_differentiable
-    @torch._disable_dynamo
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        (logits, *saved), (bind, rows, history, editor, inplace) = ctx.saved_tensors, ctx.arguments
+    @first_order
+    def backward(ctx: Any, tensors: tuple[Tensor, ...], *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        (logits, *saved), (bind, rows, history, editor, inplace) = tensors, ctx.arguments
         grad = logits.detach() if inplace else bind(logits).new_like_logits(logits.dtype)
         for span, edited, slopes in _chunks(logits, rows, history, editor):
             mine, saved = saved[: ops.SAVED], saved[ops.SAVED :]

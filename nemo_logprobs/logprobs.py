@@ -125,7 +125,7 @@ def _token_logprobs(given: Arguments, call: Call, layout: Layout | None) -> Toke
         local = flat.view(call.logits.shape[:-1])
         return layout.like_targets(local, given.targets) if layout and is_dtensor(given.targets) else local
 
-    out, plan = ops.score_targets(call, given.inplace_backward), call.plan
+    out, plan = ops.score_targets(call), call.plan
     return TokenLogprobs(
         logprobs=shaped(out.logprobs),
         in_support=shaped(out.in_support),
@@ -161,5 +161,7 @@ def _dispatch(
     operation: Callable[[Arguments, Call, Layout | None], Result], given: Arguments, check: bool
 ) -> Result:
     """A compiled graph can't read a check's verdict or overwrite its inputs, so such calls break it."""
+    if check not in (True, False):
+        raise ValueError(f"check is {check!r}. It must be True or False.")
     traceable = torch.compiler.is_compiling() and not check and not given.inplace_backward
     return _run(operation, given, check) if traceable else _run_eagerly(operation, given, check)

@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.distributed import distributed_c10d
 
 from . import kernels
 from .arguments import Call, is_plain
 from .cutoff import Plan, search
+from .guards import first_order
 from .kernels.contract import Kernels
 from .kernels.keys import FORMATS
 from .kernels.state import Outputs, Rows, Slopes, Softmax, Ties
@@ -75,29 +75,25 @@ def _wanted(dense: bool, plan: Plan) -> list[bool]:
     return [True] if dense else [True, plan.entropy, plan.unfiltered, plan.entropy and plan.unfiltered]
 
 
-def _plain(tensor: Tensor | None) -> Tensor | None:
-    """Kernels read memory, which a lazy tensor, such as a pending collective's, hasn't filled yet."""
-    lazy = tensor is not None and (type(tensor) is not Tensor or tensor._is_zerotensor() or tensor.is_neg())
-    return tensor.clone() if tensor is not None and lazy else tensor
-
-
 class _Eager(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, call: Call, dense: bool, inplace: bool) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, logits: Tensor, call: Call, dense: bool) -> tuple[Tensor, ...]:
         ctx.bind = functools.partial(_backend(call.backend, logits), shard=call.shard)
         results = forward(ctx.bind(logits), call.targets, call.settings, call.plan, dense)
         ctx.save_for_backward(logits, *results[-SAVED:])
         ctx.set_materialize_grads(dense)  # no rank may skip the dense backward's all-reduce
-        ctx.dense, ctx.inplace = dense, inplace
+        ctx.dense, ctx.inplace = dense, call.inplace_backward
         return tuple(results[:-SAVED])
 
     @staticmethod
-    @once_differentiable
-    @torch._disable_dynamo
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        logits, *saved = ctx.saved_tensors
-        scans, upstream = ctx.bind(logits, blocks=saved[0]), [_plain(grad) for grad in grads[:4]]
-        return backward(scans, saved, upstream, ctx.dense, ctx.inplace), None, None, None
+    @first_order
+    def backward(ctx: Any, tensors: Sequence[Tensor], *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        logits, *saved = tensors
+        return (
+            backward(ctx.bind(logits, blocks=saved[0]), saved, grads[:4], ctx.dense, ctx.inplace),
+            None,
+            None,
+        )
 
 
 def _shard(start: int, columns: int, group: Any) -> Shard:
@@ -170,9 +166,9 @@ def _differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None,
 forward_op.register_autograd(_differentiate, setup_context=_save)
 
 
-def _run(call: Call, dense: bool, inplace: bool) -> Sequence[Tensor]:
+def _run(call: Call, dense: bool) -> Sequence[Tensor]:
     if not torch.compiler.is_compiling() and is_plain(call.logits):
-        return _Eager.apply(call.logits, call, dense, inplace)
+        return _Eager.apply(call.logits, call, dense)
     shard = call.shard
     place = (
         shard.start,
@@ -183,9 +179,9 @@ def _run(call: Call, dense: bool, inplace: bool) -> Sequence[Tensor]:
     return forward_op(call.logits, call.targets, call.settings, list(call.plan), dense, *place)[:-SAVED]
 
 
-def score_targets(call: Call, inplace_backward: bool) -> Outputs:
-    return Outputs(*_run(call, False, inplace_backward))
+def score_targets(call: Call) -> Outputs:
+    return Outputs(*_run(call, False))
 
 
 def score_all(call: Call) -> Tensor:
-    return _run(call, True, False)[0]
+    return _run(call, True)[0]

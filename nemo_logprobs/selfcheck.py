@@ -38,6 +38,8 @@ def failure(backend: str, device: torch.device, dtype: torch.dtype) -> str | Non
         expected = _results(kernels.load("torch"), device, dtype)
         try:
             found = _results(kernels.load(backend), device, dtype)
+        except torch.OutOfMemoryError:  # no verdict on the kernels, so none may be cached
+            raise
         except Exception as error:
             return f"its kernels don't compile or run ({type(error).__name__}: {error})"
     for name, value in found.items():

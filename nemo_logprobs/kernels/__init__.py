@@ -31,7 +31,7 @@ def choose(name: str | None, device_type: str, dtype: torch.dtype) -> str:
     """The backend to use: `name` if it can serve, or for None the fastest one that is installed."""
     if name is None:
         fastest = FASTEST.get(device_type, "torch")
-        if importlib.util.find_spec(fastest) is None:
+        if device_type == "cpu" and importlib.util.find_spec(fastest) is None:  # torch alone is a fair choice
             return "torch"
         try:
             return choose(fastest, device_type, dtype)

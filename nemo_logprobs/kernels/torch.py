@@ -137,14 +137,14 @@ class TorchKernels(Kernels):
         for blocks, (_, part) in zip(everything, self._chunks(out), strict=True):
             z = self._z(rows, blocks.row[:, None], blocks.values).clamp_(min=LOWEST_Z)
             mass = z.exp()
-            grad = mass * (blocks.of(slopes.kept) + blocks.of(slopes.kept_z) * z)
+            grad = mass * blocks.of(slopes.kept) + mass * z * blocks.of(slopes.kept_z)
             if dense is not None:
                 grad += self._in_blocks(next(dense)[1])[blocks.place] / blocks.of(rows.temperature).to(
                     z.dtype
                 )
             grad = grad.where(_is_kept(blocks, kept, edge), 0)
             if unfiltered:
-                grad += mass * (blocks.of(slopes.all) + blocks.of(slopes.all_z) * z)
+                grad += mass * blocks.of(slopes.all) + mass * z * blocks.of(slopes.all_z)
             self._write(part, blocks, grad, 0, rows)
             if upstream is None and self.shard.columns:
                 column = kept.target[blocks.chunk].view(*part.shape[:-1], 1)

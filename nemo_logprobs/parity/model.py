@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +24,8 @@ def load(name: str, dtype: torch.dtype, device: torch.device) -> Any:
         )
     except Exception as error:  # the hub, safetensors and each architecture have error types of their own
         cause = str(error).strip().partition("\n")[0]
+        if name.startswith(("/", ".", "~")) and not os.path.isdir(name):
+            cause = "there is no such folder."
         raise ValueError(
             f"Cannot load the model {name!r}: {cause}\n"
             "Pass --model with the folder or hub name of a causal language model that transformers supports."

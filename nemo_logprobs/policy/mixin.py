@@ -212,7 +212,7 @@ def _score_edited(
 
     index = rows.scored.nonzero(as_tuple=True)
     rows, call = rows.only(index), dataclasses.replace(call, plan=call.plan._replace(unfiltered=False))
-    inplace = given.inplace_backward and unedited is None
+    inplace = call.inplace_backward and unedited is None
     out = score_edited(call, index, edits, rows.history(), divided_by, inplace)
     result = TokenLogprobs(
         logprobs=out.logprobs,

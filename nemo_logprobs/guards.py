@@ -1,0 +1,67 @@
+"""Two things that autograd would get wrong in silence: overwritten logits, and second derivatives."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def may_overwrite(given: Tensor, local: Tensor) -> bool:
+    """Whether backward may write over `local`, the given logits' memory. If so, autograd will notice."""
+    if not (local.requires_grad and torch.is_grad_enabled()):
+        return False
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("Saved-tensor hooks are active."):
+            pass
+    except RuntimeError:
+        warnings.warn(
+            "inplace_backward has no effect under checkpointing or other saved-tensor hooks, where "
+            "autograd can't tell that a tensor was overwritten. The gradient gets its own memory.",
+            stacklevel=2,
+        )
+        return False
+    if given is not local:  # a DTensor counts its versions apart from its shard's
+        held = [given]
+        local.register_hook(lambda _: torch.autograd.graph.increment_version(held.pop()) if held else None)
+    return True
+
+
+class _Undifferentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *sources: Tensor | None) -> Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise RuntimeError(
+            "nemo_logprobs has no second derivatives. For those, use torch.log_softmax on the kept logits."
+        )
+
+
+def first_order(backward: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple[Any, ...]]:
+    """For a Function's backward, which then gets the saved tensors after `ctx`. The logits come first.
+
+    torch's `once_differentiable` objects only if the upstream gradient needs a gradient, not the logits.
+    """
+
+    @functools.wraps(backward)
+    def wrapper(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
+        saved = ctx.saved_tensors
+        with torch.no_grad():
+            gradient, *others = backward(ctx, saved, *map(_plain, grads))
+        if torch.is_grad_enabled():
+            gradient = _Undifferentiable.apply(gradient, saved[0], *grads)
+        return gradient, *others
+
+    return torch._disable_dynamo(wrapper)
+
+
+def _plain(tensor: Tensor | None) -> Tensor | None:
+    """Kernels read memory, which a lazy tensor, such as a pending collective's, hasn't filled yet."""
+    lazy = tensor is not None and (type(tensor) is not Tensor or tensor._is_zerotensor() or tensor.is_neg())
+    return tensor.clone() if tensor is not None and lazy else tensor
