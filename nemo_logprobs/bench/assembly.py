@@ -90,7 +90,8 @@ def _loops(code: list[_Instruction]) -> Iterator[Loop]:
     jumps = ((re.search(r"(?:BRA|branch).*(\.L\w+)", each.text), i) for i, each in enumerate(code))
     ends = {places[jump[1]]: i for jump, i in jumps if jump}  # The last jump to each place.
     for body in sorted((range(start, end + 1) for start, end in ends.items()), key=len):
-        if inside := loads.intersection(body):
+        exits = any(code[i].text.strip() in ("EXIT", "s_endpgm") for i in body)  # A jump back, but no loop.
+        if not exits and (inside := loads.intersection(body)):
             loads -= inside
             yield Loop(
                 instructions=len(body),

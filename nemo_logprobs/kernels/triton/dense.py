@@ -159,6 +159,7 @@ def write(
             )
         cut = (edge, stop, target)
         low = missing(M) if UNFILTERED else lowest_live(row, entries, key, M)
+        count = list_blocks(row, entries, low, infinity(M), None, 0, live)
 
         rim, used = rim_of(row)
         aligned, dense, ends = is_aligned(out[0], out[1], row.head), None, None
@@ -167,7 +168,6 @@ def write(
             aligned &= is_aligned(dense[0], dense[1], row.head)
             ends = tl.load(at(dense[0], dense[1], row.head, rim, False), mask=used, other=0)
         result = _values(load(row, rim, used, M, False), rim, ends, cut, terms, UNFILTERED)
-        count = list_blocks(row, entries, low, infinity(M), None, 0, live)  # also awaits the rim's loads
         tl.store(at(out[0], out[1], row.head, rim, False), encode(result, OUT), mask=used)
         if aligned:
             _write_dead(row, entries, low, count, raw_rest, out, True)
