@@ -222,7 +222,7 @@ def _require_plain(name: str, tensor: Tensor) -> None:
 
 
 def _require_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
-    if not isinstance(value, str | int | None) or value not in choices:
+    if not (value is None or isinstance(value, (str, int))) or value not in choices:
         raise ValueError(f"{name} is {value!r} ({type(value).__name__}). It must be one of {choices}.")
 
 

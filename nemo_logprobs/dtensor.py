@@ -48,7 +48,7 @@ class Layout:
                 )
             self.group = self.mesh.get_group(dim)
             chunk = -(-logits.shape[-1] // self.mesh.size(dim))
-            self.start = min(chunk * self.mesh.get_local_rank(dim), logits.shape[-1])
+            self.start = min(chunk * self.group.rank(), logits.shape[-1])
 
     def local_rows(self, name: str, value: Any) -> Any:
         """This rank's rows of a per-row DTensor. Anything else describes them already."""
@@ -83,6 +83,4 @@ class Layout:
 
 
 def broadcasts(shape: torch.Size, to: torch.Size) -> bool:
-    return len(shape) <= len(to) and all(
-        a == 1 or a == b for a, b in zip(shape[::-1], to[::-1], strict=False)
-    )
+    return len(shape) <= len(to) and all(shape[i] == 1 or shape[i] == to[i] for i in range(-len(shape), 0))
