@@ -46,7 +46,7 @@ def check_case(
     settings = {name: getattr(case.sampling, name) for name in OFF}
     moved: dict[str, Any] = {name: x.to(device) for name, x in settings.items() if isinstance(x, Tensor)}
     sampling = dataclasses.replace(case.sampling, **moved)
-    keywords = {"backend": backend, **shards.keywords(check)}
+    keywords: dict[str, Any] = {"backend": backend, **shards.keywords(check)}
 
     def random(shape: torch.Size) -> Tensor:
         return torch.randn(shape, generator=generator).to(torch.promote_types(dtype, torch.float32))
@@ -62,8 +62,8 @@ def check_case(
         if bare and case.answers:  # A worked gradient is that of the sum.
             upstream["logprobs"].fill_(1)
         logits = fresh_logits()
-        options = {"entropy": not bare, "unfiltered": not bare, "inplace_backward": inplace_backward}
-        out = token_logprobs(logits, targets, sampling, outside=case.outside, **(options | keywords))
+        options: dict[str, Any] = dict(keywords, outside=case.outside, inplace_backward=inplace_backward)
+        out = token_logprobs(logits, targets, sampling, entropy=not bare, unfiltered=not bare, **options)
         gradient = backward(logits, [getattr(out, name) for name in upstream], list(upstream.values()))
         mine = {name: getattr(out, name).detach().cpu() for name in ("in_support", "num_kept", *upstream)}
 
