@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import hashlib
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,6 +19,7 @@ from . import kernels, selfcheck
 from .arguments import Arguments, Call, parse
 from .cutoff import Plan
 from .dtensor import Layout
+from .exchange import column_digests, device_for, first_problem, problem_of, text_digest
 from .sampling import EXPECTED, IGNORE_INDEX, OFF, in_range
 from .shard import lay_out
 
@@ -49,14 +48,14 @@ def agree(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
         options = _options(given, call, backend)
         distrust = selfcheck.failure(backend, call.logits.device, call.logits.dtype)
         record, problem = _record(given, call, options, distrust is not None), None
-    except Exception as error:  # whatever it is, the other ranks are waiting for this one's record
+    except Exception as error:
         if group is None:
             raise
         record = torch.ones(len(FIELDS), dtype=torch.int64)
-        problem = str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
+        problem = problem_of(error)
 
     if group is not None:
-        record = record.to(_device_for(group, given.logits))
+        record = record.to(device_for(group, given.logits))
         parts = [torch.empty_like(record) for _ in range(group.size())]
         dist.all_gather(parts, record, group)
         record = torch.stack(parts)
@@ -70,9 +69,9 @@ def agree(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
         return details
 
     if any(ranks["bad"]):
-        raise ValueError(_first(gather(problem)))
+        raise ValueError(first_problem(gather(problem), "vocabulary"))
     if any(any(ranks[f"invalid {name}"]) for name in OFF):
-        raise ValueError(_first(gather(_invalid_setting(call))))
+        raise ValueError(first_problem(gather(_invalid_setting(call)), "vocabulary"))
     for name in OPTIONS:
         if len(set(ranks[f"option {name}"])) > 1:
             raise ValueError(_disagreement(name, f"in rank order, {', '.join(gather(options[name]))}"))
@@ -115,34 +114,13 @@ def _options(given: Arguments, call: Call, backend: str) -> dict[str, str]:
 
 
 def _record(given: Arguments, call: Call, options: dict[str, str], distrust: bool) -> Tensor:
-    known = [0, distrust, call.logits.shape[-1], call.vocab_start or 0, *map(_text_digest, options.values())]
+    known = [0, distrust, call.logits.shape[-1], call.vocab_start or 0, *map(text_digest, options.values())]
     head = torch.tensor(known, dtype=torch.int64, device="cpu").to(call.targets.device, non_blocking=True)
     if not len(call.targets):
         return torch.nn.functional.pad(head, (0, len(FIELDS) - len(known)))
     table = torch.cat([(call.settings + 0.0).view(torch.int64), call.targets[:, None]], 1)  # -0 becomes +0
     ids = call.targets.masked_fill((call.targets == IGNORE_INDEX) | (given.targets is None), 0)
-    return torch.cat([head, _column_digests(table), _invalid(call).sum(1), torch.stack(ids.aminmax())])
-
-
-@functools.lru_cache(maxsize=1024)
-def _text_digest(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest(), "little")
-
-
-def _column_digests(table: Tensor) -> Tensor:
-    """A hash of each column that depends on the order of its rows. The arithmetic wraps."""
-    mixed = table + torch.arange(len(table), device=table.device)[:, None] * 0x2545F4914F6CDD1D
-    for multiplier in (0x5851F42D4C957F2D, 0x14057B7EF767814F):
-        mixed = (mixed ^ (mixed >> 31)) * multiplier
-    return (mixed ^ (mixed >> 31)).sum(0)
-
-
-def _device_for(group: dist.ProcessGroup, logits: Any) -> torch.device:
-    """The logits' device, unless they are so wrong that the group can't communicate there."""
-    served = [pair.split(":")[0] for pair in dist.get_backend_config(group).split(",")]
-    if isinstance(logits, Tensor) and logits.device.type in served:
-        return logits.device
-    return torch.device("cpu" if "cpu" in served else served[0])
+    return torch.cat([head, column_digests(table), _invalid(call).sum(1), torch.stack(ids.aminmax())])
 
 
 def _invalid(call: Call) -> Tensor:
@@ -169,11 +147,6 @@ def _warn_of_fallback(backend: str, dtype: torch.dtype, reason: str) -> None:
         RuntimeWarning,
         stacklevel=2,
     )
-
-
-def _first(problems: Sequence[str | None]) -> str:
-    rank, problem = next((rank, problem) for rank, problem in enumerate(problems) if problem)
-    return problem if len(set(problems)) == 1 else f"On rank {rank} of the vocabulary group: {problem}"
 
 
 def _disagreement(name: str, detail: str) -> str:

@@ -92,11 +92,11 @@ def parse(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
         or not _is_dense(logits)
     ):
         raise ValueError(
-            f"logits is {_describe(logits)}. It must be a [..., vocabulary] tensor of float32, bfloat16, "
+            f"logits is {describe(logits)}. It must be a [..., vocabulary] tensor of float32, bfloat16, "
             "float16 or float64."
         )
     if not isinstance(sampling, Sampling):
-        raise ValueError(f"sampling is {_describe(sampling)}. Pass a Sampling, such as Sampling(top_p=0.9).")
+        raise ValueError(f"sampling is {describe(sampling)}. Pass a Sampling, such as Sampling(top_p=0.9).")
     _require_choice("outside", given.outside, ("include", "-inf"))
     _require_choice("backend", given.backend, (None, *BACKENDS))
     for name in ("entropy", "unfiltered", "inplace_backward"):
@@ -166,7 +166,7 @@ def _targets(targets: Any, logits: Tensor, required: bool) -> Tensor:
     if targets is None and not required:
         return logits.new_full((math.prod(rows),), NO_TARGET, dtype=torch.int64)
     if not isinstance(targets, Tensor) or not is_integer(targets.dtype) or not _is_dense(targets):
-        raise ValueError(f"targets is {_describe(targets)}. It must be a tensor of integer token ids.")
+        raise ValueError(f"targets is {describe(targets)}. It must be a tensor of integer token ids.")
     _require_plain("targets", targets)
     if targets.shape != rows:
         raise ValueError(
@@ -251,7 +251,7 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
 
 
-def _describe(value: Any) -> str:
+def describe(value: Any) -> str:
     if not isinstance(value, Tensor):
         return f"of type {type(value).__name__}"
     return (

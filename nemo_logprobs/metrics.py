@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .agreement import _device_for
 from .dtensor import is_dtensor
+from .exchange import device_for
 from .result import TokenLogprobs
 
 __all__ = ["mismatch_metrics"]
@@ -135,7 +135,7 @@ def _totals(
 
 def _gather(own: dict, group: ProcessGroup | None, like: Tensor) -> dict[str, Tensor]:
     """For each total, every rank's value, on the host."""
-    device = torch.device("cpu") if group is None else _device_for(group, like)
+    device = torch.device("cpu") if group is None else device_for(group, like)
     rows = [
         torch.stack([torch.as_tensor(own.get(n, 0), dtype=torch.float64, device=device) for n in _TOTALS])
     ]

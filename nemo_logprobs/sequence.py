@@ -5,17 +5,14 @@ Only ids and per-token results move. The rows stay where they are, and are never
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .agreement import _column_digests, _device_for, _text_digest
-from .arguments import _describe
+from .arguments import describe
 from .dtensor import is_dtensor
 from .edits import History
 from .result import TokenLogprobs
@@ -104,7 +101,7 @@ def align(
 
     if not isinstance(logits, Tensor) or logits.dim() != 3 or logits.is_nested:
         raise ValueError(
-            f"logits is {_describe(logits)}. It must be [batch, sequence, vocabulary], with a batch of 1 if "
+            f"logits is {describe(logits)}. It must be [batch, sequence, vocabulary], with a batch of 1 if "
             "the sequences are packed."
         )
     group, device = context_group(cp_group, logits), logits.device
@@ -151,50 +148,6 @@ def like_ids(result: TokenLogprobs, input_ids: Any, logits: Any) -> TokenLogprob
         return whole.redistribute(mesh, input_ids.placements)
 
     return TokenLogprobs(**{name: placed(value) for name, value in vars(result).items() if value is not None})
-
-
-@contextlib.contextmanager
-def together(
-    group: dist.ProcessGroup | None, kind: str, logits: Any, facts: dict[str, Any]
-) -> Iterator[None]:
-    """Ends its block with one small exchange, so that the ranks of `group` all raise if one of them did.
-
-    They also raise if they disagree on `facts`, which the block may add to. With one of these for the
-    vocabulary group inside one for the context-parallel group, an error reaches every rank of both.
-    """
-    if group is None:
-        yield
-        return
-    problem = None
-    try:
-        yield
-    except ValueError as error:
-        problem = str(error)
-    device = _device_for(group, logits)
-    digests = {name: _digest(value, device) for name, value in facts.items()}
-    record = _digest(torch.stack([_digest(problem, device), *digests.values()]), device)[None]
-    records = [torch.empty_like(record) for _ in range(group.size())]
-    dist.all_gather(records, record, group)
-    if bool((torch.stack(records) == record).all()) and problem is None:
-        return
-
-    reports: list[Any] = [None] * group.size()
-    dist.all_gather_object(reports, (problem, {name: int(value) for name, value in digests.items()}), group)
-    for rank, (theirs, _) in enumerate(reports):
-        if theirs is not None:
-            alike = all(other == theirs for other, _ in reports)
-            raise ValueError(theirs if alike else f"On rank {rank} of the {kind} group: {theirs}")
-    name = next(name for name in facts if len({theirs[name] for _, theirs in reports}) > 1)
-    raise ValueError(
-        f"The ranks of the {kind} group disagree on {name}. They must make the same call on the same, whole "
-        f"sequences, each with its own part of the logits. Check that the group is the {kind} one."
-    )
-
-
-def _digest(value: Any, device: torch.device) -> Tensor:
-    if not isinstance(value, Tensor):
-        return torch.tensor(_text_digest(repr(value)), device=device)
-    return _column_digests(value.reshape(-1, 1).long())[0].to(device) + _text_digest(str(value.shape))
 
 
 def _zigzag(bounds: Tensor, count: int, rank: int, ranks: int) -> Tensor:
@@ -253,7 +206,7 @@ def _in_sequence_order(name: str, whole: Tensor, given: Any, order: Tensor | Non
 
 def _integers(name: str, value: Any, dims: int, device: torch.device) -> Tensor:
     if not isinstance(value, Tensor) or not is_integer(value.dtype) or value.dim() != dims:
-        raise ValueError(f"{name} is {_describe(value)}. It must be a {dims}-dimensional integer tensor.")
+        raise ValueError(f"{name} is {describe(value)}. It must be a {dims}-dimensional integer tensor.")
     return value.to(device, torch.int64).contiguous()
 
 
@@ -262,7 +215,7 @@ def _mask(mask: Any, ids: Tensor, check: bool) -> Tensor:
         return torch.ones_like(ids, dtype=torch.bool)
     if not isinstance(mask, Tensor) or mask.shape != ids.shape:
         raise ValueError(
-            f"token_mask is {_describe(mask)}. It must be shaped like input_ids, {tuple(ids.shape)}, with no "
+            f"token_mask is {describe(mask)}. It must be shaped like input_ids, {tuple(ids.shape)}, with no "
             "shift: 1 at each token that was sampled."
         )
     if check and mask.dtype != torch.bool and not bool(((mask == 0) | (mask == 1)).all()):

@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..arguments import vocabulary_group
+from ..exchange import together
 from ..logprobs import log_softmax, token_logprobs
 from ..sampling import Sampling
-from ..sequence import together
 
 __all__ = ["vocab_parallel_cross_entropy"]
 

@@ -22,10 +22,11 @@ from torch.distributed import ProcessGroup
 
 from ..arguments import vocabulary_group
 from ..dtensor import Layout, is_dtensor
+from ..exchange import together
 from ..logprobs import token_logprobs
 from ..result import TokenLogprobs
 from ..sampling import Sampling
-from ..sequence import Alignment, align, context_group, together
+from ..sequence import Alignment, align, context_group
 
 __all__ = [
     "DistributedLogprob",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..policy import SamplingConfig, load_sampling
-from ..policy.engines import _V0_IS_GONE, _V1_IS_DEFAULT
+from ..policy.engines import V0_IS_GONE, V1_IS_DEFAULT
 from ..policy.values import parse
 from ..rollouts.record import Rollout
 
@@ -31,7 +31,7 @@ def read_engine(rollout: Rollout) -> tuple[SamplingConfig, list[str]]:
     note = None
     if version is not None:
         release = parse("engine_version", version, "engine_version").value
-        implied = "v0" if release < _V1_IS_DEFAULT else "v1" if release >= _V0_IS_GONE else None
+        implied = "v0" if release < V1_IS_DEFAULT else "v1" if release >= V0_IS_GONE else None
         kind = kind or implied
         if (kind, implied) == ("v0", "v1"):  # as when --engine-kind puts a question to a V1 recording
             version, note = (

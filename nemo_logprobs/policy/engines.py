@@ -94,7 +94,7 @@ _RELEASES: list[tuple[tuple[str, ...], Version, Version, dict[str, Any]]] = [
     (("v1",), (0, 17), (10**6,), {"keep_top_k_ties": False}),
     (("v1",), (0, 35), (10**6,), {"fills": (*_FILLS, "presence_penalty", "frequency_penalty")}),
 ]
-_V1_IS_DEFAULT, _V0_IS_GONE = (0, 8), (0, 11)
+V1_IS_DEFAULT, V0_IS_GONE = (0, 8), (0, 11)
 _NAMES = {"hf": "transformers", "dynamo": "v1"}
 
 
@@ -110,7 +110,7 @@ def choose_engine(settings: Settings) -> tuple[Engine, str]:
     engine = ENGINES[kind]
     if version:
         release = ".".join(map(str, version.value))
-        if kind == "v0" and version.value >= _V0_IS_GONE:
+        if kind == "v0" and version.value >= V0_IS_GONE:
             raise ValueError(
                 f"{origin} asks for V0, but {version.origin} is {release}, and vLLM has no V0 from 0.11. "
                 "Correct one of the two."
@@ -129,13 +129,13 @@ def choose_engine(settings: Settings) -> tuple[Engine, str]:
 
 
 def _vllm_kind(version: Setting | None) -> Setting:
-    if version and version.value >= _V0_IS_GONE:
+    if version and version.value >= V0_IS_GONE:
         return Setting("v1", version.origin)
     use_v1 = os.environ.get("NRL_VLLM_USE_V1")
     if use_v1 not in (None, "0", "1"):
         raise ValueError(f"NRL_VLLM_USE_V1 is {use_v1!r}. It must be 0 for V0 or 1 for V1.")
     if use_v1:
         return Setting(f"v{use_v1}", "NRL_VLLM_USE_V1")
-    if version and version.value < _V1_IS_DEFAULT:
+    if version and version.value < V1_IS_DEFAULT:
         return Setting("v0", version.origin)
     return Setting("v1", "the default")

@@ -17,10 +17,11 @@ from ..agreement import agree
 from ..arguments import Arguments, parse, require_placed, vocabulary_group
 from ..dtensor import Layout, is_dtensor
 from ..edits import Edits, score_edited, validate
+from ..exchange import together
 from ..logprobs import token_logprobs
 from ..result import TokenLogprobs
 from ..sampling import Sampling
-from ..sequence import Alignment, align, context_group, like_ids, together
+from ..sequence import Alignment, align, context_group, like_ids
 from .config import GAP, SamplingConfig, configured_temperature, load_sampling
 from .settings import refuse_misplaced_generation
 
