@@ -46,10 +46,9 @@ def _narrow(
             low = max(low, start + zone * ((start > 0) - (start < 0)))
             high = min(high, end + zone * ((end > -1) - (end < -1)))
             if low < high:
-                shift = 0
-                while (high >> shift) - bins >= low >> shift:
-                    shift += 1
-                bracket.low[r], bracket.high[r], bracket.shift[r], bracket.goal[r] = low, high, shift, goal
+                bracket.low[r], bracket.high[r], bracket.goal[r] = low, high, goal
+                while (high >> bracket.shift[r]) - bins >= low >> bracket.shift[r]:
+                    bracket.shift[r] += 1
                 continue
             cutoff.key[r] = low
             cutoff.limit[r] = ALL if by_mass else tally[r, chosen] if keep_ties else goal
