@@ -27,8 +27,13 @@ if not HAS_GPU:
 if interpreter.is_on():
     interpreter.speed_up()
 
+# A backend that failed its self-check would otherwise pass every test, with the torch backend's results.
+NO_FALLBACK = "error:nemo_logprobs can't trust:RuntimeWarning"
+os.environ["PYTHONWARNINGS"] = NO_FALLBACK
+
 
 def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", NO_FALLBACK)
     config.addinivalue_line("markers", "interpreted(n): how many variants run under Triton's interpreter")
 
 
