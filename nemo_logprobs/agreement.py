@@ -120,7 +120,9 @@ def _record(given: Arguments, call: Call, options: dict[str, str], distrust: boo
         return torch.nn.functional.pad(head, (0, len(FIELDS) - len(known)))
     table = torch.cat([(call.settings + 0.0).view(torch.int64), call.targets[:, None]], 1)  # -0 becomes +0
     ids = call.targets.masked_fill((call.targets == IGNORE_INDEX) | (given.targets is None), 0)
-    return torch.cat([head, column_digests(table), _invalid(call).sum(1), torch.stack(ids.aminmax())])
+    per_row = any(isinstance(getattr(given.sampling, name), Tensor) for name in OFF)  # `parse` checks numbers
+    invalid = _invalid(call).sum(1) if per_row else ids.new_zeros(len(OFF))
+    return torch.cat([head, column_digests(table), invalid, torch.stack(ids.aminmax())])
 
 
 def _invalid(call: Call) -> Tensor:
