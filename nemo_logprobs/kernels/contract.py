@@ -71,8 +71,8 @@ class Kernels(abc.ABC):
     def tally(self, rows: Rows, bracket: Bracket, bins: int, by_mass: bool, floor: Tensor | None) -> Tensor:
         """[rows, bins]: the count (int32) or mass (int64) of each bin of the bracket.
 
-        Given `floor`, one more column has the mass of every token above that key. Between two calls of
-        `begin_search`, each bracket lies within the one before.
+        Given `floor`, one more column has the mass of every token above that key, and the bracket reaches
+        the top. Between two calls of `begin_search`, each bracket lies within the one before.
         """
 
     def begin_search(self) -> None:

@@ -74,7 +74,10 @@ class TorchKernels(Kernels):
         low, high = self._value(bracket.low), self._value(bracket.high)
         top_bin = squash(bracket.high, bracket.zone) >> bracket.shift
         for blocks in self._blocks(live, bracket.low):
-            block, column = self._select(blocks.values >= blocks.of(low))
+            near = blocks.values >= blocks.of(low)
+            if floor is None:  # otherwise the bracket reaches the top
+                near &= blocks.values <= blocks.of(high)
+            block, column = self._select(near)
             row, values = blocks.row.take(block), blocks.values.take(block * BLOCK + column)
             inside = (values >= low.take(row)) & (values <= high.take(row)) & live.take(row)
             key = squash(key_of(values.to(self.dtype)).long(), bracket.zone.take(row))
