@@ -51,7 +51,7 @@ def together(
 
 def _digest(value: Any, device: torch.device) -> Tensor:
     if not isinstance(value, Tensor):
-        return torch.tensor(text_digest(repr(value)), device=device)
+        return torch.full((), text_digest(repr(value)), device=device)  # a copy would wait for a GPU
     return column_digests(value.reshape(-1, 1).long())[0].to(device) + text_digest(str(value.shape))
 
 

@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
 # Run the GPU tests, then the benchmark, in under 8 minutes. Nothing is installed or downloaded.
-# Usage: scripts/gpu.sh [FOLDER]     The logs and bench.json go to FOLDER (default: build/gpu).
+# Usage: scripts/gpu.sh [FOLDER]     The logs and JSON go to FOLDER (default: build/gpu).
 # PYTHON names an interpreter that has torch and Triton (default: python3).
 # Exits with 1 if a step fails or runs out of time, and with 2 if nothing can run.
 set -uo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 # In seconds. With the grace that each step gets to stop, they come to 475.
-probe_limit=30 test_limit=290 bench_limit=140 grace=5
+probe_limit=30 test_limit=250 bench_limit=120 sort_limit=55 grace=5
 
 refuse() { echo "gpu.sh: $*" >&2; exit 2; }
 
@@ -35,7 +35,7 @@ esac
 
 out=${1:-$root/build/gpu}
 mkdir -p "$out" && out=$(cd "$out" && pwd) && [[ -w $out ]] || refuse "'${1:-$out}' is not a folder that can be written. Name another."
-rm -f "$out"/{tests.log,doctor.log,bench.log,bench.json}  # An earlier run's must not pass for this one's.
+rm -f "$out"/{tests.log,doctor.log,bench.log,bench.json,sorts.log,sorts.json}  # An earlier run's must not pass for this one's.
 cd "$root" || exit 2
 
 summary=() status=0 running=
@@ -74,8 +74,12 @@ else
   step doctor $test_limit -m nemo_logprobs doctor --device cuda
 fi
 
-step bench $bench_limit -m nemo_logprobs bench --device cuda --rows 8192 --vocab-size 131072 --dtypes bfloat16 \
-  --logits synthetic randn --settings top-p both top-k --json "$out/bench.json"
+# The slow sorts have a step of their own, so that its limit can't cost the other figures.
+bench=(-m nemo_logprobs bench --device cuda --rows 8192 --vocab-size 131072 --dtypes bfloat16)
+step bench $bench_limit "${bench[@]}" --logits synthetic randn --settings top-p both top-k \
+  --contenders ours clone compiled liger --json "$out/bench.json"
+step sorts $sort_limit "${bench[@]}" --logits synthetic --settings top-p \
+  --contenders ours clone all-to-all all-gather --json "$out/sorts.json"
 
 echo "== summary (results in $out)"
 printf '%s\n' "${summary[@]}"

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from .. import kernels, launch, selfcheck
 from ..bench import environment
-from ..conformance import CASES, DTYPES, SHARDINGS, Case, Mismatch, check_case
+from ..conformance import CASES, DTYPES, SHARDINGS, Case, Mismatch, check_case, large_cases
 from . import printable
 
 _MISMATCHES_SHOWN = 3  # for each dtype
@@ -30,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    passed = launch.run(examine, CASES, args.backend, ranks=None, device=device, threads=1)
+    cases = (*CASES, *large_cases()) if device == "cuda" else CASES
+    passed = launch.run(examine, cases, args.backend, ranks=None, device=device, threads=1)
     return 1 if passed is False else 0  # under torchrun, rank 0 speaks for all
 
 

@@ -6,6 +6,7 @@ for case in CASES:
 
 from .cases import CASES as CASES
 from .cases import Case as Case
+from .cases import large_cases as large_cases
 from .compare import Mismatch as Mismatch
 from .run import CALLS as CALLS
 from .run import DTYPES as DTYPES

@@ -176,4 +176,15 @@ def _regimes() -> Iterator[Case]:
         yield case(f"layout-{layout}", peaked(2, 2, 203), both, layout=layout)
 
 
+def large_cases() -> Iterator[Case]:
+    """Faults between a GPU's warps, or between its programs, show only at sizes too slow to interpret."""
+    generator = torch.Generator().manual_seed(0)
+    for name, shape in (("wide", (3, 151_937)), ("tall", (300, 1_001))):
+        noise = torch.randn((2, *shape), generator=generator, dtype=torch.float64)
+        logits = ((noise[0] + noise[1].square()) * 2).round() / 2
+        targets = logits.topk(3).indices[:, 2]
+        yield Case(f"{name}-top-p", logits, targets, Sampling(temperature=1.5, top_p=0.9))
+        yield Case(f"{name}-top-k", logits, targets, Sampling(top_k=500, keep_top_k_ties=False))
+
+
 CASES = (*_worked_examples(), *_regimes())

@@ -105,7 +105,7 @@ def test_gpu_script_reports_each_step(tmp_path, behaviour, status, summary):
     """Its Python here only echoes its arguments, and a step that sleeps meets its limit after a second."""
     python, timeout = tmp_path / "python3", tmp_path / "timeout"
     python.write_text(f'#!/bin/sh\ncase "$*" in {behaviour} -m*) echo "$*" ;; esac\n')
-    shortened = '"${@/#290/1}"' if "sleep" in behaviour else '"$@"'
+    shortened = '"${@/#250/1}"' if "sleep" in behaviour else '"$@"'
     timeout.write_text(f"#!/usr/bin/env bash\nexec {shutil.which('timeout')} {shortened}\n")
     for program in (python, timeout):
         program.chmod(0o755)

@@ -36,6 +36,15 @@ class WrongGradient(Sound):
         arguments[-1].mul_(1.05)
 
 
+class WrongDeadBlocks(Sound):
+    """Right whenever every block is live, as with `unfiltered=True`."""
+
+    def gradient(self, rows, kept, slopes, unfiltered, upstream, out):
+        super().gradient(rows, kept, slopes, unfiltered, upstream, out)
+        if not unfiltered:
+            out.masked_fill_(out == 0, 1)
+
+
 class DoesNotCompile(Sound):
     def tally(self, *arguments):
         raise RuntimeError("ptxas fatal")
@@ -80,12 +89,17 @@ def test_every_rank_warns_once_and_falls_back(pool, size, backend, reason):
         (message,) = messages
         assert "falls back to the torch backend" in message
         assert (reason if rank == size - 1 else f"on rank {size - 1}") in message
-        assert uses == 1  # The self-check's own.
+        assert uses == (1 if rank == size - 1 else 2)  # The self-check's own, which ends at a fault.
+
+
+def test_it_covers_the_default_call_too():
+    with as_triton(WrongDeadBlocks):
+        assert "its gradient" in selfcheck.failure("triton", torch.device("cpu"), torch.float32)
 
 
 @pytest.mark.sizes(2)
 def test_a_sound_backend_is_used_in_silence(pool, size):
-    assert pool.run(size, check_with_the_last_rank_on, Sound) == [([], 1 + 3)] * size
+    assert pool.run(size, check_with_the_last_rank_on, Sound) == [([], 2 + 3)] * size
 
 
 @pytest.mark.filterwarnings("error")
@@ -101,9 +115,9 @@ def test_it_runs_once_for_each_device_and_dtype():
     with as_triton(Sound) as widths:
         for dtype in (torch.float32, torch.bfloat16) * 2:
             score(dtype)
-        assert [width != CASE.logits.shape[-1] for width in widths] == [True, False] * 2 + [False] * 2
+        assert [width != CASE.logits.shape[-1] for width in widths] == [True, True, False] * 2 + [False] * 2
         selfcheck.failure("triton", torch.device("cpu", 0), torch.float32)  # Not the device "cpu".
-        assert len(widths) == 7
+        assert len(widths) == 10
 
 
 @pytest.mark.filterwarnings("error")
@@ -111,7 +125,7 @@ def test_it_runs_once_for_each_device_and_dtype():
 def test_it_passes_in_the_callers_mode(mode):
     with as_triton(Sound) as widths, mode():
         score()
-    assert len(widths) == 2
+    assert len(widths) == 3
 
 
 @pytest.mark.filterwarnings("error:nemo_logprobs")

@@ -77,3 +77,15 @@ def test_optional_outputs_come_only_on_request(entropy, unfiltered):
     assert (out.unfiltered_logprobs is not None) == unfiltered
     assert (out.unfiltered_entropy is not None) == (entropy and unfiltered)
     assert (out.in_support.dtype, out.num_kept.is_floating_point()) == (torch.bool, False)
+
+
+def test_an_old_triton_is_passed_over_with_a_warning():
+    script = """
+import torch, triton
+triton.__version__ = "3.3.1"
+from nemo_logprobs import kernels
+print(kernels.choose(None, "cuda", torch.bfloat16))
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert run.stdout.strip() == "torch"
+    assert "needs Triton 3.6" in run.stderr

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nemo_logprobs import Sampling, reference
-from nemo_logprobs.conformance import CASES, DTYPES, SHARDINGS, Case, Mismatch, check_case
+from nemo_logprobs.conformance import CASES, DTYPES, SHARDINGS, Case, Mismatch, check_case, large_cases
 from nemo_logprobs.conformance.compare import compare_answers, compare_log_softmax, compare_token_logprobs
 from nemo_logprobs.conformance.shards import LAYOUTS, split
 
@@ -86,3 +86,9 @@ def test_layouts_change_only_the_strides(layout):
     x = torch.arange(24.0).view(2, 3, 4)
     assert torch.equal(LAYOUTS[layout](x), x)
     assert LAYOUTS[layout](x).is_contiguous() == (layout == "contiguous")
+
+
+@pytest.mark.interpreted(0)
+def test_the_large_cases(engine):
+    for case in large_cases():
+        check_case(case, dtype=torch.bfloat16, **engine)

@@ -60,7 +60,8 @@ def test_a_step_waits_for_the_device_only_to_check(check, allowed):
 
 
 def test_the_last_device_while_the_first_is_current():
-    """They differ on a machine with several GPUs."""
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
     case = next(case for case in CASES if case.name == "peaked-both")
     with torch.cuda.device(0):
         check_case(case, backend="triton", device=f"cuda:{torch.cuda.device_count() - 1}")

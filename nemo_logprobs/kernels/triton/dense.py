@@ -4,9 +4,9 @@ import torch
 import triton.language as tl
 
 from ..state import Kept, Rows, Slopes
-from . import names as s
 from .floats import FLOAT32, INF, LN2, decode, encode, infinity, missing, power
 from .launch import inline, kernel
+from .names import BROKEN, SCORED
 from .scans import Source, is_kept, lowest_live, open_kept, open_source, scaling
 from .tiles import (
     BLOCK,
@@ -137,13 +137,13 @@ def write(
     OUT: tl.constexpr = FLOAT32 if slopes is None else M
     r, row, entries, live = open_source(source, columns, M)
     state, out = tl.load(rows.state + r), row_pointer(output, r)
-    rest = tl.where(state == s.BROKEN, NAN_BITS, 0).to(tl.float32, bitcast=True)
+    rest = tl.where(state == BROKEN, NAN_BITS, 0).to(tl.float32, bitcast=True)
     if slopes is None:
-        rest = tl.where(state == s.SCORED, -INF, rest)
+        rest = tl.where(state == SCORED, -INF, rest)
     raw_rest = encode(rest, OUT)
-    _fill(out, tl.where(state == s.SCORED, columns, 0), width, raw_rest, OUT)
+    _fill(out, tl.where(state == SCORED, columns, 0), width, raw_rest, OUT)
 
-    if state == s.SCORED:
+    if state == SCORED:
         key, edge, stop, target = open_kept(kept, r, row, M)
         peak, scale = scaling(rows, r)
         if slopes is None:

@@ -6,9 +6,34 @@ import torch
 import triton.language as tl
 
 from ..state import Bracket, Cutoff, Outputs, Rows, Slopes, Softmax, Ties
-from . import names as s
 from .floats import INF, ONE, infinity, key_below, missing, squash, value_of
 from .launch import inline, kernel
+from .names import (
+    ALL,
+    ALL_MASS,
+    ALL_MOMENT,
+    BOUND,
+    BROKEN,
+    COUNT,
+    END,
+    IGNORE_INDEX,
+    IGNORED,
+    MASS,
+    MAX_TEMPERATURE,
+    MIN_P,
+    MIN_TEMPERATURE,
+    MOMENT,
+    NO_TARGET,
+    SCORED,
+    TARGET,
+    TEMPERATURE,
+    TIED_MASS,
+    TIED_MOMENT,
+    TIES,
+    TOP,
+    TOP_K,
+    TOP_P,
+)
 
 ROWS = tl.constexpr(128)
 NARROWED = tl.constexpr(4)  # the rows of a program that also holds their bins
@@ -45,7 +70,7 @@ def _load_cutoff(cutoff: Cutoff, r: tl.tensor) -> Cutoff:
 
 @inline
 def _filtered(row: Rows, settings: tl.tensor) -> tl.tensor:
-    return (row.state == s.SCORED) & (tl.load(settings + s.TEMPERATURE) != 0)
+    return (row.state == SCORED) & (tl.load(settings + TEMPERATURE) != 0)
 
 
 @inline
@@ -55,7 +80,7 @@ def _z(key: tl.tensor, row: Rows, M: tl.constexpr) -> tl.tensor:
 
 @inline
 def _min_p_key(row: Rows, settings: tl.tensor, M: tl.constexpr) -> tl.tensor:
-    min_p = tl.where(_filtered(row, settings), tl.load(settings + s.MIN_P), 0.0)
+    min_p = tl.where(_filtered(row, settings), tl.load(settings + MIN_P), 0.0)
     return key_below(row.peak, row.temperature * tl.log(min_p), M)
 
 
@@ -79,25 +104,25 @@ def start(
     settings: tl.tensor,
     rows: Rows,
     cutoff: Cutoff,
-    MIN_P: tl.constexpr,
+    WITH_MIN_P: tl.constexpr,
     M: tl.constexpr,
 ) -> None:
     r, mask = _rows(n, ROWS)
     peaks, settings, target = peaks + r * 4, settings + r * 4, tl.load(targets + r)
-    top, temperature = tl.load(peaks + s.TOP), tl.load(settings + s.TEMPERATURE)
-    top_p, min_p = tl.load(settings + s.TOP_P), tl.load(settings + s.MIN_P)
+    top, temperature = tl.load(peaks + TOP), tl.load(settings + TEMPERATURE)
+    top_p, min_p = tl.load(settings + TOP_P), tl.load(settings + MIN_P)
     sound = (top > -infinity(M)) & (top < infinity(M))
-    sound &= (tl.load(peaks + s.TARGET) != missing(M)) | (target == tl.full([], s.NO_TARGET, tl.int64))
-    usable = (temperature >= _double(s.MIN_TEMPERATURE)) & (temperature <= _double(s.MAX_TEMPERATURE))
-    sound &= (usable | (temperature == 0)) & (tl.load(settings + s.TOP_K) >= -1)
+    sound &= (tl.load(peaks + TARGET) != missing(M)) | (target == tl.full([], NO_TARGET, tl.int64))
+    usable = (temperature >= _double(MIN_TEMPERATURE)) & (temperature <= _double(MAX_TEMPERATURE))
+    sound &= (usable | (temperature == 0)) & (tl.load(settings + TOP_K) >= -1)
     sound &= (top_p > 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1)
-    state = tl.where(target == s.IGNORE_INDEX, s.IGNORED, tl.where(sound, s.SCORED, s.BROKEN))
-    peak = tl.where(state == s.SCORED, value_of(top, M), 0.0).to(tl.float64)
-    row = Rows(state, peak, tl.where((state == s.SCORED) & usable, temperature, 1.0))
+    state = tl.where(target == IGNORE_INDEX, IGNORED, tl.where(sound, SCORED, BROKEN))
+    peak = tl.where(state == SCORED, value_of(top, M), 0.0).to(tl.float64)
+    row = Rows(state, peak, tl.where((state == SCORED) & usable, temperature, 1.0))
     zero = tl.zeros([ROWS], tl.int64)
-    key = _min_p_key(row, settings, M) if MIN_P else zero - infinity(M)
+    key = _min_p_key(row, settings, M) if WITH_MIN_P else zero - infinity(M)
     _store(rows, r, mask, row)
-    _store(cutoff, r, mask, (key, zero, zero + s.ALL))
+    _store(cutoff, r, mask, (key, zero, zero + ALL))
 
 
 @kernel
@@ -112,10 +137,10 @@ def open_top_k(
 ) -> None:
     r, mask = _rows(n, ROWS)
     peaks, settings = peaks + r * 4, settings + r * 4
-    k = tl.load(settings + s.TOP_K)
-    on = _filtered(_load_rows(rows, r), settings) & (k > 0) & (k < tl.load(peaks + s.END).to(tl.float64))
-    low = tl.maximum(tl.load(peaks + s.BOUND), tl.load(cutoff.key + r) + 1)
-    high = tl.load(peaks + s.TOP).to(tl.int64)
+    k = tl.load(settings + TOP_K)
+    on = _filtered(_load_rows(rows, r), settings) & (k > 0) & (k < tl.load(peaks + END).to(tl.float64))
+    low = tl.maximum(tl.load(peaks + BOUND), tl.load(cutoff.key + r) + 1)
+    high = tl.load(peaks + TOP).to(tl.int64)
     _store(out, r, mask, _bracket(on, low, high, tl.zeros_like(low), tl.where(on, k, 0.0).to(tl.int64), bins))
 
 
@@ -129,19 +154,19 @@ def open_top_p(
     bins: tl.int32,
     out: Bracket,
     standing: Cutoff,
-    MIN_P: tl.constexpr,
+    WITH_MIN_P: tl.constexpr,
     M: tl.constexpr,
 ) -> None:
     r, mask = _rows(n, ROWS)
     peaks, settings, row = peaks + r * 4, settings + r * 4, _load_rows(rows, r)
     key, limit, need = _load_cutoff(before, r)
-    if MIN_P:
+    if WITH_MIN_P:
         floor = _min_p_key(row, settings, M)
         key, limit = tl.maximum(floor, key), tl.where(floor < key, limit, 0)
-    p = tl.load(settings + s.TOP_P)
+    p = tl.load(settings + TOP_P)
     on = _filtered(row, settings) & (p < 1)
-    gap = row.temperature * tl.log((1 - p) / tl.load(peaks + s.END).to(tl.float64))
-    low, high = tl.maximum(key_below(row.peak, gap, M), key) + 1, tl.load(peaks + s.TOP).to(tl.int64)
+    gap = row.temperature * tl.log((1 - p) / tl.load(peaks + END).to(tl.float64))
+    low, high = tl.maximum(key_below(row.peak, gap, M), key) + 1, tl.load(peaks + TOP).to(tl.int64)
     zone = tl.maximum((tl.maximum(tl.abs(low), tl.abs(high)) >> M) - 7, 0) << M
     _store(out, r, mask, _bracket(on, low, high, zone, tl.zeros_like(low) + 1, bins))
     _store(standing, r, mask, (key, limit, need))
@@ -164,7 +189,7 @@ def aim(
     total = tl.load(tally + r * width + width - 1).to(tl.float64) + each * tl.load(before.limit + r).to(
         tl.float64
     )
-    goal = tl.maximum(tl.ceil(total * tl.load(settings + r * 4 + s.TOP_P)).to(tl.int64), 1)
+    goal = tl.maximum(tl.ceil(total * tl.load(settings + r * 4 + TOP_P)).to(tl.int64), 1)
     tl.store(out + r, tl.where(tl.load(goals + r) > 0, goal, 0), mask=mask)
 
 
@@ -205,7 +230,7 @@ def narrow(
     if not BY_MASS:
         limit = tl.where(found, weight if KEEP_TIES else goal, limit)
     else:
-        limit = tl.where(found, s.ALL, limit)
+        limit = tl.where(found, ALL, limit)
         if not KEEP_TIES:
             need = tl.where(found | (live & ~reached), goal, need)
     _store(out, r, mask, (tl.where(found, low, key), limit, need))
@@ -233,8 +258,8 @@ def _nearest_quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @inline
 def _output(value: tl.tensor, state: tl.tensor) -> tl.tensor:
     value = tl.where(value > -INF, tl.maximum(value, LOWEST), value).to(tl.float32)
-    otherwise = tl.where(state == s.BROKEN, 0x7FC00000, 0).to(tl.float32, bitcast=True)
-    return tl.where(state == s.SCORED, value, otherwise)
+    otherwise = tl.where(state == BROKEN, 0x7FC00000, 0).to(tl.float32, bitcast=True)
+    return tl.where(state == SCORED, value, otherwise)
 
 
 @kernel
@@ -256,44 +281,44 @@ def finish(
     M: tl.constexpr,
 ) -> None:
     r, mask = _rows(n, ROWS)
-    row, sums = _load_rows(rows, r), sums + r * (s.TIES + ranks)
+    row, sums = _load_rows(rows, r), sums + r * (TIES + ranks)
     key, limit, need = _load_cutoff(cutoff, r)
     tied, ahead, rank = tl.zeros_like(key), tl.zeros_like(key), 0
     while rank < ranks:
-        packed = tl.load(sums + s.TIES + rank)
+        packed = tl.load(sums + TIES + rank)
         tied += packed & 0xFFFFFFFF
         ahead += tl.where(packed >> 32 < first_id, packed & 0xFFFFFFFF, 0)
         rank += 1
-    each_mass = _nearest_quotient(tl.load(sums + s.TIED_MASS), tied)
-    each_moment = _nearest_quotient(tl.load(sums + s.TIED_MOMENT), tied)
+    each_mass = _nearest_quotient(tl.load(sums + TIED_MASS), tied)
+    each_moment = _nearest_quotient(tl.load(sums + TIED_MOMENT), tied)
     needed = tl.minimum(_nearest_quotient(need, each_mass), tied)
     needed += (needed * tl.maximum(each_mass, 1) < need).to(tl.int64)
-    taken = tl.minimum(tl.minimum(tied, limit), tl.where(need != s.ALL, needed, s.ALL))
+    taken = tl.minimum(tl.minimum(tied, limit), tl.where(need != ALL, needed, ALL))
 
-    target, id, scored = tl.load(peaks + r * 4 + s.TARGET), tl.load(targets + r), row.state == s.SCORED
+    target, id, scored = tl.load(peaks + r * 4 + TARGET), tl.load(targets + r), row.state == SCORED
     target_tied = (target == key) & (taken > 0)
     inside = (target > key) | target_tied
     quota = tl.maximum(taken - ahead - (target_tied & (id >= first_id)).to(tl.int64), 0)
-    quota = tl.where((taken == tied) & (taken > 0), s.ALL, quota)
+    quota = tl.where((taken == tied) & (taken > 0), ALL, quota)
     column = tl.where(scored & (id >= first_id) & (id < first_id + columns), id - first_id, -1)
 
     finite = target > -infinity(M)
     z = _z(target, row, M)
-    mass = _real(tl.load(sums + s.MASS) + each_mass * taken)
-    moment = _real(tl.load(sums + s.MOMENT) + each_moment * taken)
+    mass = _real(tl.load(sums + MASS) + each_mass * taken)
+    moment = _real(tl.load(sums + MOMENT) + each_moment * taken)
     if INCLUDE_OUTSIDE:
         added = tl.where(finite & ~inside, tl.exp(z), 0.0)
         mass, moment = mass + added, moment - tl.where(added > 0, z * added, 0.0)
     kept = _softmax(z, finite if INCLUDE_OUTSIDE else inside, mass, moment)
-    every = _softmax(z, finite, _real(tl.load(sums + s.ALL_MASS)), _real(tl.load(sums + s.ALL_MOMENT)))
+    every = _softmax(z, finite, _real(tl.load(sums + ALL_MASS)), _real(tl.load(sums + ALL_MOMENT)))
 
     results = (
         _output(kept.logprob, row.state),
         _output(kept.entropy, row.state),
         _output(every.logprob, row.state),
         _output(every.entropy, row.state),
-        tl.where(scored, inside, row.state == s.IGNORED),
-        tl.where(scored, tl.load(sums + s.COUNT) + taken, 0),
+        tl.where(scored, inside, row.state == IGNORED),
+        tl.where(scored, tl.load(sums + COUNT) + taken, 0),
     )
     _store(outputs, r, mask, results)
     tl.store(ties.quota + r, quota, mask=mask)

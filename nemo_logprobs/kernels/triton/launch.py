@@ -12,6 +12,9 @@ import torch
 import triton
 import triton.language as tl
 
+if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+    raise ImportError(f"it needs Triton 3.6, which comes with torch 2.11, and this is {triton.__version__}")
+
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 THREADS = 128  # of a program: the smallest tile has one 128-bit vector for each
 

@@ -1,4 +1,7 @@
-"""The constants of `state.py`, in the only form of global that a kernel may read."""
+"""The constants of `state.py`, in the only form of global that a kernel may read.
+
+Import them by name: Triton's cache notices a change to a global, but not to an attribute of a module.
+"""
 
 import triton.language as tl
 

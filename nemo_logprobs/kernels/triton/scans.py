@@ -8,7 +8,6 @@ from typing import NamedTuple
 import triton.language as tl
 
 from ..state import Bracket, Kept, Rows, Ties
-from . import names as s
 from .floats import (
     FLOAT32,
     INF,
@@ -24,6 +23,24 @@ from .floats import (
     value_of,
 )
 from .launch import inline, kernel
+from .names import (
+    ALL_MASS,
+    ALL_MOMENT,
+    BOUND,
+    COUNT,
+    END,
+    IGNORE_INDEX,
+    MASS,
+    MASSLESS,
+    MOMENT,
+    SCORED,
+    TARGET,
+    TIED_MASS,
+    TIED_MOMENT,
+    TIES,
+    TOP,
+    TOP_K,
+)
 from .tiles import (
     BLOCK,
     TILE,
@@ -98,13 +115,13 @@ def index(
     settings: tl.tensor,
     first_id: tl.int32,
     peaks: tl.tensor,
-    TOP_K: tl.constexpr,
+    WITH_TOP_K: tl.constexpr,
     M: tl.constexpr,
     UNIT: tl.constexpr,
 ) -> None:
     r, row, entries, _ = open_source(source, columns, M)
     target = tl.load(targets + r)
-    read = target != s.IGNORE_INDEX
+    read = target != IGNORE_INDEX
     blocks = tl.where(read, row.blocks, 0)
     offset, used = rim_of(row, read)
     top = tl.max(key_of(load_raw(row, offset, used, M, False), M))
@@ -122,7 +139,7 @@ def index(
     held = (target >= first_id) & (target < first_id + columns)
     raw = tl.load(row.first + tl.where(held, target - first_id, 0) * row.stride, mask=held, other=0)
     bound = missing(M)
-    if TOP_K:  # fold the index into registers, and bisect for the 16 leading bits of its k-th greatest entry
+    if WITH_TOP_K:  # fold the index into registers, and bisect for 16 bits of its k-th greatest entry
         tl.debug_barrier()
         folded, first = tl.full([FOLDED], 0, tl.int32) + bound, 0
         while first < row.blocks:
@@ -130,16 +147,16 @@ def index(
             more = tl.load(entries + some, mask=some < index_size(columns)).to(tl.int32)
             folded = tl.where(some < row.blocks, tl.maximum(folded, more), folded)
             first += FOLDED
-        k = tl.load(settings + r * 4 + s.TOP_K)
+        k = tl.load(settings + r * 4 + TOP_K)
         k = tl.where((k >= 1) & (k <= FOLDED), k, FOLDED + 1).to(tl.int32)
         bound = tl.where(tl.sum((folded >= 0).to(tl.int32)) >= k, 0, bound)
         for bit in range(15):
             higher = bound + ((1 << (30 if M == FLOAT32 else 14)) >> bit)
             bound = tl.where(tl.sum((folded >= higher).to(tl.int32)) >= k, higher, bound)
-    tl.store(peaks + r * 4 + s.TOP, tl.max(tops))
-    tl.store(peaks + r * 4 + s.TARGET, tl.where(held, key_of(raw, M), missing(M)))
-    tl.store(peaks + r * 4 + s.BOUND, bound)
-    tl.store(peaks + r * 4 + s.END, tl.where(columns > 0, first_id + columns, missing(M)))
+    tl.store(peaks + r * 4 + TOP, tl.max(tops))
+    tl.store(peaks + r * 4 + TARGET, tl.where(held, key_of(raw, M), missing(M)))
+    tl.store(peaks + r * 4 + BOUND, bound)
+    tl.store(peaks + r * 4 + END, tl.where(columns > 0, first_id + columns, missing(M)))
 
 
 class Bins(NamedTuple):
@@ -222,7 +239,7 @@ def tally(
         peak, scale = scaling(rows, r)
         floor = None
         if floors is not None:
-            massless = key_below(tl.load(rows.peak + r), tl.load(rows.temperature + r) * s.MASSLESS, M)
+            massless = key_below(tl.load(rows.peak + r), tl.load(rows.temperature + r) * MASSLESS, M)
             floor_key = tl.minimum(tl.maximum(tl.load(floors + r), massless).to(tl.int32), low - 1)
             floor = value_of(floor_key, M)
         row_stamps = None
@@ -284,7 +301,7 @@ def sums(
     UNIT: tl.constexpr,
 ) -> None:
     r, row, entries, live = open_source(source, columns, M)
-    scored, key = tl.load(rows.state + r) == s.SCORED, tl.load(keys + r).to(tl.int32)
+    scored, key = tl.load(rows.state + r) == SCORED, tl.load(keys + r).to(tl.int32)
     peak, scale = scaling(rows, r)
     edge = value_of(key, M)
     low = missing(M) if UNFILTERED else key
@@ -304,17 +321,17 @@ def sums(
     both = tl.sum(counts) + tl.sum(last[0])
     tied = tl.where(edge > -INF, both & 0xFFFFFFFF, 0)  # -inf is no token
     t, each = power(edge, peak, scale)
-    out += r * (s.TIES + ranks)
-    tl.store(out + s.COUNT, both >> 32)
-    tl.store(out + s.MASS, tl.sum(mass) + tl.sum(last[1]))
-    tl.store(out + s.MOMENT, tl.sum(moment) + tl.sum(last[2]) if ENTROPY else 0)
-    tl.store(out + s.TIED_MASS, tied * fixed(each))
-    tl.store(out + s.TIED_MOMENT, tied * fixed(each * (t * -LN2)) if ENTROPY else 0)
-    tl.store(out + s.ALL_MASS, tl.sum(all_mass) + tl.sum(last[3]) if UNFILTERED else 0)
-    tl.store(out + s.ALL_MOMENT, tl.sum(all_moment) + tl.sum(last[4]) if ENTROPY and UNFILTERED else 0)
+    out += r * (TIES + ranks)
+    tl.store(out + COUNT, both >> 32)
+    tl.store(out + MASS, tl.sum(mass) + tl.sum(last[1]))
+    tl.store(out + MOMENT, tl.sum(moment) + tl.sum(last[2]) if ENTROPY else 0)
+    tl.store(out + TIED_MASS, tied * fixed(each))
+    tl.store(out + TIED_MOMENT, tied * fixed(each * (t * -LN2)) if ENTROPY else 0)
+    tl.store(out + ALL_MASS, tl.sum(all_mass) + tl.sum(last[3]) if UNFILTERED else 0)
+    tl.store(out + ALL_MOMENT, tl.sum(all_moment) + tl.sum(last[4]) if ENTROPY and UNFILTERED else 0)
     other = 0
     while other < ranks:
-        tl.store(out + s.TIES + other, tl.where(other == rank, (first_id.to(tl.int64) << 32) + tied, 0))
+        tl.store(out + TIES + other, tl.where(other == rank, (first_id.to(tl.int64) << 32) + tied, 0))
         other += 1
 
 
@@ -374,7 +391,7 @@ def sum_kept(
     UNIT: tl.constexpr,
 ) -> None:
     r, row, entries, live = open_source(source, columns, M)
-    scored = tl.load(rows.state + r) == s.SCORED
+    scored = tl.load(rows.state + r) == SCORED
     key, edge, stop, target = open_kept(kept, r, row, M)
     dense, stride = row_pointer(upstream, r)
     high = tl.where(scored, infinity(M), missing(M))
