@@ -66,6 +66,7 @@ def test_under_torchrun_one_report_covers_every_rank(tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command += [f"--master-port={port}", tmp_path / "run.py"]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    del environment["PYTHONWARNINGS"]  # Here falling back is the point.
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as torchrun:
         try:
             report, _ = torchrun.communicate(timeout=300)
