@@ -16,7 +16,7 @@ RECORDING = Path(__file__).parent.parent / "data" / "v0_float32.jsonl"
 
 def logits_and_targets(rows: int, cache: Path | None) -> tuple[Tensor, Tensor]:
     """The first `rows` positions, or all that there are. A cache that holds too few is written again."""
-    rollouts = [rollout for _, rollout in read_rollouts(RECORDING)]
+    rollouts = list(read_rollouts(RECORDING))
     targets = torch.tensor([token for rollout in rollouts for token in rollout.token_ids][:rows])
     logits = read_cache(cache) if cache and cache.exists() else None
     if logits is None or len(logits) < len(targets):

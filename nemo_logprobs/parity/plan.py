@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from ..edits import Edits
 from ..policy import SamplingConfig
-from ..rollouts.reader import read_rollouts
+from ..rollouts.reader import numbered
 from ..rollouts.record import Rollout
 from ..sampling import OFF, Sampling
 from .engine import read_engine
@@ -58,11 +58,11 @@ class Plan:
 def make_plan(path: str, overrides: Mapping[str, str]) -> Plan:
     """Read a whole file. `overrides` supplies or replaces the keys that say what produced it."""
     plan = Plan(path=path)
-    for line, rollout in read_rollouts(path):
+    for line, rollout in numbered(path):
         for name, value in overrides.items():
             if (stated := getattr(rollout, name)) not in (None, value):
                 plan.note(f"The file's {name}, {stated}, is replaced by {value}.")
-        for key in rollout.other_keys:
+        for key in rollout.extra:
             plan.note(_UNREAD.get(key))
         _add(plan, line, dataclasses.replace(rollout, **overrides))  # type: ignore[arg-type]
 

@@ -1,3 +1,7 @@
-"""Completions as a sampler drew them, and the file that holds them. Nothing here is public yet."""
+"""Completions as a sampler drew them: the record, its file, the engines, and other projects' formats."""
 
-__all__: list[str] = []
+from .reader import read_rollouts
+from .record import Logprob, Rollout
+from .writer import write_rollouts
+
+__all__ = ["Logprob", "Rollout", "read_rollouts", "write_rollouts"]

@@ -10,29 +10,41 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterator
-from typing import Any, TextIO
+from collections.abc import Callable, Iterator
+from typing import Any, TextIO, TypeVar
 
 from .record import Rollout, from_json, without_repeats
 
 MAX_CHARACTERS = 2**28
 """The most that is parsed at once: one line, or the whole of an array or of indented JSON."""
 
+T = TypeVar("T")
+
 _SPACE = re.compile(r"\s*")
 
 
-def read_rollouts(path: str | os.PathLike[str]) -> Iterator[tuple[int, Rollout]]:
-    """Each rollout, with the line on which it starts. A ValueError names the file, the line and the cause."""
-    with _open(path) as file:
+def read_rollouts(path: str | os.PathLike[str]) -> Iterator[Rollout]:
+    """A file's rollouts, read one at a time. A ValueError names the file, the line and the cause."""
+    return (rollout for _, rollout in numbered(path))
+
+
+def numbered(path: str | os.PathLike[str]) -> Iterator[tuple[int, Rollout]]:
+    """Each rollout, with the line on which it starts."""
+    return read_values(path, from_json)
+
+
+def read_values(path: str | os.PathLike[str], convert: Callable[[Any], T]) -> Iterator[tuple[int, T]]:
+    """What `convert` makes of each JSON value in a file, with its line."""
+    with open_text(path) as file:
         parser = _Parser(file)
         try:
             for value in parser.values():
-                yield parser.line, from_json(value)
+                yield parser.line, convert(value)
         except json.JSONDecodeError as error:
             cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
             problem = f"Not valid JSON: {cause}. Write one whole JSON object on each line."
         except RecursionError:
-            problem = "The JSON is nested too deeply to be a rollout."
+            problem = "The JSON is nested too deeply."
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             problem = f"The gzip data is damaged or cut off ({error}). Write or copy the file again."
         except ValueError as error:
@@ -43,7 +55,7 @@ def read_rollouts(path: str | os.PathLike[str]) -> Iterator[tuple[int, Rollout]]
 
 
 @contextlib.contextmanager
-def _open(path: str | os.PathLike[str]) -> Iterator[TextIO]:
+def open_text(path: str | os.PathLike[str]) -> Iterator[TextIO]:
     with open(path, "rb") as raw:
         data: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
         encoding = "utf-8"
@@ -102,5 +114,5 @@ class _Parser:
 
 def _bounded(text: str) -> str:
     if len(text) > MAX_CHARACTERS:
-        raise ValueError(f"Over {MAX_CHARACTERS:,} characters in one piece. Write one rollout on each line.")
+        raise ValueError(f"Over {MAX_CHARACTERS:,} characters in one piece. Write one object on each line.")
     return text

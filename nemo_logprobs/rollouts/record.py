@@ -1,15 +1,18 @@
-"""One completion, and how a JSON object becomes one."""
+"""One completion, and the JSON object that stands for it."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
+import numbers
 import re
 import reprlib
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
+from ..policy.engines import ENGINES
 from ..sampling import EXPECTED, OFF, in_range
 
 FORMAT_VERSION = 1
@@ -19,7 +22,7 @@ NO_LOGPROB = -9999.0
 
 CHOICES = {
     "dtype": ("float32", "bfloat16", "float16"),
-    "engine_kind": ("v0", "v1"),
+    "engine_kind": tuple(ENGINES),
     "logprobs_mode": ("processed_logprobs", "raw_logprobs", "processed_logits", "raw_logits"),
 }
 _ALIASES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
@@ -28,82 +31,129 @@ ORIGIN = ("model", "dtype", "engine_kind", "engine_version", "logprobs_mode")
 """The keys that say what produced a rollout."""
 
 _REQUIRED = ("prompt_token_ids", "token_ids", "logprobs")
-_READ = (*_REQUIRED, *ORIGIN, "sampling_params", "loss_mask", "eos_token_id", "format_version")
 _NUMERIC = (*OFF, "repetition_penalty", "presence_penalty", "frequency_penalty", "min_tokens")
+
+
+class Logprob(NamedTuple):
+    """One token at one position. Whatever its source does not say is None."""
+
+    token_id: int | None
+    logprob: float | None
+    rank: int | None = None
+    decoded_token: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Rollout:
     """A prompt, the tokens drawn after it, and what the sampler said of them.
 
+    The lists from `logprobs` to `top_logprobs` have an entry for each of `token_ids`. Those that begin with
+    `prompt_` say the same of each of `prompt_token_ids`, the first of which has no logprob.
+
     Attributes:
-        logprobs: One for each of `token_ids`. None where the sampler gave no usable number.
-        loss_mask: One for each of `token_ids`. False where the token was not sampled, as in tool output.
+        logprobs: The sampler's. None where it gave no usable number.
+        trainer_logprobs: The user's own trainer's, to be checked too.
+        loss_mask: False where the token was not sampled, as in tool output. All True if left out.
+        sampling_mask: The ids that the sampler kept. Empty where they are not known.
+        ranks: 1 + the number of likelier tokens.
+        top_logprobs: The tokens that the engine listed at that position, likeliest first.
         sampling_params: Under vLLM's names. A missing one is off.
         eos_token_id: The ids that end a text, which `min_tokens` holds back.
-        other_keys: The names of the keys that were given a value, but have no field here.
+        extra: The file's other keys, as they were written.
     """
 
     prompt_token_ids: list[int]
     token_ids: list[int]
     logprobs: list[float | None]
-    loss_mask: list[bool]
-    sampling_params: dict[str, Any]
+    trainer_logprobs: list[float | None] | None = None
+    loss_mask: list[bool] = dataclasses.field(default_factory=list)
+    sampling_mask: list[list[int]] | None = None
+    ranks: list[int | None] | None = None
+    decoded_tokens: list[str | None] | None = None
+    top_logprobs: list[list[Logprob]] | None = None
+    prompt_logprobs: list[float | None] | None = None
+    prompt_ranks: list[int | None] | None = None
+    prompt_decoded_tokens: list[str | None] | None = None
+    prompt_top_logprobs: list[list[Logprob]] | None = None
+    text: str | None = None
+    finish_reason: str | None = None
+    sampling_params: dict[str, Any] = dataclasses.field(default_factory=dict)
     model: str | None = None
     dtype: str | None = None
     engine_kind: str | None = None
     engine_version: str | None = None
     logprobs_mode: str | None = None
     eos_token_id: list[int] | None = None
-    other_keys: tuple[str, ...] = ()
+    extra: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if len(self.loss_mask) == 0:
+            object.__setattr__(self, "loss_mask", [True] * len(self.token_ids))
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        """The sum over the sampled tokens, or None if one of them has no logprob."""
+        sampled: list[Any] = [value for value, on in zip(self.logprobs, self.loss_mask, strict=True) if on]
+        return None if None in sampled else math.fsum(sampled)
+
+
+_KEYS = ("format_version", *(field.name for field in dataclasses.fields(Rollout) if field.name != "extra"))
 
 
 def from_json(value: object) -> Rollout:
     """Validate a decoded JSON object. Keys may be in any letter case, and numbers may be strings."""
-    fields = _fields("A rollout", value, _READ)
-    if (version := fields.get("format_version")) is not None and _number(version) != FORMAT_VERSION:
-        raise _bad("format_version", version, f"{FORMAT_VERSION}. A later format needs a later nemo-logprobs")
-    if absent := [name for name in _REQUIRED if name not in fields]:
+    given, extra = split_keys("A rollout", value, _KEYS)
+    if (version := given.pop("format_version", None)) is not None and _number(version) != FORMAT_VERSION:
+        raise bad("format_version", version, f"{FORMAT_VERSION}. A later format needs a later nemo-logprobs")
+    if absent := [name for name in _REQUIRED if name not in given]:
         raise ValueError(f"There is no {' or '.join(absent)}. Every rollout needs {', '.join(_REQUIRED)}.")
 
-    prompt, tokens = (_items(name, fields[name], _token_id) for name in _REQUIRED[:2])
-    logprobs = _items("logprobs", fields["logprobs"], _logprob)
-    mask = _items("loss_mask", fields.get("loss_mask", [True] * len(tokens)), _flag)
-    if not prompt:
-        raise _bad("prompt_token_ids", prompt, "at least one token, for the first logprob to follow from")
-    for name, items in (("logprobs", logprobs), ("loss_mask", mask)):
-        if len(items) != len(tokens):
+    fields: dict[str, Any] = {name: token_ids(name, given[name]) for name in _REQUIRED[:2]}
+    if not fields["prompt_token_ids"]:
+        raise bad("prompt_token_ids", [], "at least one token, for the first logprob to follow from")
+    for name in (name for name in given if name.removeprefix("prompt_") in _PER_TOKEN):
+        fields[name] = _items(name, given[name], _PER_TOKEN[name.removeprefix("prompt_")])
+        ids, part = ("prompt_token_ids", "prompt") if "prompt" in name else ("token_ids", "completion")
+        if len(fields[name]) != len(fields[ids]):
             raise ValueError(
-                f"token_ids has {len(tokens)} entries but {name} has {len(items)}. "
-                "Give one for each completion token, and none for the prompt."
+                f"{ids} has {len(fields[ids])} entries but {name} has {len(fields[name])}. "
+                f"Give one for each token of the {part}, and for no other."
             )
 
-    params = _fields("sampling_params", fields.get("sampling_params", {}), _NUMERIC)
-    origin = {name: origin_value(name, fields[name]) for name in ORIGIN if name in fields}
-    ends = fields.get("eos_token_id", [])
-    return Rollout(
-        prompt_token_ids=prompt,
-        token_ids=tokens,
-        logprobs=logprobs,
-        loss_mask=mask,
-        sampling_params={name: _parameter(name, given) for name, given in params.items()},
-        eos_token_id=_items("eos_token_id", ends if isinstance(ends, list) else [ends], _token_id) or None,
-        other_keys=tuple(name for name in fields if name not in _READ),
-        **origin,
-    )
+    fields |= {name: origin_value(name, given[name]) for name in (*ORIGIN, "finish_reason") if name in given}
+    if not isinstance(text := given.get("text"), str | None):
+        raise bad("text", text, "a string")
+    numeric, others = split_keys("sampling_params", given.get("sampling_params", {}), _NUMERIC)
+    params = without_repeats((name.strip().lower(), item) for name, item in others.items() if _stated(item))
+    params = {name: _parameter(name, item) for name, item in numeric.items()} | params
+    ends = _plain(given.get("eos_token_id", []))
+    ends = token_ids("eos_token_id", ends if isinstance(ends, list | tuple) else [ends])
+    return Rollout(**fields, text=text, sampling_params=params, eos_token_id=ends or None, extra=extra)
+
+
+def to_json(rollout: Rollout) -> dict[str, Any]:
+    """The object for a file, validated as the reader will validate it. What is unset is left out."""
+    if not isinstance(rollout, Rollout):
+        raise bad("A rollout", rollout, "a Rollout")
+    if taken := split_keys("extra", rollout.extra, _KEYS)[0]:
+        raise ValueError(f"extra has the key {next(iter(taken))}, which is a rollout's own. Rename it.")
+    fields = vars(from_json({name: getattr(rollout, name) for name in _KEYS[1:]})).copy()
+    fields["loss_mask"] = None if all(fields["loss_mask"]) else list(map(int, fields["loss_mask"]))
+    stated = {name: value for name, value in fields.items() if value not in (None, {})}
+    return {"format_version": FORMAT_VERSION, **stated, **rollout.extra}
 
 
 def origin_value(name: str, value: object) -> str:
     """The value of one of the ORIGIN keys, in its usual spelling."""
     if not isinstance(value, str):
-        raise _bad(name, value, "a string")
+        raise bad(name, value, "a string")
     if name == "engine_version" and not re.match(r"\s*[vV]?\d+\.\d+", value):
-        raise _bad(name, value, "vLLM's version, such as '0.9.2'")
+        raise bad(name, value, "a version, such as '0.9.2'")
     if name not in CHOICES:
         return value.strip()
     word = value.strip().lower().removeprefix("torch.")
     if (word := _ALIASES.get(word, word)) not in CHOICES[name]:
-        raise _bad(name, value, f"one of {', '.join(CHOICES[name])}")
+        raise bad(name, value, f"one of {', '.join(CHOICES[name])}")
     return word
 
 
@@ -117,32 +167,51 @@ def without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return entries
 
 
-def _fields(what: str, value: object, known: Iterable[str]) -> dict[str, Any]:
-    """An object's entries, less those that are null or blank. topP and Top-P both become top_p."""
-    if not isinstance(value, dict):
-        raise _bad(what, value, "a JSON object")
-    spellings = {name.replace("_", ""): name for name in known}
-    return without_repeats(
-        (spellings.get(re.sub(r"[\W_]", "", key.lower()), key.strip().lower()), item)
-        for key, item in value.items()
-        if item not in (None, "")
-    )
+def split_keys(what: str, value: object, known: tuple[str, ...]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """An object's known entries, less those that are null or blank, and the others. topP is top_p."""
+    if not isinstance(value, Mapping):
+        raise bad(what, value, "a JSON object")
+    names = [(_spelling(key, known), key, item) for key, item in value.items()]
+    found = without_repeats((name, item) for name, _, item in names if name and _stated(item))
+    return found, {key: item for name, key, item in names if not name}
 
 
-def _items(name: str, value: object, convert: Callable[[object], Any]) -> list[Any]:
-    if not isinstance(value, list):
-        raise _bad(name, value, "a list")
+@functools.lru_cache(maxsize=1024)
+def _spelling(key: object, known: tuple[str, ...]) -> str | None:
+    letters = re.sub(r"[\W_]", "", str(key).lower())
+    return next((name for name in known if name.replace("_", "") == letters), None)
+
+
+def _stated(value: object) -> bool:
+    return value is not None and not (isinstance(value, str) and value == "")
+
+
+def token_ids(name: str, value: object) -> list[int]:
+    value = _plain(value)
+    if isinstance(value, list) and set(map(type, value)) == {int} and 0 <= min(value) <= max(value) < 2**53:
+        return value.copy()  # the usual case, at C's speed: kept sets can be long
+    return _items(name, value, _token_id)
+
+
+def _plain(value: Any) -> Any:
+    """A tensor or an array as a list."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _items(name: str, value: object, convert: Callable[[Any], Any]) -> list[Any]:
+    if not isinstance(value := _plain(value), list | tuple):
+        raise bad(name, value, "a list")
     items: list[Any] = []
     try:
         for item in value:
             items.append(convert(item))
     except ValueError as expected:
-        raise _bad(f"{name}[{len(items)}]", item, str(expected)) from None
+        raise bad(f"{name}[{len(items)}]", item, str(expected)) from None
     return items
 
 
 def _number(value: object) -> float | None:
-    if isinstance(value, int | float | str) and not isinstance(value, bool):
+    if isinstance(value, float | int | str | numbers.Real) and not isinstance(value, bool):
         with contextlib.suppress(ValueError, OverflowError):
             return float(value)
     return None
@@ -150,12 +219,12 @@ def _number(value: object) -> float | None:
 
 def _token_id(value: object) -> int:
     number = _number(value)
-    if number is None or not number.is_integer() or number < 0:
+    if number is None or not number.is_integer() or not 0 <= number < 2**53:
         raise ValueError("a token id: a whole number, 0 or more")
     return int(number)
 
 
-def _logprob(value: object) -> float | None:
+def as_logprob(value: object) -> float | None:
     number = math.nan if value is None else _number(value)
     if number is None or number >= -NO_LOGPROB:
         raise ValueError("the sampled token's logprob as a plain number, or null if there is none")
@@ -169,17 +238,58 @@ def _flag(value: object) -> bool:
     return number == 1
 
 
+def _rank(value: object) -> int | None:
+    number = _number(value)
+    if value is not None and (number is None or not number.is_integer() or number < 1):
+        raise ValueError("a rank: a whole number, 1 or more, or null")
+    return None if number is None else int(number)
+
+
+def _text(value: object) -> str | None:
+    if not isinstance(value, str | None):
+        raise ValueError("a string, or null")
+    return value
+
+
+def _kept(value: object) -> list[int]:
+    try:
+        return [] if value is None else token_ids("", value)
+    except ValueError:
+        raise ValueError("a list of the token ids that were kept, without padding") from None
+
+
+def _listed(value: Any) -> list[Logprob]:
+    def entry(token: object, logprob: object, rank: object = None, text: object = None) -> Logprob:
+        token_id = None if token is None else _token_id(token)
+        return Logprob(token_id, as_logprob(logprob), _rank(rank), _text(text))
+
+    try:
+        pairs = value.items() if isinstance(value, Mapping) else value or []
+        return [entry(*_items("", pair, _plain)) for pair in pairs]
+    except (TypeError, ValueError):
+        raise ValueError("a list of [id, logprob], each of which may go on with a rank and a text") from None
+
+
+_PER_TOKEN: dict[str, Callable[[Any], Any]] = {
+    "logprobs": as_logprob,
+    "trainer_logprobs": as_logprob,
+    "loss_mask": _flag,
+    "sampling_mask": _kept,
+    "ranks": _rank,
+    "decoded_tokens": _text,
+    "top_logprobs": _listed,
+}
+
+
 def _parameter(name: str, value: object) -> object:
-    if name not in _NUMERIC:
-        return value
     number, whole = _number(value), name in ("top_k", "min_tokens")
     expected = EXPECTED.get(name, "a whole number" if whole else "a number")
     if number is None or not math.isfinite(number) or (whole and not number.is_integer()):
-        raise _bad(name, value, expected)
+        raise bad(name, value, expected)
     if name in OFF and not in_range(name, number):
-        raise _bad(name, value, expected)
+        raise bad(name, value, expected)
     return int(number) if whole else number
 
 
-def _bad(name: str, value: object, expected: str) -> ValueError:
+def bad(name: str, value: object, expected: str) -> ValueError:
     return ValueError(f"{name} is {reprlib.repr(value)}. It must be {expected}.")

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from nemo_logprobs.rollouts import reader
-from nemo_logprobs.rollouts.reader import read_rollouts
+from nemo_logprobs.rollouts.reader import numbered
 from nemo_logprobs.rollouts.record import Rollout
 
 RECORD = {
@@ -27,7 +27,7 @@ def read(tmp_path):
     def read(data):
         path = tmp_path / "rollouts.jsonl"
         path.write_bytes(data if isinstance(data, bytes) else data.encode())
-        return list(read_rollouts(path))
+        return list(numbered(path))
 
     return read
 
@@ -77,8 +77,8 @@ def test_a_missing_logprob_is_not_a_number(read, absent):
 
 
 def test_unknown_keys_are_allowed_and_remembered(read):
-    ((_, rollout),) = read(changed(text="TEXT").encode().replace(b"TEXT", b"caf\xe9"))
-    assert rollout.other_keys == ("text",)
+    ((_, rollout),) = read(changed(Note="TEXT").encode().replace(b"TEXT", b"caf\xe9"))
+    assert rollout.extra == {"Note": "caf\ufffd"}
 
 
 BAD_LINES = [
