@@ -16,10 +16,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import kernels, selfcheck
-from .arguments import Arguments, Call, parse
+from .arguments import Arguments, Call, parse, require_enough_tokens
 from .cutoff import Plan
 from .dtensor import Layout
 from .exchange import column_digests, device_for, first_problem, problem_of, text_digest
+from .kept import NO_TOKEN
 from .sampling import EXPECTED, IGNORE_INDEX, OFF, in_range
 from .shard import lay_out
 
@@ -31,13 +32,17 @@ OPTIONS: tuple[str, ...] = (
     "shape of the rows",
     "vocab_size",
     "passing vocab_start",
+    "the number of ids in a row",
+    "the head",
 )
 OPTIONS += ("requires_grad", "kind of device", *Plan._fields)
 VALUES = (*OFF, "targets")
+LISTED = ("value kept or ids", "lowest listed", "highest listed", "recomputed")  # 0 in a call with neither
 
 # The record: what the host knows, then what is worked out on the device.
 FIELDS: tuple[str, ...] = ("bad", "distrust", "width", "start", *(f"option {name}" for name in OPTIONS))
 FIELDS += (*(f"value {name}" for name in VALUES), *(f"invalid {name}" for name in OFF), "lowest", "highest")
+FIELDS += LISTED
 
 
 def agree(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | None) -> Call:
@@ -75,7 +80,7 @@ def agree(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
     for name in OPTIONS:
         if len(set(ranks[f"option {name}"])) > 1:
             raise ValueError(_disagreement(name, f"in rank order, {', '.join(gather(options[name]))}"))
-    for name in VALUES:
+    for name in (*VALUES, "kept or ids"):
         if len(set(digests := ranks[f"value {name}"])) > 1:
             other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
             raise ValueError(_disagreement(name, f"rank {other}'s values differ from rank 0's"))
@@ -89,6 +94,16 @@ def agree(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
                 f"targets holds the id {target}, but the vocabulary has the ids 0 to {size - 1}. Use global "
                 f"ids, and {IGNORE_INDEX} for a row to ignore. If the logits are a shard, pass its group."
             )
+    for listed in (ranks["lowest listed"][0], ranks["highest listed"][0]):
+        if not 0 <= listed < size:
+            raise ValueError(
+                f"{'ids' if call.kept is None else 'kept'} holds the id {listed}, but the vocabulary has the "
+                f"ids 0 to {size - 1}. Use global ids, from the same tokenizer. If the logits are a shard, "
+                "pass its group."
+            )
+    require_enough_tokens(call.n, size)
+    if call.kept is not None and not ranks["recomputed"][0]:
+        call = dataclasses.replace(call, plan=call.plan.without_filters())
     if any(ranks["distrust"]):
         reason = distrust or f"it failed its self-check on rank {ranks['distrust'].index(1)} of the group"
         _warn_of_fallback(backend, call.logits.dtype, reason)
@@ -101,13 +116,10 @@ def _options(given: Arguments, call: Call, backend: str) -> dict[str, str]:
     # Only log_softmax has a collective in its backward pass.
     backward = given.operation == "log_softmax" and call.logits.requires_grad and torch.is_grad_enabled()
     values = (given.operation, call.logits.dtype, backend, tuple(call.logits.shape[:-1]), call.vocab_size)
-    options = dict(
-        zip(
-            OPTIONS,
-            map(str, (*values, call.vocab_start is not None, backward, call.logits.device.type, *call.plan)),
-            strict=True,
-        )
-    )
+    n = call.n if call.ids is None else call.ids.shape[1]
+    head = None if call.head is None else call.head.summary()
+    more = (call.vocab_start is not None, n, head, backward, call.logits.device.type, *call.plan)
+    options = dict(zip(OPTIONS, map(str, (*values, *more)), strict=True))
     for name in ("top_k", "top_p", "min_p"):
         options[name] = "on" if getattr(call.plan, name) else "off"
     return options | {"include_outside": f"outside={given.outside!r}"}
@@ -122,7 +134,25 @@ def _record(given: Arguments, call: Call, options: dict[str, str], distrust: boo
     ids = call.targets.masked_fill((call.targets == IGNORE_INDEX) | (given.targets is None), 0)
     per_row = any(isinstance(getattr(given.sampling, name), Tensor) for name in OFF)  # `parse` checks numbers
     invalid = _invalid(call).sum(1) if per_row else ids.new_zeros(len(OFF))
-    return torch.cat([head, column_digests(table), invalid, torch.stack(ids.aminmax())])
+    return torch.cat([head, column_digests(table), invalid, torch.stack(ids.aminmax()), _listed(call)])
+
+
+def _listed(call: Call) -> Tensor:
+    """The LISTED fields."""
+    fields = call.targets.new_zeros(len(LISTED))
+    if call.kept is not None:
+        ids = call.kept.ids.long()
+        digested = torch.cat([call.kept.offsets + 1, ids])
+        fields[3] = ((call.kept.counts == 0) & (call.targets != IGNORE_INDEX)).sum()
+    elif call.ids is not None:
+        digested = call.ids.flatten()
+        ids = digested.masked_fill((digested == IGNORE_INDEX) | (digested == NO_TOKEN), 0)
+    else:
+        return fields
+    fields[0] = column_digests(digested[:, None])[0]
+    if len(ids):
+        fields[1:3] = torch.stack(ids.aminmax())
+    return fields
 
 
 def _invalid(call: Call) -> Tensor:

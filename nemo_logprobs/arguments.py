@@ -14,11 +14,14 @@ from torch import Tensor
 from .cutoff import Plan
 from .dtensor import Layout, broadcasts, is_dtensor
 from .guards import may_overwrite
+from .head.inputs import Head
+from .kept import KeptSets
 from .kernels import BACKENDS
 from .kernels.keys import FORMATS
 from .kernels.state import NO_TARGET
-from .sampling import FLAGS, OFF, Sampling, is_integer, setting
+from .sampling import FLAGS, IGNORE_INDEX, OFF, Sampling, is_integer, setting
 from .shard import MAX_VOCAB, Shard, lay_out, require_supported_size
+from .validation import describe, is_dense, require_choice, whole_number
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,7 +30,7 @@ class Arguments:
 
     operation: str
     logits: Any
-    targets: Any
+    targets: Any = None
     sampling: Any
     group: Any
     vocab_start: Any
@@ -36,7 +39,12 @@ class Arguments:
     outside: Any = "-inf"
     entropy: Any = False
     unfiltered: Any = False
+    kept: Any = None
+    token_rank: Any = False
     inplace_backward: Any = False
+    ids: Any = None  # of gather_logprobs
+    n: Any = None  # of top_logprobs
+    head: Head | None = None  # of linear_token_logprobs, whose `logits` only stand in
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,6 +60,10 @@ class Call:
     vocab_size: int | None
     backend: str | None
     inplace_backward: bool
+    kept: KeptSets | None
+    ids: Tensor | None  # int64 [rows, n]
+    n: int | None
+    head: Head | None
 
     @property
     def shard(self) -> Shard:
@@ -59,6 +71,11 @@ class Call:
         width = self.logits.shape[-1]
         columns = width if self.vocab_size is None else min(max(self.vocab_size - self.vocab_start, 0), width)
         return Shard(self.vocab_start, columns, self.group)
+
+    def select(self, rows: Tensor) -> Call:
+        """With the targets, settings and sets of some rows, by their numbers. `logits` stays as it is."""
+        kept = None if self.kept is None else self.kept[rows]
+        return dataclasses.replace(self, targets=self.targets[rows], settings=self.settings[rows], kept=kept)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -78,9 +95,12 @@ def vocabulary_group(group: Any, layout: Layout | None) -> dist.ProcessGroup | N
 
 
 def parse(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | None) -> Call:
-    logits, targets, sampling = given.logits, given.targets, given.sampling
-    if layout is not None:  # first, since moving rows is a collective that no rank may miss
+    logits, targets, ids, sampling = given.logits, given.targets, given.ids, given.sampling
+    # These come first, since moving rows is a collective that no rank may miss.
+    head = None if given.head is None else given.head.local(layout)
+    if layout is not None:
         logits, targets = logits.to_local(), layout.local_rows("targets", targets)
+        ids = layout.local_rows("ids", ids)
         if isinstance(sampling, Sampling):
             local = {name: layout.local_rows(name, getattr(sampling, name)) for name in OFF}
             sampling = dataclasses.replace(sampling, **local)
@@ -89,7 +109,7 @@ def parse(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
         not isinstance(logits, Tensor)
         or logits.dtype not in FORMATS
         or logits.dim() == 0
-        or not _is_dense(logits)
+        or not is_dense(logits)
     ):
         raise ValueError(
             f"logits is {describe(logits)}. It must be a [..., vocabulary] tensor of float32, bfloat16, "
@@ -97,21 +117,22 @@ def parse(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
         )
     if not isinstance(sampling, Sampling):
         raise ValueError(f"sampling is {describe(sampling)}. Pass a Sampling, such as Sampling(top_p=0.9).")
-    _require_choice("outside", given.outside, ("include", "-inf"))
-    _require_choice("backend", given.backend, (None, *BACKENDS))
-    for name in ("entropy", "unfiltered", "inplace_backward"):
-        _require_choice(name, getattr(given, name), (False, True))
+    require_choice("outside", given.outside, ("include", "-inf"))
+    require_choice("backend", given.backend, (None, *BACKENDS))
+    for name in ("entropy", "unfiltered", "token_rank", "inplace_backward"):
+        require_choice(name, getattr(given, name), (False, True))
     for name in FLAGS:
-        _require_choice(name, getattr(sampling, name), (False, True))
-    if given.inplace_backward and (not is_plain(logits) or logits.is_neg() or _may_overlap(logits)):
+        require_choice(name, getattr(sampling, name), (False, True))
+    inplace = bool(given.inplace_backward) and head is None
+    if inplace and (not is_plain(logits) or logits.is_neg() or _may_overlap(logits)):
         raise ValueError(
             f"The logits ({type(logits).__name__}, strides {logits.stride()}) don't own memory for each "
             "element, so they can't hold their gradient. Pass inplace_backward=False, or clone them."
         )
 
     start, size = (
-        _whole_number("vocab_start", given.vocab_start, 0),
-        _whole_number("vocab_size", given.vocab_size, 1),
+        whole_number("vocab_start", given.vocab_start, 0),
+        whole_number("vocab_size", given.vocab_size, 1),
     )
     if layout is not None:
         _require_own_layout(given.group, start, layout)
@@ -137,17 +158,26 @@ def parse(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
         include_outside=given.outside == "include",
         entropy=bool(given.entropy),
         unfiltered=bool(given.unfiltered),
+        token_rank=bool(given.token_rank),
     )
+    targets = _targets(targets, logits, required=given.operation.endswith("token_logprobs"))
+    if given.operation == "gather_logprobs":
+        ids = _ids("ids", ids, logits, several=True).view(len(targets), given.ids.shape[-1])
+        targets = targets.masked_fill((ids == IGNORE_INDEX).all(1), IGNORE_INDEX)
     return Call(
         logits=logits,
-        targets=_targets(targets, logits, required=given.operation == "token_logprobs"),
+        targets=targets,
         settings=_settings(values, logits),
         plan=plan,
         group=group,
         vocab_start=start,
         vocab_size=size,
         backend=given.backend,
-        inplace_backward=bool(given.inplace_backward) and may_overwrite(given.logits, logits),
+        inplace_backward=inplace and may_overwrite(given.logits, logits),
+        kept=_kept(given.kept, logits, layout),
+        ids=ids,
+        head=head,
+        n=_top_count(given.n) if given.operation == "top_logprobs" else None,
     )
 
 
@@ -159,24 +189,62 @@ def require_placed(call: Call) -> None:
             "Pass this rank's first id."
         )
     require_supported_size(call.vocab_size or max(call.vocab_start + call.logits.shape[-1], 1))
+    require_enough_tokens(call.n, call.vocab_size)
+
+
+def require_enough_tokens(n: int | None, vocab_size: int | None) -> None:
+    if n is not None and vocab_size is not None and n > vocab_size:
+        raise ValueError(f"n is {n}, but the vocabulary has {vocab_size} tokens. Ask for at most that many.")
 
 
 def _targets(targets: Any, logits: Tensor, required: bool) -> Tensor:
     rows = logits.shape[:-1]
     if targets is None and not required:
         return logits.new_full((math.prod(rows),), NO_TARGET, dtype=torch.int64)
-    if not isinstance(targets, Tensor) or not is_integer(targets.dtype) or not _is_dense(targets):
-        raise ValueError(f"targets is {describe(targets)}. It must be a tensor of integer token ids.")
-    _require_plain("targets", targets)
-    if targets.shape != rows:
+    return _ids("targets", targets, logits, several=False).view(-1)
+
+
+def _ids(name: str, ids: Any, logits: Tensor, several: bool) -> Tensor:
+    """One for each row, or `several`."""
+    rows = logits.shape[:-1]
+    if not isinstance(ids, Tensor) or not is_integer(ids.dtype) or not is_dense(ids):
+        raise ValueError(f"{name} is {describe(ids)}. It must be a tensor of integer token ids.")
+    _require_plain(name, ids)
+    if ids.dim() != len(rows) + several or ids.shape[: len(rows)] != rows:
+        needed = f"({', '.join([*map(str, rows), 'n'])}): n ids" if several else f"{tuple(rows)}: one id"
         raise ValueError(
-            f"targets has the shape {tuple(targets.shape)}, but this rank's logits {tuple(logits.shape)} "
-            f"need {tuple(rows)}: one id for each row. Shift them yourself, as in logits[:, :-1] and "
-            "ids[:, 1:]."
+            f"{name} has the shape {tuple(ids.shape)}, but this rank's logits {tuple(logits.shape)} "
+            f"need {needed} for each row. Shift them yourself, as in logits[:, :-1] and ids[:, 1:]."
         )
-    if targets.device != logits.device:
-        raise ValueError(f"targets is on {targets.device} and logits on {logits.device}. Move the targets.")
-    return targets.to(torch.int64, copy=type(targets) is not Tensor).contiguous().view(-1)
+    if ids.device != logits.device:
+        raise ValueError(f"{name} is on {ids.device} and logits on {logits.device}. Move the {name}.")
+    return ids.to(torch.int64, copy=type(ids) is not Tensor).contiguous()
+
+
+def require_sets(kept: Any) -> None:
+    if not isinstance(kept, KeptSets):
+        raise ValueError(f"kept is {describe(kept)}. Pass a KeptSets, such as KeptSets.from_lists(lists).")
+
+
+def _kept(kept: Any, logits: Tensor, layout: Layout | None) -> KeptSets | None:
+    if kept is None:
+        return None
+    require_sets(kept)
+    kept, rows = kept.to(logits.device, non_blocking=not logits.is_cpu), logits.shape[:-1]
+    if len(kept) == rows.numel():
+        return kept
+    if layout is not None and len(kept) == layout.logits.shape[:-1].numel():
+        return kept[layout.row_numbers()]
+    raise ValueError(
+        f"kept has {len(kept):,} sets, but there are {rows.numel():,} rows, of the shape {tuple(rows)}. Give "
+        "one set for each target, in row-major order, and an empty one wherever there is none to replay."
+    )
+
+
+def _top_count(n: Any) -> int:
+    if isinstance(n, bool) or not isinstance(n, numbers.Integral) or not 0 < int(n) <= MAX_VOCAB:
+        raise ValueError(f"n is {n!r}. It must be an integer from 1 to the vocabulary's size.")
+    return int(n)
 
 
 def _settings(values: dict[str, float | Tensor], logits: Tensor) -> Tensor:
@@ -190,7 +258,7 @@ def _settings(values: dict[str, float | Tensor], logits: Tensor) -> Tensor:
                     f"{name} has the shape {tuple(value.shape)}, which doesn't broadcast to this rank's "
                     f"rows, {tuple(rows)}. One value for each sequence of [B, S] rows has the shape [B, 1]."
                 )
-            if not _is_dense(value) or (value.is_meta and not logits.is_meta):
+            if not is_dense(value) or (value.is_meta and not logits.is_meta):
                 raise ValueError(f"{name} is a sparse, nested or meta tensor. Pass a dense one with data.")
             table[..., column].copy_(value.to(logits.device, non_blocking=not logits.is_cpu))
         else:
@@ -221,23 +289,6 @@ def _require_plain(name: str, tensor: Tensor) -> None:
         )
 
 
-def _require_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
-    if not (value is None or isinstance(value, (str, int))) or value not in choices:
-        raise ValueError(f"{name} is {value!r} ({type(value).__name__}). It must be one of {choices}.")
-
-
-def _whole_number(name: str, value: Any, least: int) -> int | None:
-    if value is None:
-        return None
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Integral)
-        or not least <= int(value) < 1 << 31
-    ):
-        raise ValueError(f"{name} is {value!r}. It must be None, or an integer from {least} to 2^31 - 1.")
-    return int(value)
-
-
 def _may_overlap(tensor: Tensor) -> bool:
     span = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
@@ -245,15 +296,3 @@ def _may_overlap(tensor: Tensor) -> bool:
             return tensor.numel() > 0
         span += (size - 1) * stride
     return False
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested
-
-
-def describe(value: Any) -> str:
-    if not isinstance(value, Tensor):
-        return f"of type {type(value).__name__}"
-    return (
-        f"a {value.dtype} tensor of shape {tuple(value.shape)}" if _is_dense(value) else "not a dense tensor"
-    )

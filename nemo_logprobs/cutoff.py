@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from .kernels.contract import Kernels
-from .kernels.state import Bracket, Cutoff, Rows, Scores
+from .kernels.contract import Kernels, Scans
+from .kernels.state import COUNT, SCORED, TARGET, Bracket, Cutoff, Rows, Scores
 
 
 class Plan(NamedTuple):
@@ -26,6 +27,10 @@ class Plan(NamedTuple):
     include_outside: bool
     entropy: bool
     unfiltered: bool
+    token_rank: bool = False
+
+    def without_filters(self) -> Plan:
+        return self._replace(top_k=False, top_p=False, min_p=False)
 
 
 def schedule(key_bits: int, by_mass: bool) -> list[int]:
@@ -35,8 +40,11 @@ def schedule(key_bits: int, by_mass: bool) -> list[int]:
     return [64] * (1 + left % 5) + [32] * (left // 5 - left % 5)
 
 
-def search(kernels: Kernels, targets: Tensor, settings: Tensor, plan: Plan) -> tuple[Rows, Scores]:
-    """Find the kept sets and score the targets: two all-reduces, and one for each round of a search."""
+def search(kernels: Scans, targets: Tensor, settings: Tensor, plan: Plan) -> tuple[Rows, Scores, Tensor]:
+    """Find the kept sets, then score and rank the targets.
+
+    It takes two all-reduces, one for each round of a search, and one for `token_rank`.
+    """
     shard, steps = kernels.shard, kernels.steps
     min_p_waits = plan.min_p and plan.min_p_last and plan.top_p  # it commutes with top-k
 
@@ -45,6 +53,7 @@ def search(kernels: Kernels, targets: Tensor, settings: Tensor, plan: Plan) -> t
 
     def close(bracket: Bracket, cutoff: Cutoff, before: Cutoff | None, keep_ties: bool) -> Cutoff:
         """Search by count, or by mass among the tokens that the cutoff `before` keeps."""
+        assert isinstance(kernels, Kernels)
         by_mass = before is not None
         rounds = schedule(kernels.format.bits, by_mass)
         kernels.begin_search()
@@ -65,4 +74,8 @@ def search(kernels: Kernels, targets: Tensor, settings: Tensor, plan: Plan) -> t
         cutoff = close(bracket, standing, cutoff, plan.keep_top_p_ties)
 
     sums = shard.sum(kernels.sums(rows, cutoff.key, plan.entropy, plan.unfiltered))
-    return rows, steps.finish(peaks, targets, rows, cutoff, sums, plan.include_outside)
+    scores = steps.finish(peaks, targets, rows, cutoff, sums, plan.include_outside)
+    if not plan.token_rank:
+        return rows, scores, torch.zeros_like(targets)
+    greater = kernels.sums(rows, peaks[:, TARGET].long().contiguous(), False, False)[0, :, COUNT]
+    return rows, scores, (shard.sum(greater.contiguous()) + 1).where(rows.state == SCORED, 0)

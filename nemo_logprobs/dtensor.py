@@ -54,18 +54,26 @@ class Layout:
         """This rank's rows of a per-row DTensor. Anything else describes them already."""
         if not is_dtensor(value):
             return value
-        rows = self.logits.shape[:-1]
+        rows = self.logits.shape[:-1] + (value.shape[-1:] if name == "ids" else ())
         if value.device_mesh != self.mesh:
             raise ValueError(
                 f"{name} is on the mesh {value.device_mesh}, and the logits on {self.mesh}. Put it on "
                 "theirs, or pass this rank's rows as a plain tensor."
             )
-        if not (value.shape == rows if name == "targets" else broadcasts(value.shape, rows)):
+        if not (value.shape == rows if name in ("targets", "ids") else broadcasts(value.shape, rows)):
             raise ValueError(
-                f"{name} has the shape {tuple(value.shape)}, but the logits' rows have {tuple(rows)}. "
+                f"{name} has the shape {tuple(value.shape)}, but the logits' rows need {tuple(rows)}. "
                 "Give one for each row."
             )
         return value.expand(rows).redistribute(self.mesh, self.row_placements).to_local()
+
+    def row_numbers(self) -> Tensor:
+        """Which of all the rows this rank holds. It takes no collective."""
+        from torch.distributed.tensor import Replicate
+
+        rows = self.logits.shape[:-1]
+        every = torch.arange(rows.numel(), device=self.logits.device).view(rows)
+        return self.local_rows("rows", self._whole(every, [Replicate()] * self.mesh.ndim, rows)).flatten()
 
     def like_targets(self, local: Tensor, targets: DTensor) -> Tensor:
         return self._whole(local, self.row_placements, targets.shape).redistribute(

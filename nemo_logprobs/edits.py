@@ -7,18 +7,17 @@ import functools
 import itertools
 import math
 import numbers
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import kernels, ops
+from . import ops, replay
 from .arguments import Call
 from .guards import first_order
-from .kernels.contract import Kernels
-from .kernels.state import Outputs
-from .shard import Shard
+from .head.chunks import score_head
+from .ops import Results
 
 Index = tuple[Tensor, ...]
 """Some rows of the logits: an index for each leading dimension, as from `nonzero(as_tuple=True)`."""
@@ -69,7 +68,7 @@ class History(NamedTuple):
     output: Tensor
     end: Tensor
 
-    def select(self, rows: slice | Tensor) -> History:
+    def select(self, rows: slice | Tensor | Index) -> History:
         return History(self.ids, self.prompt[rows], self.output[rows], self.end[rows])
 
 
@@ -114,16 +113,27 @@ def edited_rows(logits: Tensor, rows: Index, edits: Edits, history: History, voc
 
 
 def score_edited(
-    call: Call, rows: Index, edits: Edits, history: History, divided_by: float, inplace_backward: bool
-) -> Outputs:
+    call: Call, rows: Index, edits: Edits, history: History, divided_by: float, inplace: bool
+) -> Results:
     """Scores `call.logits[rows]` after the edits, and is differentiable.
 
     Args:
-        history: Of those rows.
+        history: Of every row, shaped like the rows.
         divided_by: The temperature that the logits were already divided by.
     """
-    editor = _Editor(edits, call.logits, call.shard.start, divided_by)
-    return Outputs(*_ScoreEdited.apply(call.logits, call, rows, history, editor, inplace_backward))
+    scored = call.logits if call.head is None else call.logits[..., : call.shard.columns]
+    editor = _Editor(edits, scored, call.shard.start, divided_by)
+    if call.head is None:
+        return Results(*_ScoreEdited.apply(call.logits, call, rows, history.select(rows), editor, inplace))
+
+    history = History(history.ids, *(bound.flatten() for bound in history[1:]))
+
+    def edit(logits: Tensor, numbers: Tensor) -> tuple[Tensor, Callable[[Tensor], None]]:
+        out, every = logits.new_empty(logits.shape, dtype=editor.dtype), torch.arange(len(logits))
+        slopes = editor.fill(out, logits, (every,), history.select(numbers))
+        return out, functools.partial(editor.chain, slopes=slopes)
+
+    return Results(*(flat.view(call.logits.shape[:-1])[rows] for flat in score_head(call, edit)))
 
 
 class _Slopes(NamedTuple):
@@ -224,26 +234,26 @@ class _ScoreEdited(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, call: Call, rows: Index, history: History, editor: _Editor, inplace: bool
     ) -> tuple[Tensor, ...]:
-        bind, shape = functools.partial(_bind, call.backend, call.shard), logits.shape[:-1]
-        targets, settings = call.targets.view(shape)[rows], call.settings.unflatten(0, shape)[rows]
+        bind = functools.partial(ops.bind, call.backend, call.shard)
+        numbers = torch.arange(len(call.targets), device=logits.device).view(logits.shape[:-1])[rows]
         chunks = [
-            ops.forward(bind(edited), targets[span], settings[span], call.plan, False)
+            replay.forward(bind(edited), call.select(numbers[span]))
             for span, edited, _ in _chunks(logits, rows, history, editor)
         ]
-        ctx.save_for_backward(logits, *(tensor for chunk in chunks for tensor in chunk[-ops.SAVED :]))
+        ctx.save_for_backward(logits, *(tensor for _, saved in chunks for tensor in saved))
         ctx.set_materialize_grads(False)
-        ctx.arguments = bind, rows, history, editor, inplace
-        return tuple(map(torch.cat, zip(*(chunk[: -ops.SAVED] for chunk in chunks), strict=True)))
+        ctx.arguments = bind, rows, history, editor, inplace, len(chunks[0][1])
+        return tuple(map(torch.cat, zip(*(results for results, _ in chunks), strict=True)))
 
     @staticmethod
     @first_order
     def backward(ctx: Any, tensors: tuple[Tensor, ...], *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        (logits, *saved), (bind, rows, history, editor, inplace) = tensors, ctx.arguments
+        (logits, *saved), (bind, rows, history, editor, inplace, each) = tensors, ctx.arguments
         grad = logits.detach() if inplace else bind(logits).new_like_logits(logits.dtype)
         for span, edited, slopes in _chunks(logits, rows, history, editor):
-            mine, saved = saved[: ops.SAVED], saved[ops.SAVED :]
+            mine, saved = saved[:each], saved[each:]
             upstream = [None if value is None else value[span].clone() for value in grads[:4]]
-            ops.backward(bind(edited, mine[0]), mine, upstream, dense=False, inplace=True)
+            replay.backward(bind(edited, mine[0]), mine, upstream, inplace=True)
             editor.chain(edited, slopes)
             for part, run in _runs(tuple(index[span] for index in rows)):
                 grad[run] = edited[part]
@@ -252,10 +262,6 @@ class _ScoreEdited(torch.autograd.Function):
         for _, run in _runs(unscored.nonzero(as_tuple=True)):
             grad[run] = 0
         return grad, *[None] * 5
-
-
-def _bind(backend: str | None, shard: Shard, logits: Tensor, blocks: Tensor | None = None) -> Kernels:
-    return kernels.load(kernels.choose(backend, logits.device.type, logits.dtype))(logits, shard, blocks)
 
 
 def _chunks(

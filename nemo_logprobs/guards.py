@@ -44,7 +44,7 @@ class _Undifferentiable(torch.autograd.Function):
 
 
 def first_order(backward: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple[Any, ...]]:
-    """For a Function's backward, which then gets the saved tensors after `ctx`. The logits come first.
+    """For a Function's backward, which then gets the saved tensors after `ctx`.
 
     torch's `once_differentiable` objects only if the upstream gradient needs a gradient, not the logits.
     """
@@ -53,10 +53,10 @@ def first_order(backward: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple
     def wrapper(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
         saved = ctx.saved_tensors
         with torch.no_grad():
-            gradient, *others = backward(ctx, saved, *map(_plain, grads))
-        if torch.is_grad_enabled():
-            gradient = _Undifferentiable.apply(gradient, saved[0], *grads)
-        return gradient, *others
+            gradients = backward(ctx, saved, *map(_plain, grads))
+        if not torch.is_grad_enabled():
+            return gradients
+        return tuple(g if g is None else _Undifferentiable.apply(g, *saved, *grads) for g in gradients)
 
     return torch._disable_dynamo(wrapper)
 

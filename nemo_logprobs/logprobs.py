@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from . import ops
+from . import ops, replay, selection
 from .agreement import agree
 from .arguments import Arguments, Call, parse, require_placed, vocabulary_group
 from .dtensor import Layout, is_dtensor
-from .result import TokenLogprobs
+from .head.chunks import score_head
+from .head.inputs import Head
+from .kept import KeptSets
+from .result import TokenLogprobs, TopLogprobs
 from .sampling import Sampling
 
 Result = TypeVar("Result")
@@ -30,6 +33,8 @@ def token_logprobs(
     outside: Literal["include", "-inf"] = "include",
     entropy: bool = False,
     unfiltered: bool = False,
+    kept: KeptSets | None = None,
+    token_rank: bool = False,
     inplace_backward: bool = False,
     check: bool = True,
     backend: str | None = None,
@@ -52,6 +57,9 @@ def token_logprobs(
             and gradient stay finite; "-inf" gives -inf and no gradient.
         entropy: Also return the entropy.
         unfiltered: Also return the results for the temperature alone.
+        kept: The sampler's own sets, one for each row. A set replaces the filters for its row, and only
+            its logits are read. The temperature still applies. An empty set leaves its row to `sampling`.
+        token_rank: Also return each target's place in its row.
         inplace_backward: Write the gradient over the logits. Autograd raises if it needs them afterwards.
         check: Validate the tensors' values, and that the ranks agree. False saves a collective and the
             only wait for the device. Then plain shards need `vocab_start`, and a bad id gives NaN.
@@ -65,16 +73,80 @@ def token_logprobs(
         logits=logits,
         targets=targets,
         sampling=sampling,
-        group=group,
-        vocab_start=vocab_start,
-        vocab_size=vocab_size,
-        backend=backend,
         outside=outside,
         entropy=entropy,
         unfiltered=unfiltered,
+        kept=kept,
+        token_rank=token_rank,
         inplace_backward=inplace_backward,
+        **_place(group, vocab_start, vocab_size, backend),
     )
-    return _dispatch(_token_logprobs, given, check)
+    return score_arguments(given, check)
+
+
+def linear_token_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    sampling: Sampling = Sampling(),
+    *,
+    bias: Tensor | None = None,
+    softcap: float | None = None,
+    max_scratch_bytes: int | None = None,
+    reduce_hidden_grad: bool = True,
+    group: ProcessGroup | None = None,
+    vocab_start: int | None = None,
+    vocab_size: int | None = None,
+    outside: Literal["include", "-inf"] = "include",
+    entropy: bool = False,
+    unfiltered: bool = False,
+    kept: KeptSets | None = None,
+    token_rank: bool = False,
+    inplace_backward: bool = False,
+    check: bool = True,
+    backend: str | None = None,
+) -> TokenLogprobs:
+    """`token_logprobs(linear(hidden, weight, bias), ...)`, without ever holding the logits.
+
+    It projects only the scored rows, a chunk at a time. The backward pass is exact, and multiplies only the
+    kept tokens unless they are many. With `kept`, so does the forward pass. It waits for the device.
+
+    Args:
+        hidden: [..., H], the same on every rank of the group. A DTensor is gathered over it if need be.
+        weight: [V, H]. Whole, this rank's rows with `group`, or a DTensor with Shard(0) over the group.
+        bias: [V], split as the weight is.
+        softcap: The logits are tanh(x / softcap) * softcap.
+        max_scratch_bytes: The most that a chunk's logits may take. By default a chunk is 512 rows, or a
+            32nd of the scored rows if that is more.
+        reduce_hidden_grad: Sum the gradient of `hidden` over the group, so every rank has to run backward.
+            Pass False if the caller does, as Megatron's sequence-parallel gather can.
+        inplace_backward: Changes nothing, as there are no logits to overwrite.
+
+    The other arguments are those of `token_logprobs`.
+    """
+    head = Head(
+        hidden=hidden,
+        weight=weight,
+        bias=bias,
+        softcap=softcap,
+        max_scratch_bytes=max_scratch_bytes,
+        reduce_hidden_grad=reduce_hidden_grad,
+    )
+    given = Arguments(
+        operation="linear_token_logprobs",
+        logits=head.stand_in(),
+        head=head,
+        targets=targets,
+        sampling=sampling,
+        outside=outside,
+        entropy=entropy,
+        unfiltered=unfiltered,
+        kept=kept,
+        token_rank=token_rank,
+        inplace_backward=inplace_backward,
+        **_place(group, vocab_start, vocab_size, backend),
+    )
+    return score_arguments(given, check)
 
 
 def log_softmax(
@@ -97,17 +169,74 @@ def log_softmax(
     `targets` are optional: each survives first where a tie is cut, and -100 makes a row all 0. The other
     arguments are those of `token_logprobs`.
     """
-    given = Arguments(
-        operation="log_softmax",
-        logits=logits,
-        targets=targets,
-        sampling=sampling,
-        group=group,
-        vocab_start=vocab_start,
-        vocab_size=vocab_size,
-        backend=backend,
-    )
+    place = _place(group, vocab_start, vocab_size, backend)
+    given = Arguments(operation="log_softmax", logits=logits, targets=targets, sampling=sampling, **place)
     return _dispatch(_log_softmax, given, check)
+
+
+def kept_sets(
+    logits: Tensor,
+    sampling: Sampling,
+    *,
+    targets: Tensor | None = None,
+    group: ProcessGroup | None = None,
+    vocab_start: int | None = None,
+    vocab_size: int | None = None,
+    check: bool = True,
+    backend: str | None = None,
+) -> KeptSets:
+    """The ids that the filters keep in each row, in ascending order, the same on every rank of the group.
+
+    Pass them as `kept=` to score later logits against the same sets. Give the `targets` too, so that each
+    survives a cut tie as it does in `token_logprobs`. An outside target is not added. An ignored or broken
+    row gets an empty set, and a row with no filter its whole vocabulary. It waits for the device.
+    """
+    place = _place(group, vocab_start, vocab_size, backend)
+    given = Arguments(operation="kept_sets", logits=logits, targets=targets, sampling=sampling, **place)
+    return _dispatch(lambda _given, call, _layout: selection.find_sets(call), given, check)
+
+
+def top_logprobs(
+    logits: Tensor,
+    n: int,
+    sampling: Sampling = Sampling(),
+    *,
+    group: ProcessGroup | None = None,
+    vocab_start: int | None = None,
+    vocab_size: int | None = None,
+    check: bool = True,
+    backend: str | None = None,
+) -> TopLogprobs:
+    """The `.ids` of each row's n greatest logits, and their `.logprobs`, as `gather_logprobs` gives them.
+
+    Both are [..., n], likeliest first, and among equals the lowest id first. A row with fewer than n finite
+    logits is filled up with the id -1. It waits for the device.
+    """
+    place = _place(group, vocab_start, vocab_size, backend)
+    given = Arguments(operation="top_logprobs", logits=logits, n=n, sampling=sampling, **place)
+    return _dispatch(_top_logprobs, given, check)
+
+
+def gather_logprobs(
+    logits: Tensor,
+    ids: Tensor,
+    sampling: Sampling = Sampling(),
+    *,
+    group: ProcessGroup | None = None,
+    vocab_start: int | None = None,
+    vocab_size: int | None = None,
+    check: bool = True,
+    backend: str | None = None,
+) -> Tensor:
+    """The entries of `log_softmax` at [..., n] global ids, without making it. It is differentiable.
+
+    A token that the filters drop has -inf and no gradient, as has the id -1. The id -100 has 0, and a row
+    with nothing else is not read. As with `token_logprobs`, the result is the same on every rank of the
+    group, and the backward pass takes no collective.
+    """
+    place = _place(group, vocab_start, vocab_size, backend)
+    given = Arguments(operation="gather_logprobs", logits=logits, ids=ids, sampling=sampling, **place)
+    return _dispatch(_gather_logprobs, given, check)
 
 
 def _compute_distributed_log_softmax_with_sampling(
@@ -120,20 +249,38 @@ def _compute_distributed_log_softmax_with_sampling(
     return log_softmax(vocab_parallel_logits, Sampling(top_k=top_k, top_p=top_p), group=group)
 
 
+def score_arguments(given: Arguments, check: bool) -> TokenLogprobs:
+    """`token_logprobs`, or `linear_token_logprobs` if there is a head."""
+    return _dispatch(_token_logprobs, given, check)
+
+
+def score(call: Call) -> ops.Results:
+    if call.head is not None:
+        return score_head(call)
+    return ops.score_targets(call) if call.kept is None else replay.score_replayed(call)
+
+
+def _place(group: Any, vocab_start: Any, vocab_size: Any, backend: Any) -> dict[str, Any]:
+    return {"group": group, "vocab_start": vocab_start, "vocab_size": vocab_size, "backend": backend}
+
+
 def _token_logprobs(given: Arguments, call: Call, layout: Layout | None) -> TokenLogprobs:
     def shaped(flat: Tensor) -> Tensor:
         local = flat.view(call.logits.shape[:-1])
         return layout.like_targets(local, given.targets) if layout and is_dtensor(given.targets) else local
 
-    out, plan = ops.score_targets(call), call.plan
-    return TokenLogprobs(
-        logprobs=shaped(out.logprobs),
-        in_support=shaped(out.in_support),
-        num_kept=shaped(out.num_kept),
-        entropy=shaped(out.entropy) if plan.entropy else None,
-        unfiltered_logprobs=shaped(out.unfiltered_logprobs) if plan.unfiltered else None,
-        unfiltered_entropy=shaped(out.unfiltered_entropy) if plan.entropy and plan.unfiltered else None,
-    )
+    return TokenLogprobs(**{name: shaped(value) for name, value in score(call).asked_for(call.plan).items()})
+
+
+def _top_logprobs(given: Arguments, call: Call, layout: Layout | None) -> TopLogprobs:
+    assert call.n is not None
+    ids, logprobs = (flat.view(*call.logits.shape[:-1], call.n) for flat in selection.score_top(call, call.n))
+    return TopLogprobs(ids=ids, logprobs=logprobs)
+
+
+def _gather_logprobs(given: Arguments, call: Call, layout: Layout | None) -> Tensor:
+    local = selection.score_ids(call).view(*call.logits.shape[:-1], given.ids.shape[-1])
+    return layout.like_targets(local, given.ids) if layout and is_dtensor(given.ids) else local
 
 
 def _log_softmax(given: Arguments, call: Call, layout: Layout | None) -> Tensor:
@@ -160,8 +307,12 @@ _run_eagerly = torch._disable_dynamo(_run)
 def _dispatch(
     operation: Callable[[Arguments, Call, Layout | None], Result], given: Arguments, check: bool
 ) -> Result:
-    """A compiled graph can't read a check's verdict or overwrite its inputs, so such calls break it."""
+    """A compiled graph can't read a check's verdict, overwrite its inputs or hold lists of ids.
+
+    So such calls break it.
+    """
     if check not in (True, False):
         raise ValueError(f"check is {check!r}. It must be True or False.")
     traceable = torch.compiler.is_compiling() and not check and not given.inplace_backward
+    traceable = traceable and given.kept is None and given.operation in ("token_logprobs", "log_softmax")
     return _run(operation, given, check) if traceable else _run_eagerly(operation, given, check)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,49 +19,96 @@ from . import kernels
 from .arguments import Call, is_plain
 from .cutoff import Plan, search
 from .guards import first_order
-from .kernels.contract import Kernels
+from .kernels.contract import Kernels, Scans
 from .kernels.keys import FORMATS
-from .kernels.state import Outputs, Rows, Slopes, Softmax, Ties
+from .kernels.state import Kept, Rows, Scores, Slopes, Softmax, Ties
 from .shard import Shard
 
-SAVED = 13  # the index, then Rows, Ties and two of Softmax
+SAVED = 13  # the tensors in a `Saved`
 
 
-def _backend(name: str | None, logits: Tensor) -> type[Kernels]:
+class Results(NamedTuple):
+    """The fields of `TokenLogprobs`, as [rows]. Those that were not asked for hold nothing of use."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    unfiltered_logprobs: Tensor
+    unfiltered_entropy: Tensor
+    in_support: Tensor
+    num_kept: Tensor
+    token_rank: Tensor
+
+    def asked_for(self, plan: Plan) -> dict[str, Tensor]:
+        wanted = (*_wanted(False, plan), True, True, plan.token_rank)
+        return {name: value for name, value, on in zip(self._fields, self, wanted, strict=True) if on}
+
+
+class Saved(NamedTuple):
+    """What backward needs. Autograd holds it as a flat list."""
+
+    blocks: Tensor
+    rows: Rows
+    ties: Ties
+    filtered: Softmax
+    unfiltered: Softmax
+
+
+def backend_for(name: str | None, logits: Tensor) -> type[Kernels]:
     return kernels.load(kernels.choose(name or None, logits.device.type, logits.dtype))
 
 
-def _unpack(saved: Sequence[Tensor]) -> tuple[Rows, Ties, Softmax, Softmax]:
-    return Rows(*saved[1:4]), Ties(*saved[4:7]), Softmax(*saved[7:10]), Softmax(*saved[10:13])
+def bind(name: str | None, shard: Shard, logits: Tensor, blocks: Tensor | None = None) -> Kernels:
+    return backend_for(name, logits)(logits, shard, blocks)
 
 
-def forward(scans: Kernels, targets: Tensor, settings: Tensor, plan: Plan, dense: bool) -> list[Tensor]:
-    """The per-row `Outputs`, or if `dense` the whole distribution, followed by what backward needs."""
-    rows, (outputs, ties, filtered, unfiltered) = search(scans, targets, settings, plan)
+def unpack(saved: Sequence[Tensor]) -> Saved:
+    return Saved(
+        saved[0], Rows(*saved[1:4]), Ties(*saved[4:7]), Softmax(*saved[7:10]), Softmax(*saved[10:13])
+    )
+
+
+def split(results: list[Tensor]) -> tuple[Results, list[Tensor]]:
+    return Results(*results[:-SAVED]), results[-SAVED:]
+
+
+def locate_kept(scans: Scans, scores: Scores) -> Kept:
+    """The kept set as the filters leave it, without an outside target."""
+    return scans.locate(scores.ties._replace(target=scores.ties.target.where(scores.outputs.in_support, -1)))
+
+
+def normaliser_slopes(rows: Rows, log_mass: Tensor, total: Tensor) -> Slopes:
+    """The part of a gradient that comes from normalising logprobs whose upstream gradients sum to `total`."""
+    return Slopes(-total / (log_mass.exp() * rows.temperature), *[torch.zeros_like(total)] * 4)
+
+
+def forward(scans: Scans, targets: Tensor, settings: Tensor, plan: Plan, dense: bool) -> list[Tensor]:
+    """The per-row `Results`, or if `dense` the whole distribution, followed by what backward needs."""
+    rows, scores, token_rank = search(scans, targets, settings, plan)
+    outputs, ties, filtered, unfiltered = scores
     if not dense:
-        return [*outputs, scans.blocks, *rows, *ties, *filtered, *unfiltered]
-    ties = ties._replace(target=ties.target.where(outputs.in_support, -1))
-    logprobs = scans.log_softmax(rows, scans.locate(ties), filtered.log_mass)
-    return [logprobs, scans.blocks, *rows, *ties, *filtered, *unfiltered]
+        return [*outputs, token_rank, scans.blocks, *rows, *ties, *filtered, *unfiltered]
+    assert isinstance(scans, Kernels)
+    kept = locate_kept(scans, scores)
+    logprobs = scans.log_softmax(rows, kept, filtered.log_mass)
+    return [logprobs, scans.blocks, *rows, *ties._replace(target=kept.target), *filtered, *unfiltered]
 
 
 def backward(
-    scans: Kernels,
+    scans: Scans,
     saved: Sequence[Tensor],
     grads: Sequence[Tensor | None],
     dense: bool,
     inplace: bool = False,
 ) -> Tensor:
     """The logits' gradient. It takes no collective, or if `dense` one all-reduce of a number a row."""
-    rows, ties, filtered, unfiltered = _unpack(saved)
+    _, rows, ties, filtered, unfiltered = unpack(saved)
     kept = scans.locate(ties)
     out = scans.logits if inplace else scans.new_like_logits(scans.dtype)
     if dense:
         upstream = grads[0]
-        assert upstream is not None
+        assert upstream is not None and isinstance(scans, Kernels)
         total = scans.shard.sum(scans.sum_kept(rows, kept, upstream))
-        slope, zero = -total / (filtered.log_mass.exp() * rows.temperature), torch.zeros_like(total)
-        scans.gradient(rows, kept, Slopes(slope, zero, zero, zero, zero), False, upstream, out)
+        scans.gradient(rows, kept, normaliser_slopes(rows, filtered.log_mass, total), False, upstream, out)
     else:
         slopes = scans.steps.slopes(rows, filtered, unfiltered, grads)
         scans.gradient(rows, kept, slopes, grads[2] is not None or grads[3] is not None, None, out)
@@ -78,7 +125,7 @@ def _wanted(dense: bool, plan: Plan) -> list[bool]:
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, call: Call, dense: bool) -> tuple[Tensor, ...]:
-        ctx.bind = functools.partial(_backend(call.backend, logits), shard=call.shard)
+        ctx.bind = functools.partial(bind, call.backend, call.shard)
         results = forward(ctx.bind(logits), call.targets, call.settings, call.plan, dense)
         ctx.save_for_backward(logits, *results[-SAVED:])
         ctx.set_materialize_grads(dense)  # no rank may skip the dense backward's all-reduce
@@ -113,7 +160,7 @@ def forward_op(
     group: str,
     backend: str,
 ) -> list[Tensor]:
-    scans = _backend(backend, logits)(logits, _shard(start, columns, group))
+    scans = bind(backend, _shard(start, columns, group), logits)
     return forward(scans, targets, settings, Plan(*plan), dense)
 
 
@@ -128,7 +175,7 @@ def backward_op(
     group: str,
     backend: str,
 ) -> Tensor:
-    scans = _backend(backend, logits)(logits, _shard(start, columns, group), saved[0])
+    scans = bind(backend, _shard(start, columns, group), logits, saved[0])
     return backward(scans, saved, grads, dense)
 
 
@@ -141,9 +188,11 @@ def _(logits: Tensor, _targets: Any, _settings: Any, _plan: Any, dense: bool, *p
         return [logits.new_empty((math.prod(logits.shape[:-1]),), dtype=dtype) for dtype in dtypes]
 
     outputs = (
-        [logits.new_empty(logits.shape, dtype=real)] if dense else per_row(*[real] * 4, torch.bool, long)
+        [logits.new_empty(logits.shape, dtype=real)]
+        if dense
+        else per_row(*[real] * 4, torch.bool, long, long)
     )
-    index = _backend(backend, logits).empty_index(logits, columns)
+    index = backend_for(backend, logits).empty_index(logits, columns)
     return [*outputs, index, *per_row(long, double, double, *[long] * 3, *[double] * 6)]
 
 
@@ -179,8 +228,8 @@ def _run(call: Call, dense: bool) -> Sequence[Tensor]:
     return forward_op(call.logits, call.targets, call.settings, list(call.plan), dense, *place)[:-SAVED]
 
 
-def score_targets(call: Call) -> Outputs:
-    return Outputs(*_run(call, False))
+def score_targets(call: Call) -> Results:
+    return Results(*_run(call, False))
 
 
 def score_all(call: Call) -> Tensor:

@@ -46,10 +46,18 @@ def log_softmax(logits: Tensor, sampling: Sampling, kept: Tensor) -> Tensor:
 
 
 def token_logprobs(
-    logits: Tensor, targets: Tensor, sampling: Sampling, outside: str = "include"
+    logits: Tensor,
+    targets: Tensor,
+    sampling: Sampling,
+    outside: str = "include",
+    replayed: list[list[int]] | None = None,
 ) -> TokenLogprobs:
     """Every output of the real `token_logprobs`, in float64."""
     kept, finite = kept_mask(logits, sampling, targets), logits > -math.inf
+    for row, ids in enumerate(replayed or []):
+        if ids:
+            kept[row] = False
+            kept[row, ids] = finite[row, ids]
     is_target = torch.zeros_like(kept).scatter(1, targets[:, None], True)
     scored = kept | (is_target & finite) if outside == "include" else kept
     filtered, unfiltered = log_softmax(logits, sampling, scored), log_softmax(logits, sampling, finite)
@@ -60,6 +68,7 @@ def token_logprobs(
         entropy=_entropy(filtered),
         unfiltered_logprobs=unfiltered[is_target],
         unfiltered_entropy=_entropy(unfiltered),
+        token_rank=1 + (logits > logits[is_target][:, None]).sum(1),
     )
 
 

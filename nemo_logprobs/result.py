@@ -1,4 +1,4 @@
-"""What `token_logprobs` returns."""
+"""What the operations return."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ class TokenLogprobs:
         entropy: Of the filtered distribution. Needs `entropy=True`.
         unfiltered_logprobs: With the temperature alone, as a KL term wants. Needs `unfiltered=True`.
         unfiltered_entropy: With the temperature alone. Needs both.
+        token_rank: 1 + the number of logits greater than the target's, whatever the filters keep. It is 0
+            in an ignored or broken row. Needs `token_rank=True`.
     """
 
     logprobs: Tensor
@@ -28,3 +30,12 @@ class TokenLogprobs:
     entropy: Tensor | None = None
     unfiltered_logprobs: Tensor | None = None
     unfiltered_entropy: Tensor | None = None
+    token_rank: Tensor | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TopLogprobs:
+    """Both are [..., n], likeliest first, and the same on every rank of the vocabulary group."""
+
+    ids: Tensor
+    logprobs: Tensor

@@ -12,11 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .arguments import describe
+from .arguments import require_sets
 from .dtensor import is_dtensor
 from .edits import History
+from .kept import KeptSets
 from .result import TokenLogprobs
 from .sampling import IGNORE_INDEX, is_integer
+from .validation import describe
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +43,23 @@ class Alignment:
     def take(self, values: Tensor, fill: int) -> Tensor:
         """From a value for each token to one for each row: its target's, or `fill` if it has none."""
         return torch.cat([values.flatten(), values.new_full((1,), fill)])[self.places]
+
+    @torch._disable_dynamo
+    def sets(self, kept: Any) -> KeptSets:
+        """From a set for each token, or for each one in the mask, to one for each row."""
+        require_sets(kept)
+        kept, tokens = kept.to(self.ids.device), self.ids.numel()
+        numbers = torch.arange(tokens, device=self.ids.device)
+        if len(kept) != tokens:
+            if len(kept) != (masked := int(self.mask.sum())):
+                raise ValueError(
+                    f"kept has {len(kept):,} sets. Give one for each of the {tokens:,} tokens in input_ids"
+                    f"{'' if masked == tokens else f', or for each of the {masked:,} in token_mask'}, in "
+                    "row-major order and with no shift: the set that the token was drawn from."
+                )
+            numbers = self.mask.flatten().cumsum(0) - 1
+        empty = KeptSets.from_lists([[]]).to(kept.device)
+        return KeptSets.cat([kept, empty])[self.take(numbers, len(kept))]
 
     def history(self) -> History:
         """What precedes each row's target. Each run of the mask is the output of one request."""

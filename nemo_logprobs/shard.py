@@ -28,6 +28,10 @@ class Shard:
     def ranks(self) -> int:
         return 1 if self.group is None else self.group.size()
 
+    def columns_of(self, ids: Tensor) -> Tensor:
+        """Each id's column, or -1 if this rank doesn't hold it."""
+        return (ids - self.start).where((ids >= self.start) & (ids < self.start + self.columns), -1)
+
     def sum(self, tensor: Tensor) -> Tensor:
         """All-reduce in place."""
         if self.group is not None:

@@ -13,13 +13,53 @@ import torch
 from torch import Tensor
 
 from ..shard import Shard
-from .keys import FORMATS
+from .keys import FORMATS, Format
 from .state import BLOCK, TIES, Bracket, Kept, Rows, Slopes, Ties
 from .steps import Steps
 
 
-class Kernels(abc.ABC):
-    """The kernels of one backend, bound to one shard of logits: [..., width], with any strides."""
+class Scans(abc.ABC):
+    """The kernels that it takes to score rows with no filter, and to differentiate any."""
+
+    logits: Tensor
+    blocks: Tensor  # the index
+    shard: Shard
+    steps: Steps
+    dtype: torch.dtype
+    format: Format
+
+    def new_like_logits(self, dtype: torch.dtype) -> Tensor:
+        return self.logits.new_empty(self.logits.shape, dtype=dtype)
+
+    @abc.abstractmethod
+    def index(self, targets: Tensor, settings: Tensor, top_k: bool) -> Tensor:
+        """Fill `blocks` with each block's greatest key, and return this rank's peaks.
+
+        A peak that this rank knows nothing of is `Format.missing`. With `top_k`, BOUND is at most the
+        k-th greatest entry of the index: k blocks, so k tokens, reach it.
+        """
+
+    @abc.abstractmethod
+    def sums(self, rows: Rows, key: Tensor, entropy: bool, unfiltered: bool) -> Tensor:
+        """This rank's sums for a cutoff at `key`. Moments need `entropy`, and ALL_* need `unfiltered`."""
+
+    @abc.abstractmethod
+    def locate(self, ties: Ties) -> Kept:
+        """Find the column after the last tied token that the quota covers."""
+
+    @abc.abstractmethod
+    def gradient(
+        self, rows: Rows, kept: Kept, slopes: Slopes, unfiltered: bool, upstream: Tensor | None, out: Tensor
+    ) -> None:
+        """Write the gradient to `out`, which may be the logits: 0 in ignored rows, NaN in broken ones.
+
+        `slopes.all` and `.all_z` count only with `unfiltered`. Given a dense `upstream`, each kept token
+        gets its entry over the temperature too, and the target is a token like any other.
+        """
+
+
+class Kernels(Scans):
+    """All the kernels of one backend, bound to one shard of logits: [..., width], with any strides."""
 
     dtypes: tuple[torch.dtype, ...] = tuple(FORMATS)  # logits of any other go to the torch backend
     steps_type: type[Steps] = Steps
@@ -51,21 +91,18 @@ class Kernels(abc.ABC):
         """An uninitialised [rows, *shape] tensor."""
         return self.logits.new_empty((self.row_count, *shape), dtype=dtype)
 
-    def new_like_logits(self, dtype: torch.dtype) -> Tensor:
-        return self.logits.new_empty(self.logits.shape, dtype=dtype)
-
     def new_sums(self) -> Tensor:
         return self.logits.new_empty(
             (self.format.limbs, self.row_count, TIES + self.shard.ranks), dtype=torch.int64
         )
 
-    @abc.abstractmethod
-    def index(self, targets: Tensor, settings: Tensor, top_k: bool) -> Tensor:
-        """Fill `blocks` with each block's greatest key, and return this rank's peaks.
+    def reindex(self) -> None:
+        """Fill `blocks` for a backward pass that wasn't given them."""
+        self.index(self.new(torch.int64).zero_(), self.new(torch.float64, 4).zero_(), top_k=False)
 
-        A peak that this rank knows nothing of is `Format.missing`. With `top_k`, BOUND is at most the
-        k-th greatest entry of the index: k blocks, so k tokens, reach it.
-        """
+    def live_blocks(self, key: Tensor) -> tuple[Tensor, Tensor]:
+        """A [rows, blocks] mask of the blocks that may reach `key`, and the column where each row's begin."""
+        return self.blocks >= key.to(self.blocks.dtype)[:, None], torch.zeros_like(key)
 
     @abc.abstractmethod
     def tally(self, rows: Rows, bracket: Bracket, bins: int, by_mass: bool, floor: Tensor | None) -> Tensor:
@@ -77,24 +114,6 @@ class Kernels(abc.ABC):
 
     def begin_search(self) -> None:
         """Forget whatever `tally` has learnt about which blocks reach the brackets."""
-
-    @abc.abstractmethod
-    def sums(self, rows: Rows, key: Tensor, entropy: bool, unfiltered: bool) -> Tensor:
-        """This rank's sums for a cutoff at `key`. Moments need `entropy`, and ALL_* need `unfiltered`."""
-
-    @abc.abstractmethod
-    def locate(self, ties: Ties) -> Kept:
-        """Find the column after the last tied token that the quota covers."""
-
-    @abc.abstractmethod
-    def gradient(
-        self, rows: Rows, kept: Kept, slopes: Slopes, unfiltered: bool, upstream: Tensor | None, out: Tensor
-    ) -> None:
-        """Write the gradient to `out`, which may be the logits: 0 in ignored rows, NaN in broken ones.
-
-        `slopes.all` and `.all_z` count only with `unfiltered`. Given a dense `upstream`, each kept token
-        gets its entry over the temperature too, and the target is a token like any other.
-        """
 
     @abc.abstractmethod
     def log_softmax(self, rows: Rows, kept: Kept, log_mass: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ class Steps:
 
     def aim(self, settings: Tensor, rows: Rows, before: Cutoff, bracket: Bracket, tally: Tensor) -> Bracket:
         """Set top-p's goal: p times the mass that the filters `before` it have left."""
-        tied = (self._z(before.key, rows).exp() * s.ONE).round() * before.limit
+        tied = (self.z(before.key, rows).exp() * s.ONE).round() * before.limit
         goal = ((tally[:, -1] + tied) * settings[:, s.TOP_P]).ceil().long().clamp(min=1)
         return bracket._replace(goal=goal.where(bracket.goal > 0, 0))
 
@@ -116,11 +116,10 @@ class Steps:
         ahead = (counts * (starts < self.shard.start)).sum(1)
         quota = (taken - ahead - (target_tied & (targets >= self.shard.start)).long()).clamp(min=0)
         quota = quota.masked_fill((taken == tied) & (taken > 0), s.ALL)
-        column = targets - self.shard.start
-        column = column.where(scored & (targets >= self.shard.start) & (column < self.shard.columns), -1)
+        column = self.shard.columns_of(targets).where(scored, -1)
 
         finite = target > -self.format.infinity
-        z = self._z(target, rows)
+        z = self.z(target, rows)
         added = torch.where(finite & ~inside & include_outside, z.exp(), 0)
         mass, moment = _real(sums[:, :, s.MASS : s.MOMENT + 1] + each * taken[:, None])
         filtered = _softmax(z, finite if include_outside else inside, mass + added, moment - z * added)
@@ -149,7 +148,7 @@ class Steps:
         """A key at or below which no token adds to a sum."""
         return key_below(rows.peak, rows.temperature * s.MASSLESS * self.format.limbs, self.dtype)
 
-    def _z(self, keys: Tensor, rows: Rows) -> Tensor:
+    def z(self, keys: Tensor, rows: Rows) -> Tensor:
         z = (value_of(keys, self.dtype) - rows.peak) / rows.temperature
         return z.clamp(min=torch.finfo(torch.float64).min)
 

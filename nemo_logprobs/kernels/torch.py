@@ -48,13 +48,16 @@ class TorchKernels(Kernels):
             return peaks
         column = targets - self.shard.start
         held = (targets >= self.shard.start) & (column < columns)
+        ignored = targets == IGNORE_INDEX
         for chunk, logits in self._chunks(self.logits):
+            if self.free_to_read and ignored[chunk].all():
+                continue
             values = self._in_blocks(logits)
             self.blocks[chunk] = key_of(values.to(form.compute).amax(2).to(self.dtype))
             peaks[chunk, s.TARGET] = key_of(
                 values.flatten(1).gather(1, column[chunk, None].clamp(0, columns - 1))
             )[:, 0]
-        self.blocks.masked_fill_((targets == IGNORE_INDEX)[:, None], form.missing)
+        self.blocks.masked_fill_(ignored[:, None], form.missing)
         peaks[:, s.TARGET].masked_fill_(~held, form.missing)
         peaks[:, s.TOP] = self.blocks.amax(1)
         peaks[:, s.END] = self.shard.start + columns

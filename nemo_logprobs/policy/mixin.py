@@ -18,7 +18,9 @@ from ..arguments import Arguments, parse, require_placed, vocabulary_group
 from ..dtensor import Layout, is_dtensor
 from ..edits import Edits, score_edited, validate
 from ..exchange import together
-from ..logprobs import token_logprobs
+from ..head.inputs import Head
+from ..kept import KeptSets
+from ..logprobs import score, score_arguments
 from ..result import TokenLogprobs
 from ..sampling import Sampling
 from ..sequence import Alignment, align, context_group, like_ids
@@ -53,12 +55,19 @@ class SamplingLogprobsMixin:
         cu_seqlens: Tensor | None = None,
         cp_group: ProcessGroup | None = None,
         seq_index: Tensor | None = None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        softcap: float | None = None,
+        max_scratch_bytes: int | None = None,
+        reduce_hidden_grad: bool = True,
         group: ProcessGroup | None = None,
         vocab_start: int | None = None,
         vocab_size: int | None = None,
         outside: Literal["include", "-inf"] = "include",
         entropy: bool = False,
         unfiltered: bool = False,
+        kept: KeptSets | None = None,
+        token_rank: bool = False,
         inplace_backward: bool = False,
         check: bool = True,
         backend: str | None = None,
@@ -70,35 +79,64 @@ class SamplingLogprobsMixin:
         rank, and backward takes this rank's slice, with no factor.
 
         Args:
-            logits: [B, S, V]: whole, a DTensor, or this rank's part. Packed ones are [1, T, V].
+            logits: [B, S, V]: whole, a DTensor, or this rank's part. Packed ones are [1, T, V]. With
+                `weight`, the hidden states instead, [B, S, H].
             input_ids: [B, S] whole sequences, with no shift. -100 marks padding that was not in the prompt.
             token_mask: [B, S], on at the sampled tokens. Edits need it: each run in it is one request.
             distribution: The one that the engine's logprobs describe, or the one that it draws from.
-            reference: That distribution without its filters and edits, as `unfiltered_logprobs` is.
+            reference: That distribution without its filters, `kept` and edits, as `unfiltered_logprobs` is.
             tempered: The logits are already divided by the config's temperature.
             cu_seqlens: The padded boundaries of packed sequences. `input_ids` then has a right-padded row
                 for each sequence, or is packed too.
             cp_group: The ranks that share the sequences, in Megatron's zigzag unless `seq_index` is given.
                 A DTensor split along the sequence brings its own.
             seq_index: The position of each row, for all those ranks in order.
+            weight: The LM head's. It scores through `linear_token_logprobs`, which holds no logits.
+            kept: The set that each token was drawn from, in row-major order: one for every token of
+                `input_ids`, or for every one that `token_mask` has on.
 
-        The other arguments are those of `token_logprobs`.
+        The other arguments are those of `linear_token_logprobs`.
 
         Raises:
             ValueError: For a bad argument or config. With `check`, on every rank of both groups.
         """
+        head = None
+        if weight is not None:
+            head = Head(
+                hidden=logits,
+                weight=weight,
+                bias=bias,
+                softcap=softcap,
+                max_scratch_bytes=max_scratch_bytes,
+                reduce_hidden_grad=reduce_hidden_grad,
+            )
+            logits = head.stand_in()
         layout = Layout(logits) if is_dtensor(logits) else None  # type: ignore[arg-type]
         tp, cp = vocabulary_group(group, layout), context_group(cp_group, logits)
-        place: dict[str, Any] = dict(
-            group=group, vocab_start=vocab_start, vocab_size=vocab_size, backend=backend
-        )
         options: dict[str, Any] = dict(
-            outside=outside, entropy=entropy, unfiltered=unfiltered, inplace_backward=inplace_backward
+            outside=outside,
+            entropy=entropy,
+            unfiltered=unfiltered,
+            token_rank=token_rank,
+            inplace_backward=inplace_backward,
+            vocab_size=vocab_size,
         )
-        facts: dict[str, Any] = options | {"vocab_size": vocab_size}
+        facts: dict[str, Any] = options | {"passing kept": kept is not None}
 
         with together(cp if check else None, "context-parallel", logits, facts):
             with together(tp if check else None, "vocabulary", logits, facts):
+                if head is not None:
+                    head.validate()
+                elif (bias is None, softcap, max_scratch_bytes, reduce_hidden_grad) != (
+                    True,
+                    None,
+                    None,
+                    True,
+                ):
+                    raise ValueError(
+                        "bias, softcap, max_scratch_bytes and reduce_hidden_grad describe the LM head, so "
+                        "they need its weight. Pass that with the hidden states, or leave them out."
+                    )
                 rows = align(
                     logits,
                     input_ids,
@@ -115,18 +153,23 @@ class SamplingLogprobsMixin:
                         "each output starts. Pass token_mask, with 1 at the sampled tokens."
                     )
                 facts |= rows.facts | {"the settings": (sampling, edits, divided_by), "dtype": logits.dtype}
+                sets = None if kept is None or reference else rows.sets(kept)
+            given = Arguments(
+                operation="token_logprobs" if head is None else "linear_token_logprobs",
+                logits=logits,
+                head=head,
+                targets=rows.targets,
+                sampling=sampling,
+                kept=sets,
+                group=group,
+                vocab_start=vocab_start,
+                backend=backend,
+                **options,
+            )
             if edits:
-                given = Arguments(
-                    operation="token_logprobs",
-                    logits=logits,
-                    targets=rows.targets,
-                    sampling=sampling,
-                    **place,
-                    **options,
-                )
                 rows, result = _score_edited(given, layout, rows, edits, divided_by, check)
             else:
-                result = token_logprobs(logits, rows.targets, sampling, check=check, **place, **options)
+                result = score_arguments(given, check)
         result = rows.restore(result)
         return like_ids(result, input_ids, logits) if is_dtensor(input_ids) and cp is None else result
 
@@ -197,37 +240,18 @@ def _score_edited(
     validate(edits, call.vocab_size)
 
     # This comes first so that its backward runs last, when the edited rows are gone.
-    unedited = None
+    index, unedited = rows.scored.nonzero(as_tuple=True), None
+    edited = dataclasses.replace(call, plan=call.plan._replace(unfiltered=False))
     if given.unfiltered:
-        unedited = token_logprobs(
-            call.logits,
-            given.targets,
-            Sampling(temperature=given.sampling.temperature),
-            group=group,
-            vocab_start=call.vocab_start,
-            vocab_size=call.vocab_size,
-            entropy=given.entropy,
-            check=False,
-            backend=call.backend,
-        )
+        plan = edited.plan.without_filters()._replace(token_rank=False)
+        unedited = score(dataclasses.replace(call, plan=plan, kept=None, inplace_backward=False))
 
-    index = rows.scored.nonzero(as_tuple=True)
-    rows, call = rows.only(index), dataclasses.replace(call, plan=call.plan._replace(unfiltered=False))
     inplace = call.inplace_backward and unedited is None
-    out = score_edited(call, index, edits, rows.history(), divided_by, inplace)
-    result = TokenLogprobs(
-        logprobs=out.logprobs,
-        in_support=out.in_support,
-        num_kept=out.num_kept,
-        entropy=out.entropy if given.entropy else None,
-    )
+    out = score_edited(edited, index, edits, rows.history(), divided_by, inplace)
     if unedited is not None:
-        result = dataclasses.replace(
-            result,
-            unfiltered_logprobs=unedited.logprobs[index],
-            unfiltered_entropy=None if unedited.entropy is None else unedited.entropy[index],
-        )
-    return rows, result
+        logprobs, entropy = (flat.view(rows.places.shape)[index] for flat in unedited[:2])
+        out = out._replace(unfiltered_logprobs=logprobs, unfiltered_entropy=entropy)
+    return rows.only(index), TokenLogprobs(**out.asked_for(call.plan))
 
 
 def _warn_once(worker: SamplingLogprobsMixin, loaded: SamplingConfig) -> None:

@@ -13,13 +13,21 @@ import nemo_logprobs
 from nemo_logprobs import Sampling, conformance, token_logprobs
 
 SHARD = "group=None, vocab_start=None, vocab_size=None"
+SCORES = "outside='include', entropy=False, unfiltered=False, kept=None, token_rank=False"
+LAST = "check=True, backend=None"
 SIGNATURES = {
+    "KeptSets": "()",
+    "kept_sets": f"(logits, sampling, *, targets=None, {SHARD}, {LAST})",
+    "top_logprobs": f"(logits, n, sampling=Sampling(), *, {SHARD}, {LAST})",
+    "gather_logprobs": f"(logits, ids, sampling=Sampling(), *, {SHARD}, {LAST})",
+    "linear_token_logprobs": "(hidden, weight, targets, sampling=Sampling(), *, bias=None, softcap=None, "
+    f"max_scratch_bytes=None, reduce_hidden_grad=True, {SHARD}, {SCORES}, inplace_backward=False, {LAST})",
     "Sampling": "(*, temperature=1.0, top_k=None, top_p=None, min_p=None, keep_top_k_ties=True, "
     "keep_top_p_ties=False, min_p_last=False)",
     "TokenLogprobs": "(*, logprobs, in_support, num_kept, entropy=None, unfiltered_logprobs=None, "
-    "unfiltered_entropy=None)",
-    "token_logprobs": f"(logits, targets, sampling=Sampling(), *, {SHARD}, outside='include', entropy=False, "
-    "unfiltered=False, inplace_backward=False, check=True, backend=None)",
+    "unfiltered_entropy=None, token_rank=None)",
+    "token_logprobs": f"(logits, targets, sampling=Sampling(), *, {SHARD}, {SCORES}, "
+    f"inplace_backward=False, {LAST})",
     "log_softmax": f"(logits, sampling=Sampling(), *, targets=None, {SHARD}, check=True, backend=None)",
     "_compute_distributed_log_softmax_with_sampling": "(vocab_parallel_logits, group, top_k=None, "
     "top_p=None)",

@@ -11,10 +11,10 @@ from torch import Tensor
 from .. import state as s
 from ..contract import Kernels
 from ..keys import FORMATS
+from ..pages import prefer_huge_pages
 from ..state import Bracket, Kept, Rows, Slopes, Ties
 from . import scans
 from .compiler import Kernel, converts_float16
-from .pages import prefer_huge_pages
 from .steps import NumbaSteps
 
 __all__: list[str] = []

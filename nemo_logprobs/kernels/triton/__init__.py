@@ -48,6 +48,13 @@ class TritonKernels(Kernels):
         self._run(scans.index, targets, settings, self.shard.start, peaks, top_k)
         return peaks
 
+    def live_blocks(self, key: Tensor) -> tuple[Tensor, Tensor]:
+        # Only a row's whole blocks are indexed. Its head and its tail each become a block that is live.
+        head, count = self.blocks[:, -1].long(), self.shard.columns // s.BLOCK
+        live = super().live_blocks(key)[0][:, :count]
+        live[:, -1:] |= (head > self.shard.columns % s.BLOCK)[:, None]
+        return torch.nn.functional.pad(live, (1, 1), value=True), head - s.BLOCK
+
     def begin_search(self) -> None:
         # Only float32 takes enough rounds to repay remembering which blocks have left the bracket.
         self._stamps = torch.zeros_like(self.blocks, dtype=torch.int8) if self.format.bits == 32 else None

@@ -18,6 +18,6 @@ def prefer_huge_pages(tensor: Tensor) -> Tensor:
     """
     first = -(-tensor.data_ptr() // HUGE_PAGE) * HUGE_PAGE
     size = (tensor.data_ptr() + tensor.nbytes - first) // HUGE_PAGE * HUGE_PAGE
-    if sys.platform == "linux" and size > 0:
+    if sys.platform == "linux" and tensor.is_cpu and size > 0:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
     return tensor

@@ -1,0 +1,196 @@
+"""The fused head's forward and backward passes, a chunk of rows at a time.
+
+Forward projects a chunk and runs the usual search on it, or projects only the tokens of replayed sets. It
+keeps a list of the kept tokens if that is short, and then backward is sparse. Otherwise backward projects the
+chunk again. The chunks, and forward's choice, follow from what all ranks share. Backward's choice is each
+rank's own, since its one collective comes at the end.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from .. import ops, replay
+from ..arguments import Call
+from ..guards import first_order
+from ..kernels.contract import Kernels
+from ..kernels.keys import FORMATS
+from ..kernels.listed import Listed, Listing, find_kept, list_columns, take
+from ..ops import SAVED, Results
+from ..sampling import IGNORE_INDEX
+from .products import Gradients, Projection, occupied
+
+CHUNKS, FEWEST_ROWS = 32, 512  # by default, a chunk is a 32nd of the scored rows, or 512 of them
+SPARSE_SHARE, SPARSE_FLOOR = 128, 64  # a chunk is sparse if its rows average a 128th of a shard, or 64 tokens
+
+Edit = Callable[[Tensor, Tensor], tuple[Tensor, Callable[[Tensor], None]]]
+"""From a chunk's logits and row numbers to an edited copy, and what chains its gradient in place."""
+
+
+class _Chunk(NamedTuple):
+    """What backward needs of some rows. It has one of the two ways at least."""
+
+    numbers: Tensor
+    dense: list[Tensor]  # what `replay.forward` saved
+    sparse: list[Tensor]  # what `ops.forward` saved, then a Listing and its values
+
+
+def score_head(call: Call, edit: Edit | None = None) -> Results:
+    head = call.head
+    assert head is not None
+    tensors = (head.hidden, head.weight, head.bias)
+    trains = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+    with torch.autocast(head.weight.device.type, enabled=False):
+        return Results(*_FusedHead.apply(*tensors, call, edit, trains))
+
+
+class _FusedHead(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, call: Call, edit: Edit | None, trains: bool
+    ) -> tuple[Tensor, ...]:
+        assert call.head is not None
+        projection, chunks = Projection(call.head, call.shard.columns), []
+        widest = int(call.shard.max(call.targets.new_full((1,), call.shard.columns)))
+        results = _ignored(call)
+        for numbers, replayed in _cut(call, widest, edit is not None):
+            part = call.select(numbers) if replayed else dataclasses.replace(call, kept=None).select(numbers)
+            most = len(numbers) * max(widest // SPARSE_SHARE, SPARSE_FLOOR)
+            out, chunk = _score(part, projection, numbers, edit, most, trains)
+            for whole, values in zip(results, out, strict=True):
+                whole[numbers] = values.to(whole.dtype)
+            chunks += [chunk] if trains else []
+
+        saved, ctx.structure = tree_flatten(chunks)
+        ctx.save_for_backward(hidden, weight, bias, results.logprobs.isnan(), *saved)
+        ctx.set_materialize_grads(False)
+        ctx.options = dataclasses.replace(call.head, hidden=None, weight=None, bias=None)
+        ctx.backend, ctx.shard, ctx.edit = call.backend, call.shard, edit
+        return tuple(results)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, tensors: Sequence[Tensor], *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, broken, *saved = tensors
+        head = dataclasses.replace(ctx.options, hidden=hidden, weight=weight, bias=bias)
+        chunks: list[_Chunk] = tree_unflatten(saved, ctx.structure)
+        if (
+            grads[2] is not None or grads[3] is not None
+        ):  # an unfiltered output has a gradient for every token
+            chunks = [chunk._replace(sparse=[]) for chunk in chunks]
+        projection = Projection(head, ctx.shard.columns)
+        totals = Gradients(head, projection, ctx.needs_input_grad[:3], _touched(chunks, weight))
+
+        with torch.autocast(weight.device.type, enabled=False):
+            for chunk in chunks:
+                upstream = [None if grad is None else grad[chunk.numbers] for grad in grads[:4]]
+                (_add_sparse if chunk.sparse else _add_dense)(ctx, totals, projection, chunk, upstream)
+        del projection  # and its buffer, before the weight's gradient takes its memory
+        of_hidden, *others = totals.finish(broken)
+        if of_hidden is not None and head.reduce_hidden_grad:
+            ctx.shard.sum(of_hidden)
+        return of_hidden, *others, None, None, None
+
+
+def _ignored(call: Call) -> Results:
+    """The results if no row is scored."""
+    dtypes = *[FORMATS[call.logits.dtype].compute] * 4, torch.bool, torch.int64, torch.int64
+    results = Results(*(torch.zeros_like(call.targets, dtype=dtype) for dtype in dtypes))
+    return results._replace(in_support=~results.in_support)
+
+
+def _cut(call: Call, widest: int, edited: bool) -> list[tuple[Tensor, bool]]:
+    """Each chunk's row numbers, and whether its rows are the replayed kind."""
+    assert call.head is not None
+    scored, budget = call.targets != IGNORE_INDEX, call.head.max_scratch_bytes
+    if budget is None:
+        size = max(int(scored.sum()) // CHUNKS, FEWEST_ROWS)
+    else:
+        # A cap's gradient can't overwrite the logits, and edits work on a copy.
+        each, compute = call.logits.dtype.itemsize, FORMATS[call.logits.dtype].compute.itemsize
+        row_bytes = max(widest, 1) * (
+            each * (1 if call.head.softcap is None else 2) + edited * (each + compute)
+        )
+        if budget < widest * each:
+            raise ValueError(
+                f"max_scratch_bytes is {budget:,}, but one row of logits takes {widest * each:,} bytes. "
+                f"Allow some hundreds of rows, such as {row_bytes * FEWEST_ROWS:,} bytes, or pass None."
+            )
+        size = max(budget // row_bytes, 1)
+    replayed = torch.zeros_like(scored) if call.kept is None else scored & (call.kept.counts > 0)
+    kinds = (replayed.nonzero()[:, 0], True), ((scored & ~replayed).nonzero()[:, 0], False)
+    return [
+        (numbers, kind)
+        for rows, kind in kinds
+        if len(rows)
+        for numbers in rows.tensor_split(-(-len(rows) // size))
+    ]
+
+
+def _score(
+    call: Call, projection: Projection, numbers: Tensor, edit: Edit | None, most: int, trains: bool
+) -> tuple[Results, _Chunk]:
+    """One chunk, whose rows `call` has. It is sparse if it keeps at `most` so many tokens."""
+    hidden, light = projection.rows(numbers), edit is None
+    if call.kept is not None:
+        call = dataclasses.replace(call, plan=call.plan.without_filters())
+        light = light and call.kept is not None and len(call.kept.ids) <= most
+        if light and not (call.plan.unfiltered or call.plan.token_rank):
+            sets = replay.lay_out_sets(call)
+            values = projection.sparse(hidden, sets.listing)
+            out, saved = replay.score_sets(call, sets, values)
+            return out, _Chunk(numbers, [], [*saved, *sets.listing, values])
+
+    logits = projection.dense(hidden)
+    scans = ops.bind(call.backend, call.shard, logits if edit is None else edit(logits, numbers)[0])
+    out, saved = replay.forward(scans, call)
+    saved[0] = saved[0].new_empty(0)  # the index, which is cheaper to make again than to hold
+    if call.kept is not None:
+        return out, _Chunk(numbers, saved, saved[SAVED:-1] if light else [])
+    light = light and trains and int(out.num_kept.sum()) <= most
+    return out, _Chunk(numbers, saved, [*saved, *_list_kept(scans, saved)] if light else [])
+
+
+def _list_kept(scans: Kernels, saved: list[Tensor]) -> list[Tensor]:
+    state = ops.unpack(saved)
+    listing = list_columns(*find_kept(scans, state.rows, scans.locate(state.ties)), state.ties.target)
+    return [*listing, take(scans.logits, listing.row, listing.columns)]
+
+
+def _touched(chunks: list[_Chunk], weight: Tensor) -> Tensor | None:
+    if not all(chunk.sparse for chunk in chunks):
+        return None
+    mask = weight.new_zeros(len(weight) + 1, dtype=torch.bool)  # the last is for the empty slots' -1
+    for chunk in chunks:
+        mask[Listing(*chunk.sparse[SAVED:-1]).columns.flatten()] = True
+    return mask[:-1]
+
+
+def _add_sparse(
+    ctx: Any, totals: Gradients, projection: Projection, chunk: _Chunk, upstream: list[Any]
+) -> None:
+    saved, listing, values = chunk.sparse[:SAVED], Listing(*chunk.sparse[SAVED:-1]), chunk.sparse[-1]
+    scans = Listed(ops.backend_for(ctx.backend, values), listing, values, ctx.shard)
+    slots, row, column = occupied(listing)
+    grad = projection.uncap(ops.backward(scans, saved, upstream, dense=False).take(slots), values.take(slots))
+    totals.add_sparse(chunk.numbers, projection.rows(chunk.numbers), row, column, grad)
+
+
+def _add_dense(
+    ctx: Any, totals: Gradients, projection: Projection, chunk: _Chunk, upstream: list[Any]
+) -> None:
+    hidden = projection.rows(chunk.numbers)
+    logits = projection.dense(hidden)
+    edited, chain = (logits, None) if ctx.edit is None else ctx.edit(logits, chunk.numbers)
+    scans = ops.bind(ctx.backend, ctx.shard, edited)
+    scans.reindex()
+    grad = replay.backward(scans, chunk.dense, upstream, inplace=chain is not None or not projection.softcap)
+    if chain is not None:
+        chain(grad)
+    totals.add_dense(chunk.numbers, hidden, projection.uncap(grad.to(logits.dtype), logits))

@@ -1,0 +1,242 @@
+"""Kept sets written out as ids, and the formats in which samplers and trainers hold them."""
+
+from __future__ import annotations
+
+import array
+import base64
+import itertools
+import math
+import reprlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, overload
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .sampling import is_integer
+from .shard import MAX_VOCAB
+
+NO_TOKEN = -1
+"""Fills the unused places of a table of ids."""
+
+
+class KeptSets:
+    """A set of token ids for each row, in row-major order. An empty set means "recompute this row's".
+
+    Make one with a `from_` method. Each copies its input, and keeps the ids' order and repeats.
+
+    Malformed input raises a ValueError: at once in a single process, and otherwise at first use. So a call
+    that is given the sets raises on all its ranks together, even if only one of them had bad data.
+    """
+
+    _parts: tuple[Tensor, Tensor] | str  # the ids and the offsets, or what was wrong with them
+
+    def __init__(self) -> None:
+        """No rows."""
+        self._parts = torch.zeros(0, dtype=torch.int32), torch.zeros(1, dtype=torch.int64)
+
+    @classmethod
+    def from_lists(cls, lists: Iterable[Sequence[int] | Tensor | None]) -> KeptSets:
+        """From a list of ids for each row, as vLLM's `sampling_mask` has. None is an empty set."""
+        return _checked(_from_lists, lists)
+
+    @classmethod
+    def from_padded(cls, ids: Tensor | Sequence[Any]) -> KeptSets:
+        """From [..., K] ids, padded with -1, as TRL has."""
+        return _checked(_from_padded, ids)
+
+    @classmethod
+    def from_offsets(
+        cls, ids: Tensor | Sequence[int] | str, offsets: Tensor | Sequence[int] | str
+    ) -> KeptSets:
+        """Row i has ids[offsets[i]:offsets[i + 1]]. Each may be base64 of int32, as slime's are."""
+        return _checked(_from_offsets, ids, offsets)
+
+    @classmethod
+    def from_counts(cls, ids: Tensor | Sequence[int] | str, counts: Tensor | Sequence[Any] | str) -> KeptSets:
+        """Each row has the next counts[i] ids, as in prime-rl. `counts` may be shaped like the rows."""
+        return _checked(_from_counts, ids, counts)
+
+    @classmethod
+    def cat(cls, parts: Iterable[KeptSets]) -> KeptSets:
+        """The rows of each part in turn."""
+        parts = list(parts) or [KeptSets()]
+        if not all(isinstance(part, KeptSets) for part in parts) or len({p.device for p in parts}) > 1:
+            raise ValueError(f"The parts are {reprlib.repr(parts)}. They must be KeptSets on one device.")
+        return assemble(torch.cat([p.ids for p in parts]), torch.cat([p.counts for p in parts]))
+
+    @property
+    def ids(self) -> Tensor:
+        """int32: all the sets, end to end."""
+        return self._sound()[0]
+
+    @property
+    def offsets(self) -> Tensor:
+        """int64 [rows + 1]: where each set starts in `ids`, and where the last one ends."""
+        return self._sound()[1]
+
+    @property
+    def counts(self) -> Tensor:
+        """int64 [rows]: how many ids each set lists."""
+        return self.offsets.diff()
+
+    @property
+    def device(self) -> torch.device:
+        return self.ids.device
+
+    def to_lists(self) -> list[list[int]]:
+        ids = self.ids.tolist()
+        return [ids[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist())]
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> KeptSets:
+        if isinstance(self._parts, str):
+            return self
+        if not isinstance(device, torch.device | str | int):
+            raise ValueError(f"device is {device!r}. It must be a device, such as 'cuda'.")
+        ids, offsets = (part.to(device, non_blocking=non_blocking) for part in self._parts)
+        return _holding((ids, offsets))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @overload
+    def __getitem__(self, rows: int) -> Tensor: ...
+    @overload
+    def __getitem__(self, rows: slice | Tensor | Sequence[int]) -> KeptSets: ...
+    def __getitem__(self, rows: Any) -> Any:
+        """One row's ids, or the sets of some rows: a slice, row numbers, or a mask shaped like the rows."""
+        if not isinstance(rows, slice):
+            rows = torch.as_tensor(rows, device=self.device)
+            rows = rows if rows.numel() else rows.long()
+            rows = rows.flatten() if rows.dim() or rows.dtype == torch.bool else rows
+        starts, counts = self.offsets[:-1][rows], self.counts[rows]
+        if not starts.dim():
+            return self.ids[starts : starts + counts]
+        skipped = (starts - (counts.cumsum(0) - counts)).repeat_interleave(counts)
+        return assemble(self.ids[skipped + torch.arange(len(skipped), device=self.device)], counts)
+
+    def __eq__(self, other: object) -> bool:
+        """The same ids in the same order, on any device."""
+        if not isinstance(other, KeptSets):
+            return NotImplemented
+        return all(map(torch.equal, self._sound(), other.to(self.device)._sound()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KeptSets.from_offsets, self._sound()  # public names only, so that any later release reads it
+
+    def __repr__(self) -> str:
+        if isinstance(self._parts, str):
+            return f"<malformed KeptSets: {self._parts}>"
+        return f"<KeptSets: {len(self):,} rows, {len(self.ids):,} ids, on {self.device}>"
+
+    def _sound(self) -> tuple[Tensor, Tensor]:
+        if isinstance(self._parts, str):
+            raise ValueError(self._parts)
+        return self._parts
+
+
+def assemble(ids: Tensor, counts: Tensor) -> KeptSets:
+    """From parts that are known to be sound."""
+    return _holding((ids.int(), torch.nn.functional.pad(counts.cumsum(0), (1, 0))))
+
+
+def entries(kept: KeptSets) -> tuple[Tensor, Tensor]:
+    """The row of each of `kept.ids`, and its place in that row's set."""
+    row = torch.repeat_interleave(kept.counts, output_size=len(kept.ids))
+    return row, torch.arange(len(row), device=row.device) - kept.offsets[row]
+
+
+def _holding(parts: tuple[Tensor, Tensor] | str) -> KeptSets:
+    kept = object.__new__(KeptSets)
+    kept._parts = parts
+    return kept
+
+
+def _checked(convert: Callable[..., tuple[Tensor, Tensor]], *given: Any) -> KeptSets:
+    try:
+        ids, counts = convert(*given)
+        for extreme in torch.stack(ids.aminmax()).tolist() if len(ids) else ():
+            if not 0 <= extreme < MAX_VOCAB:
+                raise ValueError(
+                    f"The kept sets hold the id {extreme}, which is outside any vocabulary: ids run from 0 "
+                    f"to at most {MAX_VOCAB - 1:,}. Only from_padded takes padding, which is {NO_TOKEN}."
+                )
+    except ValueError as error:
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            return _holding(str(error))
+        raise
+    return assemble(ids, counts.to(ids.device))
+
+
+def _from_lists(lists: Any) -> tuple[Tensor, Tensor]:
+    try:
+        sets: list[Any] = [
+            [] if ids is None else ids.tolist() if hasattr(ids, "tolist") else ids for ids in lists
+        ]
+        counts = torch.tensor([len(ids) for ids in sets], dtype=torch.int64, device="cpu")
+        ids = array.array("q", itertools.chain.from_iterable(sets))
+    except (TypeError, OverflowError) as error:
+        raise ValueError(
+            f"The kept sets are {reprlib.repr(lists)} ({error}). They must be one list of integer ids for "
+            "each row. Join the lists of several sequences end to end."
+        ) from None
+    return torch.frombuffer(ids, dtype=torch.int64) if ids else counts[:0], counts
+
+
+def _from_padded(ids: Any) -> tuple[Tensor, Tensor]:
+    table = _integers("ids", ids)
+    if table.dim() < 2:
+        raise ValueError(f"The kept sets' padded ids have the shape {tuple(table.shape)}. Pass [rows..., K].")
+    used = table != NO_TOKEN
+    return table[used], used.reshape(math.prod(table.shape[:-1]), table.shape[-1]).sum(1)
+
+
+def _from_offsets(ids: Any, offsets: Any) -> tuple[Tensor, Tensor]:
+    ids, offsets = _flat("ids", ids), _flat("offsets", offsets)
+    remedy = f"They must rise from 0 to {len(ids)}, the number of ids, with one more than there are rows."
+    for row in (offsets.diff() < 0).nonzero()[:1, 0].tolist():
+        raise ValueError(
+            f"The kept sets' offsets fall from {int(offsets[row])} to {int(offsets[row + 1])} at row {row}. "
+            + remedy
+        )
+    if not len(offsets) or offsets[0] != 0 or offsets[-1] != len(ids):
+        raise ValueError(f"The kept sets' offsets are {_ends(offsets)}. {remedy}")
+    return ids, offsets.diff()
+
+
+def _from_counts(ids: Any, counts: Any) -> tuple[Tensor, Tensor]:
+    ids, counts = _flat("ids", ids), _integers("counts", counts).flatten()
+    if bool(((counts < 0) | (counts > len(ids))).any()) or counts.sum() != len(ids):
+        raise ValueError(
+            f"The kept sets' counts are {_ends(counts)}, with the sum {int(counts.sum())}. None may be "
+            f"negative, and they must add up to {len(ids)}, the number of ids."
+        )
+    return ids, counts
+
+
+def _flat(name: str, value: Any) -> Tensor:
+    if (tensor := _integers(name, value)).dim() != 1:
+        raise ValueError(f"The kept sets' {name} have the shape {tuple(tensor.shape)}. Pass one flat list.")
+    return tensor
+
+
+def _integers(name: str, value: Any) -> Tensor:
+    """As int64, from a tensor, an array, nested lists, or base64 of little-endian int32."""
+    try:
+        if isinstance(value, str):
+            data = bytearray(base64.b64decode("".join(value.split()), validate=True))
+            value = torch.frombuffer(data, dtype=torch.int32) if data else []
+        tensor = value if isinstance(value, Tensor) else torch.tensor(value, device="cpu")
+        if tensor.numel() and not is_integer(tensor.dtype):
+            raise TypeError(f"they are {tensor.dtype}")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(
+            f"The kept sets' {name} can't be read ({error}). Pass integers, as a tensor, an array, a list, "
+            "or base64 of int32."
+        ) from None
+    return tensor.long()
+
+
+def _ends(values: Tensor) -> str:
+    return str(values.tolist()) if len(values) <= 8 else f"[{int(values[0])}, ..., {int(values[-1])}]"

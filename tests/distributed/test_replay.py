@@ -1,0 +1,150 @@
+"""Replayed sets and the operations on several tokens, on the table of cases, over process groups."""
+
+import dataclasses
+import math
+import random
+
+import interpreter
+import pytest
+import torch
+
+from nemo_logprobs import KeptSets, gather_logprobs, kept_sets, reference, token_logprobs, top_logprobs
+from nemo_logprobs.conformance import CASES, DTYPES, SHARDINGS
+from nemo_logprobs.conformance.compare import _expect_values, _Rows, compare_token_logprobs, expect
+from nemo_logprobs.conformance.shards import LAYOUTS, Shards
+
+FLOATS = ("logprobs", "entropy", "unfiltered_logprobs", "unfiltered_entropy")
+INTERPRETED = ("all-equal-top-k", "broken-filtered", "layout-unaligned")
+
+
+class Bench:
+    """One case on this rank. `turn` varies whatever should change no result."""
+
+    def __init__(self, group, engine, case, turn):
+        dtype = DTYPES[turn % (3 if engine["backend"] == "triton" else 4)]
+        self.case, self.device, self.turn = case.to(dtype), engine["device"], turn
+        self.shards = Shards(case.logits.shape[-1], group, SHARDINGS[turn % 5], case.padding)
+        self.options = {"backend": engine["backend"], **self.shards.keywords(check=turn % 3 > 0)}
+        self.targets, self.generator = case.targets.to(self.device), torch.Generator().manual_seed(turn)
+
+    def logits(self):
+        shard = self.shards.take(self.case.logits).to(self.device)
+        return LAYOUTS[self.case.layout](shard).detach().requires_grad_()
+
+    def noise(self, shape):
+        dtype = torch.promote_types(self.case.logits.dtype, torch.float32)
+        return torch.randn(shape, generator=self.generator).to(dtype)
+
+    def gradient(self, logits, outputs, upstream):
+        (mine,) = torch.autograd.grad(outputs, logits, [weight.to(self.device) for weight in upstream])
+        return self.shards.join(self.shards.exchange(mine.cpu()))
+
+    def score(self, kept, everything):
+        upstream = {name: self.noise(self.targets.shape) for name in FLOATS[: 4 if everything else 2]}
+        options = self.options | {"outside": self.case.outside, "inplace_backward": self.turn % 2 == 0}
+        options |= {"kept": kept, "entropy": True, "unfiltered": everything, "token_rank": everything}
+        out = token_logprobs(logits := self.logits(), self.targets, self.case.sampling, **options)
+        gradient = self.gradient(logits, [getattr(out, name) for name in upstream], upstream.values())
+        return {k: v.detach().cpu() for k, v in vars(out).items() if v is not None}, gradient, upstream
+
+    def own_sets(self):
+        return kept_sets(self.logits(), self.case.sampling, targets=self.targets, **self.options)
+
+
+def own_sets_replay_the_recomputed_values(bench):
+    kept = bench.own_sets()
+    assert all(ids == sorted(set(ids)) for ids in kept.to_lists())
+    replayed, gradient, upstream = bench.score(kept, everything=False)
+    compare_token_logprobs(bench.case, replayed, gradient, upstream)
+    expect("the sets' sizes", kept.counts.cpu(), replayed["num_kept"].flatten())
+    recomputed, inside = bench.score(None, everything=False)[0], replayed["in_support"]
+    for name in replayed:
+        expect(f"the bits of {name}", replayed[name][inside], recomputed[name][inside])
+
+
+def any_sets_match_the_reference(bench):
+    """Sets of any size, with repeats, with and without the target, among rows that have none."""
+    case = bench.case = dataclasses.replace(bench.case, outside=("include", "-inf")[bench.turn // 2 % 2])
+    draw, rows, lists = random.Random(bench.turn), _Rows(case, case.targets), []
+    for row, target in zip(case.logits.view(-1, case.logits.shape[-1]), case.targets.flatten(), strict=True):
+        ids = draw.choices(range(len(row)), k=draw.choice([0, 1, 3, 62, 63, 64, 200]))
+        ids += [int(target)] * (bool(ids) and target >= 0 and draw.random() < 0.6)
+        lists.append(ids if (row[ids] > -math.inf).any() else [])
+    out, gradient, upstream = bench.score(KeptSets.from_lists(lists), everything=True)
+
+    effective = KeptSets.from_lists(a or b for a, b in zip(lists, bench.own_sets().to_lists(), strict=True))
+    sets = effective[rows.scored].to_lists()
+    wanted = reference.token_logprobs(rows.logits, rows.targets, rows.sampling, case.outside, sets)
+    for name in FLOATS:
+        _expect_values(name, out[name], rows.spread(getattr(wanted, name)), case.logits.dtype)
+    for name, ignored in (("in_support", True), ("num_kept", 0), ("token_rank", 0)):
+        expect(name, out[name], rows.spread(getattr(wanted, name), ignored=ignored, broken=0))
+    weights = [weight[rows.scored].double() for weight in upstream.values()]
+    (exact,) = torch.autograd.grad([getattr(wanted, name) for name in FLOATS], rows.logits, weights)
+    rows.expect_gradient(gradient, exact, torch.stack(weights).abs().sum(0)[:, None])
+
+
+def expect_entries(bench, logits, ids, logprobs):
+    """That these are entries of the whole filtered distribution, in value and in gradient."""
+    rows, upstream = _Rows(bench.case, None), bench.noise(ids.shape)
+    sets = kept_sets(bench.logits(), bench.case.sampling, **bench.options)[rows.scored]
+    kept = torch.zeros_like(rows.logits, dtype=torch.bool)
+    for row, members in enumerate(sets.to_lists()):
+        kept[row, members] = True
+    fewest, most = rows.band()
+    assert (fewest <= kept).all()
+    assert (kept <= most).all()
+
+    named = ids[rows.scored]
+    wanted = reference.log_softmax(rows.logits, rows.sampling, kept).gather(1, named.clamp(min=0))
+    wanted = wanted.masked_fill(named == -1, -math.inf).masked_fill(named == -100, 0)
+    expected = rows.spread(wanted).masked_fill(ids == -100, 0)
+    _expect_values("logprobs", logprobs.detach().cpu(), expected, logits.dtype)
+    weights = upstream[rows.scored].double().where(wanted > -math.inf, 0)
+    (exact,) = torch.autograd.grad(wanted, rows.logits, weights)
+    rows.expect_gradient(bench.gradient(logits, [logprobs], [upstream]), exact, weights.abs().sum(1, True))
+
+
+def named_tokens_match_the_reference(bench):
+    whole = bench.case.logits
+    likely = whole.double().nan_to_num().argsort(descending=True)[..., [0, 1 % whole.shape[-1]]]
+    ids = torch.randint(whole.shape[-1], (*whole.shape[:-1], 9), generator=bench.generator)
+    ids[..., :4], ids[..., 4], ids[..., 5], ids[..., 6] = torch.cat([likely, likely], -1), -100, -1, 0
+    out = gather_logprobs(
+        logits := bench.logits(), ids.to(bench.device), bench.case.sampling, **bench.options
+    )
+    expect_entries(bench, logits, ids, out)
+
+
+def top_tokens_match_a_stable_sort(bench):
+    whole = bench.case.logits.double()
+    n = min((1, 5, 70, 200)[bench.turn // 2 % 4], whole.shape[-1])
+    top = top_logprobs(logits := bench.logits(), n, bench.case.sampling, **bench.options)
+    values, order = whole.sort(descending=True, stable=True)
+    exists = (values > -math.inf) & whole.amax(-1, True).isfinite()
+    expect("ids", top.ids.cpu(), order.where(exists, -1)[..., :n])
+    expect_entries(bench, logits, top.ids.cpu(), top.logprobs)
+
+
+CHECKS = (
+    own_sets_replay_the_recomputed_values,
+    any_sets_match_the_reference,
+    named_tokens_match_the_reference,
+    top_tokens_match_a_stable_sort,
+)
+
+
+def run(group, engine, check):
+    cases = [case for case in CASES if engine != interpreter.ENGINE or case.name in INTERPRETED]
+    for turn, case in enumerate(cases, group.size()):
+        try:
+            check(Bench(group, engine, case, turn))
+        except AssertionError as error:
+            raise AssertionError(f"Case {case.name}, turn {turn}") from error
+
+
+@pytest.mark.sizes(1, 2, 3)
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
+@pytest.mark.interpreted(4)
+def test_every_case(pool, size, engine, check):
+    pool.run(size, run, engine, check)
