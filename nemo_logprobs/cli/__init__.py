@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 _COMMANDS = {
     "parity": "check a sampler's recorded logprobs against a sharded model",
+    "record": "sample from vLLM, a server or transformers, and write a rollout file",
     "config": "show what a config makes its engine draw from and report",
     "bench": "measure time, memory and traffic against other implementations",
     "doctor": "report versions and devices, and check the results on this hardware",
@@ -19,6 +20,7 @@ _COMMANDS = {
 _EXTRAS = {
     "transformers": "parity",
     "tqdm": "parity",
+    "urllib3": "parity",
     **dict.fromkeys(["yaml", "omegaconf", "tokenizers", "huggingface_hub"], "config"),
     "numba": "numba",
     "filelock": "numba",

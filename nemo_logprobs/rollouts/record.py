@@ -111,8 +111,8 @@ def from_json(value: object) -> Rollout:
     fields: dict[str, Any] = {name: token_ids(name, given[name]) for name in _REQUIRED[:2]}
     if not fields["prompt_token_ids"]:
         raise bad("prompt_token_ids", [], "at least one token, for the first logprob to follow from")
-    for name in (name for name in given if name.removeprefix("prompt_") in _PER_TOKEN):
-        fields[name] = _items(name, given[name], _PER_TOKEN[name.removeprefix("prompt_")])
+    for name in (name for name in given if name.removeprefix("prompt_") in PER_TOKEN):
+        fields[name] = _items(name, given[name], PER_TOKEN[name.removeprefix("prompt_")])
         ids, part = ("prompt_token_ids", "prompt") if "prompt" in name else ("token_ids", "completion")
         if len(fields[name]) != len(fields[ids]):
             raise ValueError(
@@ -126,7 +126,7 @@ def from_json(value: object) -> Rollout:
     numeric, others = split_keys("sampling_params", given.get("sampling_params", {}), _NUMERIC)
     params = without_repeats((name.strip().lower(), item) for name, item in others.items() if _stated(item))
     params = {name: _parameter(name, item) for name, item in numeric.items()} | params
-    ends = _plain(given.get("eos_token_id", []))
+    ends = plain(given.get("eos_token_id", []))
     ends = token_ids("eos_token_id", ends if isinstance(ends, list | tuple) else [ends])
     return Rollout(**fields, text=text, sampling_params=params, eos_token_id=ends or None, extra=extra)
 
@@ -141,6 +141,11 @@ def to_json(rollout: Rollout) -> dict[str, Any]:
     fields["loss_mask"] = None if all(fields["loss_mask"]) else list(map(int, fields["loss_mask"]))
     stated = {name: value for name, value in fields.items() if value not in (None, {})}
     return {"format_version": FORMAT_VERSION, **stated, **rollout.extra}
+
+
+def validated(rollouts: Iterable[Rollout]) -> list[Rollout]:
+    """Copies, as a file would give them back."""
+    return [from_json(to_json(rollout)) for rollout in rollouts]
 
 
 def origin_value(name: str, value: object) -> str:
@@ -187,19 +192,19 @@ def _stated(value: object) -> bool:
 
 
 def token_ids(name: str, value: object) -> list[int]:
-    value = _plain(value)
+    value = plain(value)
     if isinstance(value, list) and set(map(type, value)) == {int} and 0 <= min(value) <= max(value) < 2**53:
         return value.copy()  # the usual case, at C's speed: kept sets can be long
     return _items(name, value, _token_id)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """A tensor or an array as a list."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _items(name: str, value: object, convert: Callable[[Any], Any]) -> list[Any]:
-    if not isinstance(value := _plain(value), list | tuple):
+    if not isinstance(value := plain(value), list | tuple):
         raise bad(name, value, "a list")
     items: list[Any] = []
     try:
@@ -265,12 +270,12 @@ def _listed(value: Any) -> list[Logprob]:
 
     try:
         pairs = value.items() if isinstance(value, Mapping) else value or []
-        return [entry(*_items("", pair, _plain)) for pair in pairs]
+        return [entry(*_items("", pair, plain)) for pair in pairs]
     except (TypeError, ValueError):
         raise ValueError("a list of [id, logprob], each of which may go on with a rank and a text") from None
 
 
-_PER_TOKEN: dict[str, Callable[[Any], Any]] = {
+PER_TOKEN: dict[str, Callable[[Any], Any]] = {
     "logprobs": as_logprob,
     "trainer_logprobs": as_logprob,
     "loss_mask": _flag,

@@ -1,0 +1,206 @@
+"""`nemo-logprobs record`: sample from an engine, and write a rollout file."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import inspect
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..policy.config import resolve
+from ..policy.settings import read_settings
+from ..policy.tree import Node
+from ..policy.values import EDITS
+from ..rollouts import LogprobRequest, Rollout, ServerEngine, TransformersEngine, VLLMEngine, write_rollouts
+from ..rollouts.engines import vllm
+from ..rollouts.engines.base import Engine
+from ..rollouts.prompts import BUILT_IN, read_prompts
+from ..rollouts.reader import read_values
+from ..rollouts.record import ORIGIN, origin_value
+from ..rollouts.request import DEFAULTS, read_arguments
+from ..sampling import OFF
+from . import printable
+
+_FLAGS: dict[str, dict[str, Any]] = {
+    "--engine": {
+        "choices": ("auto", "vllm", "server", "transformers"),
+        "help": "default: the server if there is a --url, else vLLM if it is installed, else transformers",
+    },
+    "--url": {"help": "of a vLLM or other OpenAI-compatible server"},
+    "--api-key-env": {
+        "metavar": "NAME",
+        "help": "the variable with the server's key (default: VLLM_API_KEY)",
+    },
+    "--timeout": {
+        "type": float,
+        "metavar": "S",
+        "help": "how long the server may stay silent (default: 300)",
+    },
+    "--fallback": {"action": "store_true", "help": "use transformers if vLLM is missing or fails to load"},
+    "--engine-arg": {
+        "action": "append",
+        "metavar": "KEY=VALUE",
+        "help": "a keyword for the engine, such as max_model_len=4096; may be repeated",
+    },
+    "--config": {"metavar": "FILE", "help": "a trainer's config, for the model and settings; flags win"},
+    "--prompts": {
+        "metavar": "FILE",
+        "help": f"JSON Lines, or lines of .txt (default: {len(BUILT_IN)} built in)",
+    },
+    **{
+        f"--{name.replace('_', '-')}": {"type": type(value), "metavar": "X", "help": f"default: {value}"}
+        for name, value in DEFAULTS.items()
+    },
+    "--stop": {"action": "append", "metavar": "TEXT", "help": "end a sample at this text; may be repeated"},
+    "--json-schema": {"metavar": "FILE", "help": "constrain the samples to this schema"},
+    "--samples": {"type": int, "metavar": "N", "help": "for each prompt (default: 1)"},
+    "--seed": {"type": int, "help": "default: 0"},
+    "--batch-size": {"type": int, "metavar": "N", "help": "samples at once (default: 256; transformers 16)"},
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--output", required=True, type=Path, metavar="FILE", help="JSON Lines; .gz gives gzip"
+    )
+    existing = parser.add_mutually_exclusive_group()
+    existing.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
+    existing.add_argument("--append", action="store_true", help="add to the file; give another --seed")
+    parser.add_argument(
+        "--top-logprobs", type=int, default=0, metavar="N", help="list the N likeliest tokens"
+    )
+    parser.add_argument("--prompt-logprobs", action="store_true", help="report on the prompts' tokens too")
+    origin = parser.add_argument_group("what to load; for a server, what it runs")
+    origin.add_argument("--model", metavar="M", help="a folder or a hub name")
+    origin.add_argument("--dtype", help="float32, bfloat16 or float16")
+    origin.add_argument("--engine-kind", metavar="KIND", help="vLLM's engine: v0 or v1")
+    origin.add_argument(
+        "--logprobs-mode", metavar="MODE", help="processed_logprobs (default) or raw_logprobs"
+    )
+    add_sampling_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    out = args.output
+    if out.is_dir() or not out.parent.is_dir() or not os.access(out if out.exists() else out.parent, os.W_OK):
+        raise ValueError(f"--output {out} cannot be written. Give a file's path, in a folder that exists.")
+    if out.exists() and not (args.overwrite or args.append):
+        raise FileExistsError(f"{out} exists. Choose another --output, or pass --overwrite or --append.")
+    request = LogprobRequest(top=args.top_logprobs, prompt=args.prompt_logprobs)
+    count = write_rollouts(
+        out, sample(args, request), mode="w" if args.overwrite else "a" if args.append else "x"
+    )
+    print(printable(f"Wrote {count} rollouts to {out}."))
+    return 0
+
+
+def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
+    """The flags of `sample`, other than those named in ORIGIN."""
+    group = parser.add_argument_group("how to sample")
+    for flag, options in _FLAGS.items():
+        group.add_argument(*["-n"] * (flag == "--samples"), flag, default=None, **options)
+
+
+def sampling_flags(args: argparse.Namespace) -> list[str]:
+    """Those of the flags that were given."""
+    return [flag for flag in _FLAGS if vars(args)[flag[2:].replace("-", "_")] is not None]
+
+
+def sample(args: argparse.Namespace, request: LogprobRequest = LogprobRequest()) -> Iterator[Rollout]:
+    """The rollouts that the flags ask for, a batch at a time. The engine is closed at the end."""
+    stated: dict[str, Any] = {
+        name: origin_value(name, value) for name in ORIGIN if (value := vars(args).get(name)) is not None
+    }
+    sampling, configured = _read_config(args.config, stated) if args.config else ({}, {})
+    flags = {name: vars(args)[name] for name in (*DEFAULTS, "stop", "seed")} | {"n": args.samples}
+    sampling = {"seed": 0} | sampling | {name: value for name, value in flags.items() if value is not None}
+    if args.json_schema:
+        schemas = [schema for _, schema in read_values(args.json_schema, lambda schema: schema)]
+        sampling["json_schema"] = schemas[0] if len(schemas) == 1 else schemas
+    prompts = read_prompts(args.prompts) if args.prompts else BUILT_IN
+    read_arguments(sampling, len(prompts))  # fail now, rather than after the model has loaded
+
+    def progress(done: int, total: int) -> None:
+        print(f"Sampled {done} of {total}", file=sys.stderr)
+
+    with _engine(args, stated, configured | stated) as engine:
+        for rollout in engine._generate(prompts, request, args.batch_size, progress, sampling):
+            if args.url:  # a server doesn't say all that it runs
+                unknown = {
+                    name: value for name, value in configured.items() if getattr(rollout, name) is None
+                }
+                rollout = dataclasses.replace(rollout, **unknown | stated)
+            for name in ("engine_kind", "engine_version"):
+                if stated.get(name) not in (None, actual := getattr(rollout, name)) and not rollout.extra.get(
+                    "fallback"
+                ):
+                    raise ValueError(
+                        f"--{name.replace('_', '-')} is {stated[name]}, but the engine's is {actual}. "
+                        "Leave it out."
+                    )
+            yield rollout
+
+
+def _read_config(path: str, stated: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The sampling arguments in a trainer's config, and what it says of the engine."""
+    settings, config = read_settings(Node.of(path), [])[1], resolve(path, dict(stated), spell_words=False)
+    sampling = {name: getattr(config.drawn, name) for name in OFF}
+    sampling |= {name: getattr(config.edits, name) for name in (*EDITS, "stop_token_ids")}
+    origin = {"logprobs_mode": config.logprobs_mode}
+    if "V0" in config.engine:
+        origin["engine_kind"] = "v0"
+    for name in settings.keys() & {"model", "dtype"} - stated.keys():
+        if settings[name].value != "auto":
+            origin[name] = origin_value(name, settings[name].value)
+    return sampling, origin
+
+
+def _engine(args: argparse.Namespace, stated: dict[str, Any], wanted: dict[str, Any]) -> Engine:
+    kind = args.engine if args.engine not in (None, "auto") else None
+    kind = kind or ("server" if args.url else "vllm" if vllm.installed() or args.fallback else "transformers")
+    for flag, owner in {
+        "--url": "server",
+        "--api-key-env": "server",
+        "--timeout": "server",
+        "--fallback": "vllm",
+    }.items():
+        if flag in sampling_flags(args) and kind != owner:
+            raise ValueError(f"{flag} is for --engine {owner}, but the engine is {kind}. Leave it out.")
+    options = {name: wanted.get(name) for name in ("model", "dtype", "logprobs_mode")}
+    if kind == "server":
+        options = {"model": wanted.get("model"), "logprobs_mode": stated.get("logprobs_mode")}
+        options |= {"url": args.url, "api_key_env": args.api_key_env, "timeout": args.timeout}
+    elif kind == "vllm":
+        options["fallback"] = args.fallback
+        if wanted.get("engine_kind") in ("v0", "v1"):
+            os.environ["VLLM_USE_V1"] = wanted["engine_kind"][1]
+    options = {name: value for name, value in options.items() if value is not None}
+    options |= map(_keyword, args.engine_arg or ())
+    if (needed := "url" if kind == "server" else "model") not in options:
+        raise ValueError(f"There is nothing to sample from. Pass --{needed}.")
+    make: Any = {"server": ServerEngine, "vllm": VLLMEngine, "transformers": TransformersEngine}[kind]
+    try:
+        inspect.signature(make).bind(**options)
+    except TypeError as error:
+        raise ValueError(f"--engine-arg does not suit {make.__name__}: it {error}. Leave that out.") from None
+    print(
+        printable(f"Sampling from {options[needed] if needed == 'model' else 'the server'} ({kind})"),
+        file=sys.stderr,
+    )
+    return make(**options)
+
+
+def _keyword(text: str) -> tuple[str, Any]:
+    """KEY=VALUE, where the value is JSON if it can be, and otherwise text."""
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise ValueError(f"--engine-arg is {text!r}. It must be KEY=VALUE.")
+    with contextlib.suppress(ValueError):
+        value = json.loads(value.lower() if value in ("True", "False") else value)
+    return key.strip().replace("-", "_"), value

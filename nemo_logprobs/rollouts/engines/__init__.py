@@ -1,0 +1,1 @@
+"""The samplers, behind one interface. Each imports its own library when it is first used."""

@@ -1,0 +1,124 @@
+"""One engine for a process group."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from ..prompts import Prompt, checked
+from ..record import Rollout
+from ..request import LogprobRequest, read_arguments
+from .base import Engine, Progress, as_list
+
+_KINDS = (ValueError, ImportError, TimeoutError, ConnectionError, OSError)
+
+
+class CollectiveEngine:
+    """An engine's `generate` and `score`, which every rank calls together, each with its own prompts or none.
+
+    Ranks whose other arguments are the same share batches. An error anywhere is raised on every rank.
+    The others wait in a collective while the engine runs, so the group's timeout must allow for that.
+
+    Args:
+        load: Makes the engine. It is called once, on `src` alone, by the first call.
+        src: The rank in `group` that holds the engine. Only its `progress` is called.
+    """
+
+    def __init__(
+        self, load: Callable[[], Engine], *, group: dist.ProcessGroup | None = None, src: int = 0
+    ) -> None:
+        if not dist.is_initialized():
+            raise ValueError("There is no process group. Call init_process_group, or use the engine itself.")
+        if not 0 <= src < dist.get_world_size(group):
+            raise ValueError(
+                f"src is {src}. It must be a rank of the group, which has {dist.get_world_size(group)}."
+            )
+        self._load, self._group, self._src = load, group, src
+        self._engine: Engine | None = None
+
+    def generate(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        logprobs: LogprobRequest = LogprobRequest(),
+        batch_size: int | None = None,
+        progress: Progress | None = None,
+        **sampling: Any,
+    ) -> list[Rollout]:
+        """This rank's rollouts: see `Engine.generate`."""
+        return self._call(
+            "generate", prompts, {"logprobs": logprobs, "batch_size": batch_size}, progress, sampling
+        )
+
+    def score(
+        self,
+        sequences: Iterable[Prompt | Rollout],
+        *,
+        logprobs: LogprobRequest = LogprobRequest(),
+        batch_size: int | None = None,
+        progress: Progress | None = None,
+    ) -> list[Rollout]:
+        """This rank's scores: see `Engine.score`."""
+        return self._call("score", sequences, {"logprobs": logprobs, "batch_size": batch_size}, progress, {})
+
+    def close(self) -> None:
+        """Close the engine, on the rank that holds it. This is not a collective."""
+        if self._engine:
+            self._engine.close()
+
+    def __enter__(self) -> CollectiveEngine:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(self, method: str, prompts: Any, options: Any, progress: Any, sampling: Any) -> list[Rollout]:
+        rank, size = dist.get_rank(self._group), dist.get_world_size(self._group)
+        cause: BaseException | None = None
+        try:
+            prompts = [
+                p if isinstance(p, Rollout) else checked(f"Prompt {i}", p)
+                for i, p in enumerate(as_list(prompts))
+            ]
+            params, counts = read_arguments(sampling, len(prompts))
+            keywords = options | params if method == "generate" else options
+            call: Any = pickle.dumps(((method, keywords), prompts, counts))
+        except Exception as error:
+            cause, call = error, _portable(error, rank)
+        calls: Any = [None] * size if rank == self._src else None
+        dist.gather_object(call, calls, group=self._group, group_dst=self._src)
+        results: Any = None
+        if rank == self._src:
+            try:
+                failure = next((call for call in calls if isinstance(call, Exception)), None)
+                results = [failure] * size if failure else self._run(list(map(pickle.loads, calls)), progress)
+            except Exception as error:
+                cause, results = error, [_portable(error, rank)] * size
+        mine: list[Any] = [None]
+        dist.scatter_object_list(mine, results, group=self._group, group_src=self._src)
+        if isinstance(mine[0], Exception):
+            raise mine[0] from cause
+        return mine[0]
+
+    def _run(self, calls: list[Any], progress: Progress | None) -> list[list[Rollout]]:
+        self._engine = self._engine or self._load()
+        kinds = [kind for kind, _, _ in calls]
+        streams: dict[int, Iterator[Rollout]] = {}
+        for first in dict.fromkeys(map(kinds.index, kinds)):
+            (method, keywords), alike = kinds[first], [call for call in calls if call[0] == kinds[first]]
+            prompts, counts = ([item for call in alike for item in call[part]] for part in (1, 2))
+            counted = {"n": counts} if method == "generate" else {}
+            streams[first] = iter(
+                getattr(self._engine, method)(prompts, progress=progress, **keywords, **counted)
+            )
+        return [list(itertools.islice(streams[kinds.index(kind)], sum(counts))) for kind, _, counts in calls]
+
+
+def _portable(error: Exception, rank: int) -> Exception:
+    """An error of a built-in type, which is sure to unpickle."""
+    kind = next((kind for kind in _KINDS if isinstance(error, kind)), None)
+    return kind(f"On rank {rank}: {error}") if kind else RuntimeError(f"On rank {rank}: {error!r}")

@@ -1,0 +1,140 @@
+"""What is asked of an engine: how to sample, and which logprobs to report. Both are validated here."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..policy.values import READ, parse
+from .record import bad, plain, token_ids
+
+DEFAULTS: dict[str, Any] = {
+    **{"temperature": 1.0, "top_k": -1, "top_p": 1.0, "min_p": 0.0},
+    **{"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0},
+    **{"min_tokens": 0, "max_tokens": 64},
+}
+"""These are always sent and recorded, so that a checkpoint's own defaults have nothing to fill."""
+
+_OTHERS = (
+    *("n", "do_sample", "seed", "stop", "stop_token_ids", "ignore_eos", "json_schema"),
+    *("logit_bias", "allowed_token_ids", "bad_words"),
+)
+_ALIASES = {
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "num_return_sequences": "n",
+    "stop_strings": "stop",
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LogprobRequest:
+    """Which logprobs to report, beside each sampled token's.
+
+    Attributes:
+        top: List this many of the likeliest tokens at each position.
+        prompt: Report on the prompt's tokens too.
+        token_ids: List these tokens at each position, in place of the likeliest.
+    """
+
+    top: int = 0
+    prompt: bool = False
+    token_ids: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "top", whole("top", self.top, least=0))
+        object.__setattr__(self, "token_ids", tuple(dict.fromkeys(token_ids("token_ids", self.token_ids))))
+        if not isinstance(self.prompt, bool):
+            raise bad("prompt", self.prompt, "True or False")
+        if self.top and self.token_ids:
+            raise ValueError("An engine lists either the top tokens or the chosen token_ids. Ask for one.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What one engine can do. A size is None where only the engine knows it, and then enforces it."""
+
+    name: str
+    context: int | None = None
+    vocab_size: int | None = None
+    max_top: int | None = None
+    lacks: tuple[str, ...] = ()
+
+    def check(self, params: Mapping[str, Any], request: LogprobRequest) -> None:
+        asked = {name for name, value in params.items() if value != DEFAULTS.get(name)}
+        if request.token_ids:
+            asked.add("token_ids for a prompt" if request.prompt else "token_ids")
+        if refused := sorted(asked.intersection(self.lacks)):
+            raise ValueError(f"{self.name} does not take {refused[0]}. Leave it out, or use another engine.")
+        if self.max_top is not None and request.top > self.max_top:
+            raise bad("top", request.top, f"at most {self.max_top}, which is all that {self.name} lists")
+        self.check_ids("token_ids", request.token_ids)
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            self.check_ids(name, params.get(name, ()))
+
+    def check_ids(self, what: str, ids: Sequence[int]) -> None:
+        if self.vocab_size and max(ids, default=0) >= self.vocab_size:
+            raise ValueError(
+                f"{what} has the id {max(ids)}, but the model has {self.vocab_size} tokens. "
+                "Use ids from this model's tokenizer."
+            )
+
+
+def read_arguments(arguments: Mapping[str, Any], prompts: int) -> tuple[dict[str, Any], list[int]]:
+    """From vLLM's or transformers' keywords: the parameters under vLLM's names, and each prompt's count."""
+    given: dict[str, Any] = {}
+    spelled: dict[str, str] = {}
+    for key, value in arguments.items():
+        if (name := _ALIASES.get(key, key)) not in (*DEFAULTS, *_OTHERS):
+            known = [*DEFAULTS, *_OTHERS, *_ALIASES]
+            meant = difflib.get_close_matches(key, known, n=1, cutoff=0.8) or known
+            raise ValueError(f"{key} is not a sampling argument. Expected {', '.join(meant)}.")
+        if value is not None:
+            value, first = _read(name, plain(value), key), spelled.setdefault(name, key)
+            if given.setdefault(name, value) != value:
+                raise ValueError(f"{first} is {given[name]}, but {key} is {value}. Pass one of the two.")
+
+    do_sample, counts = given.pop("do_sample", None), given.pop("n", 1)
+    if do_sample is not None and (given.setdefault("temperature", float(do_sample)) > 0) != do_sample:
+        raise ValueError(
+            f"do_sample is {do_sample}, but temperature is {given['temperature']}, and only 0 is greedy. "
+            "Pass one of the two."
+        )
+    counts = counts if isinstance(counts, list) else [counts] * prompts
+    if len(counts) != prompts:
+        raise bad("n", counts, f"one count, or one for each of the {prompts} prompts")
+    params = DEFAULTS | {name: value for name, value in given.items() if value not in (None, [])}
+    if params["min_tokens"] > params["max_tokens"]:
+        raise bad("min_tokens", params["min_tokens"], f"at most max_tokens, which is {params['max_tokens']}")
+    return params, counts
+
+
+def _read(name: str, value: Any, key: str) -> Any:
+    if name == "n" and isinstance(value, list | tuple):
+        return [whole(f"{key}[{index}]", count, least=0) for index, count in enumerate(value)]
+    if name in ("stop", "bad_words"):
+        words = [value] if isinstance(value, str) else value
+        if not isinstance(words, list | tuple) or not all(word and isinstance(word, str) for word in words):
+            raise bad(key, value, "a string that is not empty, or a list of them")
+        return list(words)
+    if name == "json_schema":
+        if not isinstance(value, Mapping):
+            raise bad(key, value, "a JSON schema, as a dict")
+        return dict(value)
+    if name == "ignore_eos":
+        return parse("do_sample", value, key).value or None
+    if name not in READ:
+        return whole(key, value, least=0 if name == "seed" else 1)
+    value = parse(name, value, key).value
+    if isinstance(value, tuple):
+        return (dict(value) or None) if name == "logit_bias" else list(value)
+    return value
+
+
+def whole(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise bad(name, value, f"a whole number, {least} or more")
+    return int(value)
