@@ -1,9 +1,14 @@
 #!/usr/bin/env bash
 # Run the tests. Arguments go to pytest, with paths from the repository's root: scripts/test.sh tests/unit -x
+# With --vllm first, install vLLM V0 and V1 and run the tests that sample from them.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 scripts/setup.sh test
+if [[ ${1:-} == --vllm ]]; then
+  tests/vllm/install.sh
+  set -- tests/vllm "${@:2}"
+fi
 if (($#)); then
   exec .venv/bin/python -m pytest "$@"
 fi

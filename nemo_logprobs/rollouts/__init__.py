@@ -1,5 +1,6 @@
 """Completions as a sampler drew them: the record, its file, the engines, and other projects' formats."""
 
+from .dump import dump_batch
 from .engines.base import Engine
 from .engines.collective import CollectiveEngine
 from .engines.server import ServerEngine
@@ -21,6 +22,7 @@ __all__ = [
     "ServerEngine",
     "TransformersEngine",
     "VLLMEngine",
+    "dump_batch",
     "from_openai",
     "from_sglang",
     "from_vllm",

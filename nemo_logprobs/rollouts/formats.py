@@ -173,7 +173,9 @@ def to_vllm(rollouts: Iterable[Rollout]) -> Any:
             index, rollout.text or "", rollout.token_ids, rollout.cumulative_logprob, logprobs
         )
         sample.finish_reason = rollout.finish_reason
-        if rollout.sampling_mask is not None and hasattr(outputs, "SamplingMask"):
+        if rollout.sampling_mask is not None:
+            if not hasattr(outputs, "SamplingMask"):
+                raise ValueError("This vLLM has no place for kept sets. Set sampling_mask to None first.")
             sample.sampling_mask = outputs.SamplingMask(rollout.sampling_mask)
         samples.append(sample)
     return outputs.RequestOutput(

@@ -36,7 +36,7 @@ def to_tensors(rollouts: Iterable[Rollout], *, pad_token_id: int = 0, ragged: bo
 def to_tensordict(rollouts: Iterable[Rollout], *, pad_token_id: int = 0, ragged: bool = False) -> Any:
     """The same under the keys of TorchRL's `vLLMWrapper`. With `ragged` it is a lazy stack."""
     try:
-        from tensordict import TensorDict, lazy_stack
+        from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack
     except ImportError as error:
         raise ImportError(
             "to_tensordict needs tensordict: pip install tensordict", name=error.name
@@ -56,11 +56,9 @@ def to_tensordict(rollouts: Iterable[Rollout], *, pad_token_id: int = 0, ragged:
     else:
         out = TensorDict(entries, batch_size=[len(rollouts)])
     for group in ("tokens", "masks", "log_probs"):
-        out[group, "padded"] = not ragged
+        out[group, "padded"] = NonTensorData(not ragged, batch_size=out.batch_size)
     if all(rollout.text is not None for rollout in rollouts):
-        out["text", "response"] = lazy_stack([TensorDict(text=rollout.text) for rollout in rollouts]).get(
-            "text"
-        )
+        out["text", "response"] = NonTensorStack(*(NonTensorData(rollout.text) for rollout in rollouts))
     return out
 
 

@@ -43,7 +43,10 @@ def write_rollouts(
 
 def _line(index: int, rollout: Rollout) -> bytes:
     try:
-        return json.dumps(to_json(rollout), separators=(",", ":"), default=_listed).encode() + b"\n"
+        return (
+            json.dumps(to_json(rollout), separators=(",", ":"), allow_nan=False, default=_listed).encode()
+            + b"\n"
+        )
     except (TypeError, ValueError) as error:
         raise ValueError(f"Rollout {index} cannot be written: {error}") from None
 

@@ -129,7 +129,8 @@ class TransformersEngine(Engine):
         ids = [token, *request.token_ids, *logits.topk(request.top).indices.tolist()]
         entries = {}
         for id_, value in zip(ids, logits.float().log_softmax(-1)[ids].tolist(), strict=True):
-            logprob, text = as_logprob(value), self._tokenizer and self._tokenizer.decode([id_])
+            logprob = as_logprob(value)
+            text = None if self._tokenizer is None else self._tokenizer.decode([id_])
             rank = None if logprob is None else 1 + int((logits > logits[id_]).sum())
             entries[id_] = Logprob(id_, logprob, rank, text)
         return entries[token], list(entries.values())

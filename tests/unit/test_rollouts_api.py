@@ -1,0 +1,75 @@
+"""The public names of `nemo_logprobs.rollouts`, which are promised for good, and the page about them."""
+
+import dataclasses
+import inspect
+import operator
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import rollouts_checkpoint
+
+from nemo_logprobs import cli, rollouts
+
+CALL = "*, logprobs=LogprobRequest(top=0, prompt=False, token_ids=()), batch_size=None, progress=None"
+SIGNATURES = {
+    "Logprob": "(token_id, logprob, rank=None, decoded_token=None)",
+    "LogprobRequest": "(*, top=0, prompt=False, token_ids=())",
+    **dict.fromkeys(["Engine.generate", "CollectiveEngine.generate"], f"(self, prompts, {CALL}, **sampling)"),
+    **dict.fromkeys(["Engine.score", "CollectiveEngine.score"], f"(self, sequences, {CALL})"),
+    "CollectiveEngine": "(load, *, group=None, src=0)",
+    "ServerEngine": "(url, *, model=None, tokenizer=None, api_key_env=None, timeout=300.0, retries=2, "
+    "concurrency=16, logprobs_mode=None)",
+    "TransformersEngine": "(model, *, tokenizer=None, dtype=None, device=None, "
+    "logprobs_mode='processed_logprobs')",
+    "VLLMEngine": "(model, *, fallback=False, **options)",
+    "dump_batch": "(path, input_ids, mask, logprobs, trainer_logprobs=None, *, kept=None, "
+    "attention_mask=None, sampling=None, **origin)",
+    "read_rollouts": "(path)",
+    "write_rollouts": "(path, rollouts, *, mode='x')",
+    "from_vllm": "(output)",
+    "to_vllm": "(rollouts)",
+    **dict.fromkeys(["from_openai", "from_sglang"], "(reply, *, prompt_token_ids=None)"),
+    "to_openai": "(rollouts, *, chat=False)",
+    "to_sglang": "(rollout)",
+    **dict.fromkeys(["to_tensors", "to_tensordict"], "(rollouts, *, pad_token_id=0, ragged=False)"),
+    "join_turns": "(turns)",
+}
+FIELDS = (
+    "prompt_token_ids token_ids logprobs trainer_logprobs loss_mask sampling_mask ranks decoded_tokens "
+    "top_logprobs prompt_logprobs prompt_ranks prompt_decoded_tokens prompt_top_logprobs text finish_reason "
+    "sampling_params model dtype engine_kind engine_version logprobs_mode eos_token_id extra"
+)
+
+
+def test_public_names():
+    assert set(rollouts.__all__) == {"Rollout", *(name.partition(".")[0] for name in SIGNATURES)}
+    assert " ".join(field.name for field in dataclasses.fields(rollouts.Rollout)) == FIELDS
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signature(name):
+    parameters = inspect.signature(operator.attrgetter(name)(rollouts)).parameters.values()
+    assert str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters])) == SIGNATURES[name]
+
+
+def test_no_engine_is_imported_until_it_is_used():
+    script = "import sys, nemo_logprobs.cli.record; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert not {"vllm", "transformers", "urllib3", "tensordict"}.intersection(loaded.stdout.split())
+
+
+def test_the_pages_snippets_run(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/rollouts.md").read_text()
+    page = page.replace("HuggingFaceTB/SmolLM2-135M-Instruct", rollouts_checkpoint.save(tmp_path / "tiny"))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    (command,) = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
+    assert cli.main(shlex.split(command.replace("\\\n", ""))[1:]) == 0
+    names = {}
+    for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(snippet, names)
+    assert [len(names[name]) for name in ("rollouts", "scores", "mine")] == [4, 4, 2]

@@ -1,0 +1,197 @@
+"""The client, against a server on loopback that misbehaves on request. tests/vllm has the real one."""
+
+import http.server
+import json
+import socket
+import threading
+
+import pytest
+
+from nemo_logprobs import cli
+from nemo_logprobs.rollouts import LogprobRequest, ServerEngine, read_rollouts
+
+KEY = "key-for-this-test"
+
+
+def completion(body):
+    """One token: the prompt's last, plus 1."""
+    token = body["prompt"][-1] + 1
+    logprobs = {"tokens": [f"token_id:{token}"], "token_logprobs": [-0.5]}
+    return 200, {"choices": [{"index": 0, "text": "x", "finish_reason": "length", "logprobs": logprobs}]}
+
+
+def altered(**changes):
+    return lambda body: (200, {"choices": [completion(body)[1]["choices"][0] | changes]})
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "null")
+        self.server.seen.append((self.path, body, self.headers["Authorization"]))
+        status, reply = self.server.routes.get(self.path, lambda _: (404, "Not Found"))(body)
+        if status:
+            self.send_response(status)
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+            self.wfile.write((reply if isinstance(reply, str) else json.dumps(reply)).encode())
+
+    do_POST = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url, server.seen, server.over = f"http://127.0.0.1:{server.server_port}", [], threading.Event()
+        server.routes = {
+            "/v1/models": lambda _: (
+                200,
+                {"data": [{"id": "policy", "root": "org/model", "max_model_len": 99}]},
+            ),
+            "/tokenize": lambda body: (200, {"tokens": [len(body.get("prompt") or body["messages"])]}),
+            "/v1/completions": completion,
+        }
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.over.set()
+        server.shutdown()
+
+
+def bodies(server):
+    return [body for route, body, _ in server.seen if route == "/v1/completions"]
+
+
+def test_a_request_has_token_ids_and_every_sampling_field(server):
+    with ServerEngine(server.url + "/v1/") as client:
+        (rollout,) = client.generate(["abc"], top_p=0.9, stop="\n", json_schema={"type": "integer"})
+    (body,) = bodies(server)
+    sent = {"temperature": 1, "top_k": -1, "top_p": 0.9, "min_p": 0, "repetition_penalty": 1, "stop": ["\n"]}
+    sent |= {
+        "presence_penalty": 0,
+        "frequency_penalty": 0,
+        "min_tokens": 0,
+        "max_tokens": 64,
+        "seed": body["seed"],
+    }
+    assert body.items() >= (sent | {"prompt": [3], "model": "policy"}).items()
+    assert body["response_format"]["json_schema"]["schema"] == {"type": "integer"}
+    assert rollout.sampling_params == sent | {"json_schema": {"type": "integer"}}
+    assert (rollout.token_ids, rollout.logprobs, rollout.model) == ([4], [-0.5], "org/model")
+    assert (rollout.engine_kind, rollout.logprobs_mode, rollout.dtype) == (None, None, None)
+
+
+def test_requests_run_together_and_come_back_in_order(server):
+    together = threading.Barrier(4, timeout=20)
+    server.routes["/v1/completions"] = lambda body: (together.wait(), completion(body))[1]
+    rollouts = ServerEngine(server.url, concurrency=4, retries=0).generate([[id_] for id_ in range(12)])
+    assert [rollout.token_ids for rollout in rollouts] == [[id_ + 1] for id_ in range(12)]
+
+
+@pytest.mark.parametrize(("runner_up", "mode"), [(-9999.0, "processed_logprobs"), (-3.0, "raw_logprobs")])
+def test_vllms_mode_is_found_out(server, runner_up, mode):
+    logprobs = {"tokens": ["token_id:2"], "token_logprobs": [0], "top_logprobs": [{"a": 0, "b": runner_up}]}
+    server.routes |= {
+        "/version": lambda _: (200, {"version": "0.35.0"}),
+        "/v1/completions": altered(logprobs=logprobs),
+    }
+    (rollout,) = ServerEngine(server.url).generate([[1]])
+    assert (rollout.engine_kind, rollout.engine_version, rollout.logprobs_mode) == ("v1", "0.35.0", mode)
+
+
+def test_retries_are_bounded(server):
+    failures = [(503, "busy"), (None, None)]  # the second hangs up
+    server.routes["/v1/completions"] = lambda body: failures.pop() if failures else completion(body)
+    assert ServerEngine(server.url).generate([[1]])[0].token_ids == [2]
+    server.routes["/v1/completions"] = lambda _: (503, "busy")
+    with pytest.raises(ConnectionError, match="answered 503, with busy"):
+        ServerEngine(server.url, retries=1).generate([[1]])
+    assert len(bodies(server)) == 3 + 2
+
+
+def test_a_slow_server(server):
+    server.routes["/v1/completions"] = lambda _: (server.over.wait(), (None, None))[1]
+    with pytest.raises(TimeoutError, match=r"silent for 1 s\. Raise the timeout"):
+        ServerEngine(server.url, timeout=1, retries=0).generate([[1]])
+
+
+def test_a_server_that_is_down():
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        with pytest.raises(ConnectionError, match=r"Cannot reach .* that it is up"):
+            ServerEngine(f"http://127.0.0.1:{unheard.getsockname()[1]}", retries=1)
+
+
+BAD_REPLIES = {
+    "no logprobs": altered(logprobs=None),
+    "no token ids": altered(logprobs={"tokens": ["x"], "token_logprobs": [-1]}),
+    "2 tokens but 1 logprobs": altered(token_ids=[5, 6]),
+    "changed the prompt's tokens": altered(prompt_token_ids=[0, 1]),
+    "gave 0 choices": lambda _: (200, {"choices": []}),
+    "not a completion": lambda _: (200, {"status": "ok"}),
+    "answered 200, with <html>": lambda _: (200, "<html>"),
+    "answered 400, with too long": lambda _: (400, "too long"),
+    "answered 307": lambda _: (307, ""),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_REPLIES)
+def test_a_bad_reply_is_an_error_at_once_and_writes_nothing(server, cause, tmp_path, capsys):
+    server.routes["/v1/completions"] = BAD_REPLIES[cause]
+    assert cli.main(["record", f"--url={server.url}", f"--output={tmp_path}/out", "--batch-size=1"]) == 2
+    assert cause in capsys.readouterr().err
+    assert (len(bodies(server)), server.seen[-1][0], list(tmp_path.iterdir())) == (1, "/v1/completions", [])
+
+
+@pytest.mark.parametrize(
+    ("request_", "cause"),
+    [
+        (LogprobRequest(top=2), "listed fewer"),
+        (LogprobRequest(token_ids=[9]), "listed fewer"),
+        (LogprobRequest(prompt=True), "no logprobs for the prompt"),
+    ],
+)
+def test_a_request_that_the_server_ignores_is_an_error(server, request_, cause):
+    with pytest.raises(ValueError, match=cause):
+        ServerEngine(server.url).generate([[1]], logprobs=request_)
+
+
+def test_what_is_refused_before_sampling(server):
+    with pytest.raises(ValueError, match="serves 'policy'"):
+        ServerEngine(server.url, model="other")
+    with pytest.raises(ValueError, match="the context holds 99"):
+        ServerEngine(server.url, model="org/model").generate([[1] * 40])
+    with pytest.raises(ValueError, match="such as http://"):
+        ServerEngine(server.url.removeprefix("http://"))
+    with pytest.raises(
+        ValueError, match=r"^The URL may not hold a password or a query\. Put the key in \w+\.$"
+    ):
+        ServerEngine(server.url.replace("//", f"//me:{KEY}@"))
+    del server.routes["/tokenize"]
+    with pytest.raises(ValueError, match="Give token ids, or a tokenizer"):
+        ServerEngine(server.url).generate(["text"])
+    assert bodies(server) == []
+
+
+def test_the_key_is_sent_and_neither_shown_nor_stored(server, monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("MY_KEY", KEY + "\n")
+    command = [
+        "record",
+        f"--url={server.url}",
+        "--api-key-env=MY_KEY",
+        f"--output={tmp_path}/out",
+        "--overwrite",
+    ]
+    assert cli.main([*command, "--dtype=bf16", "--model=./weights", "--engine-arg=model=policy"]) == 0
+    assert {key for _, _, key in server.seen} == {f"Bearer {KEY}"}
+    assert {(r.dtype, r.model) for r in read_rollouts(tmp_path / "out")} == {("bfloat16", "./weights")}
+    stored = (tmp_path / "out").read_text() + repr(vars(ServerEngine(server.url, api_key_env="MY_KEY")))
+    server.routes["/v1/models"] = lambda _: (401, f"{KEY} is wrong")
+    assert cli.main(command) == 2
+    monkeypatch.setenv("MY_KEY", f"{KEY}\nmore")
+    assert cli.main(command) == 2
+    shown = "".join(capsys.readouterr())
+    assert "<key> is wrong. Set MY_KEY" in shown
+    assert KEY not in shown + stored
