@@ -106,10 +106,11 @@ class KeptSets:
     def __getitem__(self, rows: slice | Tensor | Sequence[int]) -> KeptSets: ...
     def __getitem__(self, rows: Any) -> Any:
         """One row's ids, or the sets of some rows: a slice, row numbers, or a mask shaped like the rows."""
-        if not isinstance(rows, slice):
-            rows = torch.as_tensor(rows, device=self.device)
-            rows = rows if rows.numel() else rows.long()
-            rows = rows.flatten() if rows.dim() or rows.dtype == torch.bool else rows
+        rows = torch.as_tensor(
+            range(len(self))[rows] if isinstance(rows, slice) else rows, device=self.device
+        )
+        rows = rows if rows.numel() else rows.long()
+        rows = rows.flatten() if rows.dim() or rows.dtype == torch.bool else rows
         starts, counts = self.offsets[:-1][rows], self.counts[rows]
         if not starts.dim():
             return self.ids[starts : starts + counts]

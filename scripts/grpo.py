@@ -30,8 +30,8 @@ CLIP, KL_WEIGHT, MAX_NEW_TOKENS = 0.2, 0.02, 10
 class Worker(SamplingLogprobsMixin):
     """A model whose embedding and head are sharded by token, so that no rank has a whole row of logits."""
 
-    def __init__(self, name: str, generation: dict[str, Any], mesh: DeviceMesh) -> None:
-        self.cfg = {"generation": generation}
+    def __init__(self, name: str, generation: dict[str, Any], mesh: DeviceMesh, fused: bool = False) -> None:
+        self.cfg, self.fused = {"generation": generation}, fused
         self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(mesh.device_type)
         embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
         tied = head.weight is embedding.weight
@@ -41,6 +41,12 @@ class Worker(SamplingLogprobsMixin):
             head.weight = embedding.weight
 
     def score(self, ids: Tensor, mask: Tensor, **options: Any) -> TokenLogprobs:
+        if self.fused:
+            hidden = self.model.base_model(ids, use_cache=False).last_hidden_state
+            head = self.model.get_output_embeddings()
+            options |= {"weight": head.weight, "bias": head.bias}
+            options["softcap"] = getattr(self.model.config, "final_logit_softcapping", None)
+            return self.compute_logprobs(hidden, ids, token_mask=mask, **options)
         logits = self.model(ids, use_cache=False).logits
         return self.compute_logprobs(logits, ids, token_mask=mask, **options)
 
@@ -102,7 +108,7 @@ def train(args: argparse.Namespace, mesh: DeviceMesh) -> Worker:
         "repetition_penalty": 1.0,
         "max_new_tokens": MAX_NEW_TOKENS,
     }
-    policy, reference = Worker(args.model, generation, mesh), Worker(args.model, generation, mesh)
+    policy, reference = (Worker(args.model, generation, mesh, args.fused_head) for _ in range(2))
     sampler = Sampler(args.model, generation, mesh.device_type)
     parameters = list(policy.model.parameters())
     sharded = [p for p in parameters if isinstance(p, DTensor)]
@@ -136,6 +142,7 @@ def train(args: argparse.Namespace, mesh: DeviceMesh) -> Worker:
                 "step": step,
                 "epoch": epoch,
                 "reward": rewards.mean().item(),
+                "loss": loss.item(),
                 "grad_norm": norms[0].full_tensor().hypot(norms[1]).item(),
                 "ratio": ours["sampling_importance_ratio"],
                 "unfiltered_ratio": unfiltered["sampling_importance_ratio"],
@@ -161,6 +168,7 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--group-size", type=int, default=4, help="completions of each prompt")
     parser.add_argument("--lr", type=float, default=2e-6)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--fused-head", action="store_true", help="score from hidden states, with no logits")
     args = parser.parse_args(argv)
     if min(args.steps, args.epochs, args.prompts) < 1 or args.group_size < 2:
         parser.error("--steps, --epochs and --prompts must be at least 1, and --group-size at least 2")

@@ -1,4 +1,4 @@
-"""A real model's logits on the completions of the bundled recording."""
+"""A real model's hidden states and logits on the completions of the bundled recording."""
 
 from __future__ import annotations
 
@@ -9,18 +9,17 @@ import torch
 from torch import Tensor
 
 from ..rollouts.reader import read_rollouts
-from ..rollouts.record import Rollout
 
 RECORDING = Path(__file__).parent.parent / "data" / "v0_float32.jsonl"
 
 
 def logits_and_targets(rows: int, cache: Path | None) -> tuple[Tensor, Tensor]:
     """The first `rows` positions, or all that there are. A cache that holds too few is written again."""
-    rollouts = list(read_rollouts(RECORDING))
-    targets = torch.tensor([token for rollout in rollouts for token in rollout.token_ids][:rows])
+    targets = _targets(rows)
     logits = read_cache(cache) if cache and cache.exists() else None
     if logits is None or len(logits) < len(targets):
-        logits = _run_model(rollouts, len(targets))
+        hidden, weight, _ = head_and_targets(rows)
+        logits = hidden @ weight.T
         if cache:
             partial = cache.with_name(f"{cache.name}.partial")  # An interrupted write leaves no broken cache.
             torch.save({RECORDING.name: logits}, partial)
@@ -40,14 +39,20 @@ def read_cache(cache: Path) -> Tensor:
 
 
 @torch.no_grad()
-def _run_model(rollouts: list[Rollout], rows: int) -> Tensor:
+def head_and_targets(rows: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The last hidden states at the first `rows` positions or all that there are, the weight, and the ids."""
     from transformers import AutoModelForCausalLM
 
+    rollouts = list(read_rollouts(RECORDING))
     model = AutoModelForCausalLM.from_pretrained(rollouts[0].model, dtype=torch.float32)
     parts: list[Tensor] = []
     for rollout in rollouts:
         ids = torch.tensor([[*rollout.prompt_token_ids, *rollout.token_ids[:-1]]])
-        parts.append(model(ids, logits_to_keep=len(rollout.token_ids), use_cache=False).logits[0])
+        parts.append(model.model(ids, use_cache=False).last_hidden_state[0, -len(rollout.token_ids) :])
         if sum(map(len, parts)) >= rows:
             break
-    return torch.cat(parts)
+    return torch.cat(parts)[:rows], model.lm_head.weight.detach(), _targets(rows)
+
+
+def _targets(rows: int) -> Tensor:
+    return torch.tensor([token for rollout in read_rollouts(RECORDING) for token in rollout.token_ids][:rows])

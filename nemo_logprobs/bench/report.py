@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import json
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from . import targets
 from .records import FORMAT_VERSION, SETTINGS, Collectives, Result, Run
@@ -34,15 +35,17 @@ def as_text(run: Run) -> str:
     return "\n\n".join(section for section in sections if section)
 
 
-def _heading(run: Run) -> str:
-    plan, found = run.plan, run.environment
+def hardware(found: dict[str, Any], ranks: int, threads: int) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in found["versions"].items() if version)
+    return f"{found['gpu'] or found['cpu']}; ranks: {ranks}; threads per rank: {threads}\n{versions}"
+
+
+def _heading(run: Run) -> str:
     settings = "; ".join(
         f"{name}: T={s.temperature}, k={s.top_k or 'off'}, p={s.top_p or 'off'}"
         for name, s in SETTINGS.items()
     )
-    hardware = f"{found['gpu'] or found['cpu']}; ranks: {plan.ranks}; threads per rank: {plan.threads}"
-    return f"{hardware}\n{versions}\n{settings}"
+    return f"{hardware(run.environment, run.plan.ranks, run.plan.threads)}\n{settings}"
 
 
 def _cases(run: Run) -> Iterator[str]:
@@ -63,14 +66,14 @@ def _row(result: Result, run: Run) -> list[str]:
     clone = targets.rival(result, "clone", run.results)
     for allocator in run.plan.allocators:
         if timing := result.time.get(allocator):
-            copies = _number(targets.time_ratio(result, clone, allocator))
-            cells += [_number(timing.median_ms), str(timing.repeats), copies, _number(timing.gb_per_s)]
+            copies = number(targets.time_ratio(result, clone, allocator))
+            cells += [number(timing.median_ms), str(timing.repeats), copies, number(timing.gb_per_s)]
         else:
             cells += ["-"] * 4
     for peak in (result.peak_bytes, result.no_grad_peak_bytes):
-        cells.append(_number(targets.ratio(peak, result.case.shard_bytes)))
+        cells.append(number(targets.ratio(peak, result.case.shard_bytes)))
     error = result.agreement.max_abs_error if result.agreement else None
-    return [*cells, _traffic(result.forward), _traffic(result.backward), _number(error, ".0e")]
+    return [*cells, _traffic(result.forward), _traffic(result.backward), number(error, ".0e")]
 
 
 def _targets(run: Run) -> str:
@@ -82,7 +85,7 @@ def verdict_table(verdicts: Iterable[targets.Verdict]) -> str:
     rows = []
     for v in sorted(verdicts, key=lambda verdict: verdict.target):
         where = [v.logits, v.dtype, v.setting or "", f"{v.rows:,}"]
-        rows.append([v.target, *where, _number(v.value), f"{v.relation} {v.bound:,g}", v.outcome])
+        rows.append([v.target, *where, number(v.value), f"{v.relation} {v.bound:,g}", v.outcome])
     header = ["target", "logits", "dtype", "setting", "rows", "found", "bound", "outcome"]
     return table([header, *rows], left=4)
 
@@ -102,7 +105,7 @@ def _problems(run: Run) -> str:
     return "\n".join(dict.fromkeys(lines))
 
 
-def _number(value: float | None, form: str | None = None) -> str:
+def number(value: float | None, form: str | None = None) -> str:
     if value is None:
         return "-"
     return format(value, form or (",.0f" if value >= 100 or isinstance(value, int) else ".2f"))

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from .. import launch
-from ..bench import cost, cost_report, inputs, recorded, report, runner
+from ..bench import cost, cost_report, head, head_report, inputs, recorded, report, runner
 from ..bench.contenders import CONTENDERS
 from ..bench.records import SETTINGS, Plan, Run
 
@@ -65,6 +65,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="time nothing: count the Triton kernels' bytes, atomics, launches and instructions on a sample "
         "of N of the --rows (default: 16). It needs no GPU",
     )
+    add(
+        "--head",
+        type=_count,
+        nargs="?",
+        const=head.MEMORY_ROWS,
+        metavar="N",
+        help="measure the fused LM head instead, on one rank: its time at --rows beside a dense head's, and "
+        f"its memory at N rows (default: {head.MEMORY_ROWS})",
+    )
     add("--json", metavar="OUT", help="also write the results to this file")
     parser.epilog = (
         "Exits with 1 if filtered contenders disagree or one of ours fails, and with 2 on bad input or when "
@@ -74,6 +83,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     plan = _plan(args)
+    if args.head:
+        return _measure_head(args, plan)
     if args.cost_model:
         return _model_costs(args, plan)
     found = launch.run(runner.measure, plan, ranks=plan.ranks, device=plan.device, threads=plan.threads)
@@ -83,6 +94,21 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         Path(args.json).write_text(report.as_json(found))
     return exit_status(found)
+
+
+def _measure_head(args: argparse.Namespace, plan: Plan) -> int:
+    others = (args.contenders, args.settings, args.vocab_size, args.logits_cache, args.cost_model)
+    if any(others) or args.tp not in (None, 1) or args.logits != inputs.KINDS:
+        raise ValueError(
+            "--head has its own contenders and settings, on the real model's head and one rank. Leave out "
+            "--contenders, --settings, --logits, --logits-cache, --vocab-size, --cost-model and --tp."
+        )
+    found = launch.run(head.measure, plan, args.head, ranks=1, device=plan.device, threads=plan.threads)
+    assert found is not None
+    print(head_report.as_text(found))
+    if args.json:
+        Path(args.json).write_text(head_report.as_json(found))
+    return 0
 
 
 def _model_costs(args: argparse.Namespace, plan: Plan) -> int:

@@ -1,5 +1,7 @@
 """scripts/grpo.py as a user starts it, on a tiny random model whose words are the numbers to 18."""
 
+import contextlib
+import io
 import json
 import math
 import os
@@ -95,3 +97,18 @@ def tied_gradients(group, checkpoint):
 @pytest.mark.sizes(2)
 def test_the_sharded_head_stays_tied_to_the_embedding(pool, size, checkpoint):
     pool.run(size, tied_gradients, checkpoint)
+
+
+def losses(group, checkpoint, flags):
+    script = runpy.run_path(str(SCRIPT))
+    flags = [*flags, f"--model={checkpoint}", "--steps=2", "--epochs=2", "--group-size=32", "--lr=1e-3"]
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        script["train"](script["parse_arguments"](flags), DeviceMesh.from_group(group, "cpu"))
+    return [[line["loss"], line["grad_norm"]] for line in map(json.loads, output.getvalue().splitlines())]
+
+
+def test_the_fused_head_trains_to_the_same_losses(pool, checkpoint):
+    unfused, fused = (pool.run(pool.size, losses, checkpoint, flags)[0] for flags in ([], ["--fused-head"]))
+    assert len(unfused) == 4
+    assert all(abs(loss) > 1e-4 for loss, _ in unfused[1:])
+    torch.testing.assert_close(fused, unfused, rtol=1e-4, atol=1e-6)

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 
+from nemo_logprobs import KeptSets
 from nemo_logprobs.policy import SamplingLogprobsMixin
 
 pytestmark = pytest.mark.sizes(4)
@@ -53,6 +54,11 @@ def make_batch(lengths):
     return hidden, head, ids, mask
 
 
+def some_sets(mask):
+    """For the tokens under the mask. Every third is left to be recomputed."""
+    return KeptSets.from_lists([0, 1 + i % 11, 12] if i % 3 else [] for i in range(int(mask.sum())))
+
+
 def zigzag(x, group):
     """This rank's part of each sequence, after padding."""
     padding = x.new_zeros(len(x), -x.shape[1] % (2 * group.size()), *x.shape[2:])
@@ -72,14 +78,18 @@ def dtensor(local, mesh, placements, shape):
     )
 
 
-def compare_with_one_process(_, cp_size, layout, generation, lengths=(3, 14, 5), check=True):
+def compare_with_one_process(_, cp_size, layout, generation, lengths=(3, 14, 5), check=True, fused=False):
     (mesh, cp, tp), worker = grid(cp_size), Worker(generation)
     hidden, head, ids, mask = make_batch(lengths)
-    expected = worker.compute_logprobs(hidden @ head, ids, token_mask=mask, **OPTIONS)
+    options = OPTIONS | ({"kept": some_sets(mask), "token_rank": True} if fused else {})
+    expected = worker.compute_logprobs(hidden @ head, ids, token_mask=mask, **options)
 
     mine, start = head.chunk(tp.size(), 1)[tp.rank()], None if check else tp.rank() * WIDTH // tp.size()
     keywords = {"group": tp, "cp_group": cp, "vocab_start": start}
     order = torch.randperm(ids.shape[1], generator=torch.Generator().manual_seed(2))
+    if fused:  # What is called logits below stays hidden states.
+        options |= {"weight": mine.T, "reduce_hidden_grad": False, "max_scratch_bytes": 300}
+        mine = torch.eye(len(head))
     if layout == "zigzag":
         logits = zigzag(hidden, cp) @ mine
     elif layout == "packed":
@@ -98,7 +108,7 @@ def compare_with_one_process(_, cp_size, layout, generation, lengths=(3, 14, 5),
         local, keywords = hidden[:, order.chunk(cp.size())[cp.rank()]] @ mine, {"seq_index": order}
         logits = dtensor(local, mesh, [Shard(1), Shard(2)], (*ids.shape, WIDTH))
         ids = distribute_tensor(ids[:, order], mesh["cp"], [Shard(1)], src_data_rank=None)
-    out = worker.compute_logprobs(logits, ids, token_mask=mask, check=check, **keywords, **OPTIONS)
+    out = worker.compute_logprobs(logits, ids, token_mask=mask, check=check, **keywords, **options)
 
     for name, value in vars(expected).items():
         assert value is None or (
@@ -127,6 +137,12 @@ def test_equals_one_process(pool, size, cp_size, layout, generation):
 
 
 @CONFIGS
+@pytest.mark.parametrize("layout", LAYOUTS[:3])
+def test_hidden_states_and_replayed_sets_equal_one_process(pool, size, layout, generation):
+    pool.run(pool.size, compare_with_one_process, 2, layout, generation, (3, 14, 5), True, True)
+
+
+@CONFIGS
 def test_packing_with_tensor_parallelism_alone(pool, size, generation):
     pool.run(pool.size, compare_with_one_process, 1, "packed", generation)
 
@@ -142,8 +158,9 @@ def test_unchecked(pool, size, generation):
 
 
 @CONFIGS
-def test_a_rank_with_no_scored_token(pool, size, generation):
-    silent = pool.run(pool.size, compare_with_one_process, 2, "zigzag", generation, (2, 2))
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_rank_with_no_scored_token(pool, size, generation, fused):
+    silent = pool.run(pool.size, compare_with_one_process, 2, "zigzag", generation, (2, 2), True, fused)
     assert silent[:4] == [False, False, True, True]
 
 
@@ -166,6 +183,24 @@ def split_by_batch(_, generation):
 @CONFIGS
 def test_results_follow_dtensor_ids(pool, size, generation):
     pool.run(pool.size, split_by_batch, generation)
+
+
+def dtensor_hidden_states(_, generation):
+    """Split along the sequence by context parallelism, and again by sequence parallelism."""
+    mesh, worker, (hidden, head, ids, mask) = grid(2)[0], Worker(generation), make_batch((3, 14, 5))
+    options = {"token_mask": mask, "kept": some_sets(mask), **OPTIONS}
+    expected = worker.compute_logprobs(hidden @ head, ids, **options)
+    states = distribute_tensor(hidden.detach(), mesh, [Shard(1), Shard(1)]).requires_grad_()
+    weight = distribute_tensor(head.detach().T, mesh, [Replicate(), Shard(0)]).requires_grad_()
+    out = worker.compute_logprobs(states, ids, weight=weight, **options)
+    assert torch.equal(out.logprobs, expected.logprobs)
+    ours, theirs = losses_gradients(out, (states, weight)), losses_gradients(expected, (hidden, head))
+    torch.testing.assert_close((ours[0].full_tensor(), ours[1].full_tensor().T), theirs)
+
+
+@CONFIGS
+def test_dtensor_hidden_states(pool, size, generation):
+    pool.run(pool.size, dtensor_hidden_states, generation)
 
 
 def large_tensors_saved(_):
@@ -193,6 +228,10 @@ FAULTS = {
     "disagree on dtype": {"logits": torch.zeros(1, 4, 8, dtype=torch.float64)},
     "disagree on seq_index": {"seq_index": torch.arange(8)},
     "holds the id 99": {"input_ids": IDS * 99},
+    "kept has 1 sets": {"kept": KeptSets.from_lists([[1]])},
+    "disagree on passing kept": {"kept": KeptSets.from_lists([[1]] * 8)},
+    "The hidden size is 8": {"weight": torch.zeros(8, 5)},
+    "need its weight": {"softcap": 30.0},
     "backend is 'cuda'": {"backend": "cuda"},
     "logits is of type NoneType": {"logits": None},
     "must rise from 0 to 6": {"logits": torch.zeros(1, 3, 8)},

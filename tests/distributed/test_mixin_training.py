@@ -82,15 +82,18 @@ def gpt_model(tp_size):
         parallel_state.destroy_model_parallel()
 
 
-def train_gpt(_):
+def train_gpt(_, fused):
     ids, mask, upstream = make_batch()
     inputs = ids, torch.arange(8).expand(4, 8), torch.ones(1, 1, 8, 8, dtype=torch.bool).triu(1)
     with gpt_model(1) as (whole, _):
         backward_by_definition(whole(*inputs), ids, mask, upstream)
     with gpt_model(2) as (model, group):
-        logits = model(*inputs)
-        assert logits.shape == (4, 8, 32)
-        out = Worker().compute_logprobs(logits, ids, token_mask=mask, group=group, vocab_size=VOCAB)
+        options = {"token_mask": mask, "group": group, "vocab_size": VOCAB}
+        if fused:
+            options["weight"], model.post_process = model.shared_embedding_or_output_weight(), False
+        given = model(*inputs).transpose(0, 1) if fused else model(*inputs)
+        assert given.shape == (4, 8, 16 if fused else 32)
+        out = Worker().compute_logprobs(given, ids, **options)
         out.logprobs.backward(upstream)
         for ours, theirs in zip(model.parameters(), whole.parameters(), strict=True):
             split = [dim for dim in range(ours.dim()) if ours.shape[dim] != theirs.shape[dim]]
@@ -98,11 +101,12 @@ def train_gpt(_):
 
 
 @pytest.mark.sizes(2)
-def test_megatron_gpt_with_a_padded_vocabulary(pool, size):
-    pool.run(pool.size, train_gpt)
+@pytest.mark.parametrize("fused", [False, True])
+def test_megatron_gpt_with_a_padded_vocabulary(pool, size, fused):
+    pool.run(pool.size, train_gpt, fused)
 
 
-def train_dtensor_model(_=None):
+def train_dtensor_model(_=None, fused=False):
     """Tensor parallelism over pairs of ranks, with a tied head, and FSDP2 across the pairs."""
     mesh = init_device_mesh("cpu", (dist.get_world_size() // 2, 2), mesh_dim_names=("dp", "tp"))
     torch.manual_seed(0)
@@ -117,16 +121,23 @@ def train_dtensor_model(_=None):
     plan["4"] = ColwiseParallel(output_layouts=Shard(-1), use_local_output=False)
     parallelize_module(model, mesh["tp"], plan)
     model[4].weight = model[0].weight
-    fully_shard(model, mesh=mesh["dp"])
     ids, mask, upstream = (x.chunk(mesh["dp"].size())[mesh["dp"].get_local_rank()] for x in make_batch())
-    Worker().compute_logprobs(model(ids), ids, token_mask=mask).logprobs.backward(upstream)
+
+    def forward(ids):  # Only here is the weight gathered.
+        hidden = nn.Sequential(*list(model)[:4])(ids)
+        given, head = (hidden, {"weight": model[4].weight}) if fused else (model[4](hidden), {})
+        return Worker().compute_logprobs(given, ids, token_mask=mask, **head).logprobs
+
+    model.forward = forward
+    fully_shard(model, mesh=mesh["dp"])(ids).backward(upstream)
     for ours, theirs in zip(model.parameters(), whole.parameters(), strict=True):
         assert_same(ours.grad.full_tensor(), theirs.grad / mesh["dp"].size())  # FSDP2 takes the mean.
 
 
 @pytest.mark.sizes(4)
-def test_tensor_parallel_model_under_fsdp2(pool, size):
-    pool.run(pool.size, train_dtensor_model)
+@pytest.mark.parametrize("fused", [False, True])
+def test_tensor_parallel_model_under_fsdp2(pool, size, fused):
+    pool.run(pool.size, train_dtensor_model, fused)
 
 
 @pytest.mark.own_processes

@@ -7,6 +7,8 @@ import random
 import interpreter
 import pytest
 import torch
+from test_dtensor import GRIDS, make_case, make_mesh, of_rows, spread
+from torch.distributed.tensor import Replicate
 
 from nemo_logprobs import KeptSets, gather_logprobs, kept_sets, reference, token_logprobs, top_logprobs
 from nemo_logprobs.conformance import CASES, DTYPES, SHARDINGS
@@ -148,3 +150,85 @@ def run(group, engine, check):
 @pytest.mark.interpreted(4)
 def test_every_case(pool, size, engine, check):
     pool.run(size, run, engine, check)
+
+
+GOOD = KeptSets.from_lists([[0, 9], [], [3]])
+IDS = torch.tensor([[0, 9], [1, -1], [-100, 3]])
+FAULTS = {
+    "offsets fall": (token_logprobs, lambda: {"kept": KeptSets.from_offsets([0, 9, 3], [0, 2, 1, 3])}),
+    "must rise from 0 to 3": (
+        token_logprobs,
+        lambda: {"kept": KeptSets.from_offsets([0, 9, 3], [0, 2, 2, 4])},
+    ),
+    "kept has 2 sets, but there are 3 rows": (token_logprobs, lambda: {"kept": GOOD[:2]}),
+    "kept is of type list": (token_logprobs, lambda: {"kept": GOOD.to_lists()}),
+    "kept holds the id 10": (token_logprobs, lambda: {"kept": KeptSets.from_lists([[0, 10], [], [3]])}),
+    "disagree on kept": (token_logprobs, lambda: {"kept": GOOD[[0, 2, 1]]}),
+    "disagree on kept or ids": (token_logprobs, lambda: {"kept": None}),
+    "disagree on token_rank": (token_logprobs, lambda: {"token_rank": True}),
+    "ids holds the id -2": (gather_logprobs, lambda: {"ids": IDS - (IDS == -1).long()}),
+    "need (3, n): n ids for each row": (gather_logprobs, lambda: {"ids": IDS[:, 0]}),
+    "disagree on the number of ids": (gather_logprobs, lambda: {"ids": IDS[:, :1]}),
+    "n is 0": (top_logprobs, lambda: {"n": 0}),
+    "the vocabulary has 10 tokens": (top_logprobs, lambda: {"n": 11}),
+    "disagree on the number of ids in a row": (top_logprobs, lambda: {"n": 3}),
+}
+
+
+def faulty_call(group, message, culprits):
+    operation, fault = FAULTS[message]
+    good = {
+        token_logprobs: {"targets": torch.tensor([9, 1, 3]), "kept": GOOD},
+        gather_logprobs: {"ids": IDS},
+        top_logprobs: {"n": 2},
+    }[operation] | {"logits": torch.zeros(3, 5), "group": group}
+    arguments = good | (fault() if group.rank() in culprits else {})  # Making bad sets doesn't raise yet.
+    with pytest.raises(ValueError) as caught:
+        operation(**arguments)
+    operation(**good)  # The ranks are still in step.
+    return str(caught.value)
+
+
+@pytest.mark.sizes(2)
+@pytest.mark.parametrize("message", FAULTS)
+def test_bad_input_raises_the_same_error_on_every_rank(pool, size, message):
+    shared = "holds the id" in message or "vocabulary has" in message  # One rank's would be a disagreement.
+    (error,) = set(pool.run(size, faulty_call, message, [0, 1] if shared else [1]))
+    assert message in error
+
+
+def unchecked_id(group):
+    logits, place = torch.zeros(2, 5), {"group": group, "vocab_start": 5 * group.rank(), "check": False}
+    out = token_logprobs(logits, torch.tensor([1, 1]), kept=KeptSets.from_lists([[1, 9], [1, 10]]), **place)
+    named = gather_logprobs(logits, torch.tensor([[9], [10]]), **place)
+    return out.logprobs.isnan().tolist(), named.isnan().flatten().tolist()
+
+
+@pytest.mark.sizes(2)
+def test_without_the_check_an_id_beyond_every_shard_is_nan(pool, size):
+    assert pool.run(size, unchecked_id) == [([False, True], [False, True])] * size
+
+
+def on_dtensors(group, placements):
+    mesh, (case, _) = make_mesh(group, "cpu", 2), make_case(13)
+    whole, rows = case.logits.requires_grad_(), of_rows(placements)
+    logits = spread(whole.detach(), mesh, placements).requires_grad_()
+    own = spread(torch.arange(6).view(3, 2), mesh, rows).to_local()
+    sets, top = kept_sets(whole, case.sampling, targets=case.targets), top_logprobs(whole, 3, case.sampling)
+    targets, ids = spread(case.targets, mesh, rows), spread(top.ids, mesh, [Replicate()] * 2)
+    assert kept_sets(logits, case.sampling, targets=targets) == sets[own]
+    assert torch.equal(top_logprobs(logits, 3, case.sampling).ids, top.ids.view(6, 3)[own])
+
+    replayed = token_logprobs(whole, case.targets, kept=sets).logprobs
+    pairs = [(token_logprobs(logits, targets, kept=kept).logprobs, replayed) for kept in (sets, sets[own])]
+    for ours, theirs in [*pairs, (gather_logprobs(logits, ids, case.sampling), top.logprobs)]:
+        assert torch.equal(ours.full_tensor(), theirs)
+        (gradient,) = torch.autograd.grad(ours.full_tensor().exp().sum(), logits)
+        (expected,) = torch.autograd.grad(theirs.exp().sum(), whole, retain_graph=True)
+        torch.testing.assert_close(gradient.full_tensor(), expected)
+
+
+@pytest.mark.sizes(4)
+@pytest.mark.parametrize("grid", GRIDS)
+def test_dtensors(pool, size, grid):
+    pool.run(pool.size, on_dtensors, GRIDS[grid])

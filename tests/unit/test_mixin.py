@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.profiler import profile
 
-from nemo_logprobs import Sampling, reference, token_logprobs
+from nemo_logprobs import KeptSets, Sampling, reference, token_logprobs
 from nemo_logprobs.edits import Edits, validate
 from nemo_logprobs.policy import SamplingLogprobsMixin
 
@@ -402,11 +402,33 @@ def test_signatures():
     }
     assert bare_signature(SamplingLogprobsMixin.compute_logprobs) == (
         "(self, logits, input_ids, *, token_mask=None, distribution='reported', reference=False, "
-        "tempered=False, cu_seqlens=None, cp_group=None, seq_index=None, group=None, vocab_start=None, "
-        "vocab_size=None, outside='include', entropy=False, unfiltered=False, inplace_backward=False, "
-        "check=True, backend=None)"
+        "tempered=False, cu_seqlens=None, cp_group=None, seq_index=None, weight=None, bias=None, "
+        "softcap=None, max_scratch_bytes=None, reduce_hidden_grad=True, group=None, vocab_start=None, "
+        "vocab_size=None, outside='include', entropy=False, unfiltered=False, kept=None, token_rank=False, "
+        "inplace_backward=False, check=True, backend=None)"
     )
     assert bare_signature(Edits) == (
         "(*, repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0, logit_bias=(), "
         "allowed_token_ids=None, bad_words=(), min_tokens=0, stop_token_ids=())"
     )
+
+
+@pytest.mark.parametrize("edits", ["none", "repetition"])
+def test_each_token_is_scored_against_its_own_set(edits):
+    (logits, ids, mask), worker = batch(), v0(**FILTERS, **EDITS[edits])
+    lists = [[abs(token) % VOCAB, 3 + place % 9] for place, token in enumerate(ids.flatten().tolist())]
+    every = KeptSets.from_lists(lists)
+    whole = v0(temperature=0.7, **EDITS[edits]).compute_logprobs
+    for kept in (every, every[mask.bool()]):
+        out = worker.compute_logprobs(logits, ids, token_mask=mask, kept=kept)
+        assert out.in_support.all()
+        for sequence, position in mask.nonzero().tolist()[::5]:
+            others = torch.ones(VOCAB, dtype=torch.bool)
+            others[lists[sequence * 16 + position]] = False
+            expected = whole(logits.masked_fill(others, -math.inf), ids, token_mask=mask)
+            torch.testing.assert_close(
+                out.logprobs[sequence, position], expected.logprobs[sequence, position]
+            )
+
+    anchors = [worker.compute_logprobs(logits, ids, reference=True, kept=kept) for kept in (every, None)]
+    assert torch.equal(anchors[0].logprobs, anchors[1].logprobs)

@@ -1,4 +1,4 @@
-"""vLLM's own float32 logprobs, through the mixin and the real model."""
+"""vLLM's own logprobs, through the mixin and the real model."""
 
 import functools
 import json
@@ -8,7 +8,9 @@ import pytest
 import torch
 
 import nemo_logprobs
+from nemo_logprobs import KeptSets
 from nemo_logprobs.policy import SamplingLogprobsMixin
+from nemo_logprobs.rollouts import read_rollouts
 
 DATA = Path(__file__).parents[1] / "data"
 RECORDINGS = {
@@ -47,3 +49,29 @@ def test_every_row_matches(logits_of, recording):
     worst = {setting: torch.stack(values).max().item() for setting, values in errors.items()}
     assert {"penalties", "min_tokens"} < worst.keys()
     assert all(error < 1e-4 for error in worst.values()), worst
+
+
+@torch.no_grad()
+def test_replaying_vllms_sets_leaves_no_token_outside_and_lowers_the_error():
+    """In bfloat16, from vLLM's Triton sampler, and through the fused head."""
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.bfloat16)
+    worker, replayed, recomputed = SamplingLogprobsMixin(), [], []
+    worker.sampling_overrides = {"logprobs_mode": "processed_logprobs"}
+    for rollout in read_rollouts(DATA / "v1_kept_sets_bfloat16.jsonl.gz"):
+        if not rollout.sampling_mask:
+            continue
+        worker.cfg = {"generation": {**rollout.sampling_params, "eos_token_id": rollout.eos_token_id}}
+        ids = torch.tensor([rollout.prompt_token_ids + rollout.token_ids])
+        mask = torch.arange(ids.shape[1])[None] >= len(rollout.prompt_token_ids)
+        hidden = model.model(ids, use_cache=False).last_hidden_state
+        for errors, kept in ((recomputed, None), (replayed, KeptSets.from_lists(rollout.sampling_mask))):
+            out = worker.compute_logprobs(
+                hidden, ids, token_mask=mask, weight=model.lm_head.weight, kept=kept
+            )
+            errors += (out.logprobs[mask] - torch.tensor(rollout.logprobs)).abs().tolist()
+        assert out.in_support.all()
+        assert out.num_kept[mask].tolist() == [len(ids) for ids in rollout.sampling_mask]
+    assert len(replayed) > 500
+    assert sum(replayed) < 0.9 * sum(recomputed)

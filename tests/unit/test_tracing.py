@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from nemo_logprobs import Sampling, kernels, log_softmax, ops, token_logprobs
+from nemo_logprobs import KeptSets, Sampling, gather_logprobs, kernels, log_softmax, ops, token_logprobs
 from nemo_logprobs.cutoff import Plan
 from nemo_logprobs.shard import Shard
 
@@ -64,6 +64,17 @@ def test_an_unchecked_call_runs_on_tensors_without_data(backend, launches):
     assert ("write" in launches) == (backend == "triton")
     with pytest.raises(NotImplementedError, match="meta tensor"):
         loss(logits, targets, sampling, backend="torch")
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_unchecked_replay_and_gather_need_no_value(backend, launches):
+    logits = torch.empty(2, 1000, device="meta", requires_grad=True)
+    ids = torch.empty(2, 3, dtype=torch.int64, device="meta")
+    options, kept = {"check": False, "backend": backend}, KeptSets.from_lists([[1, 2], []])
+    out = token_logprobs(logits, ids[:, 0], FILTERS, kept=kept, unfiltered=True, token_rank=True, **options)
+    named = gather_logprobs(logits, ids, FILTERS, **options)
+    (out.logprobs + out.unfiltered_logprobs + named.sum(1)).sum().backward()
+    assert logits.grad.shape == logits.shape
 
 
 @pytest.mark.parametrize("dense", [False, True])
