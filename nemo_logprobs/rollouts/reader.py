@@ -16,11 +16,13 @@ from typing import Any, TextIO, TypeVar
 from .record import Rollout, from_json, without_repeats
 
 MAX_CHARACTERS = 2**28
-"""The most that is parsed at once: one line, or the whole of an array or of indented JSON."""
+"""The most that is parsed at once: one line, or one item of an array."""
+
+_CHUNK = 2**20
 
 T = TypeVar("T")
 
-_SPACE = re.compile(r"\s*")
+_SPACE = re.compile(r"[\s\ufeff]*")
 
 
 def read_rollouts(path: str | os.PathLike[str]) -> Iterator[Rollout]:
@@ -75,25 +77,36 @@ class _Parser:
         self.decoder = json.JSONDecoder(object_pairs_hook=without_repeats)
 
     def values(self) -> Iterator[object]:
-        while text := _bounded(self.file.readline(MAX_CHARACTERS + 1)):
+        while text := self.file.readline(_CHUNK):
             text = text.removeprefix("\ufeff")  # on any line, since files get concatenated
             if text.lstrip().startswith("[") or text.strip() == "{":
-                yield from self._document(_bounded(text + self.file.read(MAX_CHARACTERS + 1)))
-            elif text.strip():
+                yield from self._document(text)
+                return
+            if not text.endswith("\n"):
+                text += self.file.readline(MAX_CHARACTERS + 1)
+            if _bounded(text).strip():
                 yield self.decoder.decode(text.rstrip())
             self.line += 1
 
     def _document(self, text: str) -> Iterator[object]:
-        """Values that may span lines. An array stands for its items."""
-        first_line, position, in_array = self.line, 0, False
+        """Values that may span lines, read a piece at a time. An array stands for its items."""
+        position, in_array = 0, False
+
+        def read_on() -> bool:
+            nonlocal text, position
+            more = self.file.read(max(_CHUNK, len(_bounded(text[position:]))))
+            text, position = text[position:] + more, 0
+            return bool(more)
 
         def advance(to: int) -> str:
             """Move to the next character from `to` on that is not a space, and return it."""
             nonlocal position
-            to = _SPACE.match(text, to).end()  # type: ignore[union-attr]
-            self.line += text.count("\n", position, to)
-            position = to
-            return text[to : to + 1]
+            while True:
+                to = _SPACE.match(text, to).end()  # type: ignore[union-attr]
+                self.line += text.count("\n", position, to)
+                position, to = to, 0
+                if position < len(text) or not read_on():
+                    return text[position : position + 1]
 
         while char := advance(position):
             if char == ("]" if in_array else "["):
@@ -103,7 +116,11 @@ class _Parser:
             try:
                 value, end = self.decoder.raw_decode(text, position)
             except json.JSONDecodeError as error:
-                self.line = first_line + error.lineno - 1
+                lines = text.count("\n", position, error.pos)
+                # A value that the piece's end cuts fails in its last word, or in a string that is left open.
+                if (len(text) - error.pos < 16 or error.msg.startswith("Unterminated")) and read_on():
+                    continue
+                self.line += lines
                 raise
             yield value
             if advance(end) == ",":
@@ -114,5 +131,5 @@ class _Parser:
 
 def _bounded(text: str) -> str:
     if len(text) > MAX_CHARACTERS:
-        raise ValueError(f"Over {MAX_CHARACTERS:,} characters in one piece. Write one object on each line.")
+        raise ValueError(f"Over {MAX_CHARACTERS:,} characters in one value. Write one object on each line.")
     return text

@@ -126,6 +126,9 @@ def from_json(value: object) -> Rollout:
     numeric, others = split_keys("sampling_params", given.get("sampling_params", {}), _NUMERIC)
     params = without_repeats((name.strip().lower(), item) for name, item in others.items() if _stated(item))
     params = {name: _parameter(name, item) for name, item in numeric.items()} | params
+    for name in params.keys() & {"max_tokens", "seed", "n"}:  # they leave the distribution alone: any will do
+        with contextlib.suppress(ValueError):
+            params[name] = _token_id(params[name])
     ends = plain(given.get("eos_token_id", []))
     ends = token_ids("eos_token_id", ends if isinstance(ends, list | tuple) else [ends])
     return Rollout(**fields, text=text, sampling_params=params, eos_token_id=ends or None, extra=extra)
@@ -155,7 +158,7 @@ def origin_value(name: str, value: object) -> str:
     if name == "engine_version" and not re.match(r"\s*[vV]?\d+\.\d+", value):
         raise bad(name, value, "a version, such as '0.9.2'")
     if name not in CHOICES:
-        return value.strip()
+        return value.strip().lower() if name == "finish_reason" else value.strip()
     word = value.strip().lower().removeprefix("torch.")
     if (word := _ALIASES.get(word, word)) not in CHOICES[name]:
         raise bad(name, value, f"one of {', '.join(CHOICES[name])}")

@@ -22,8 +22,10 @@ LINE = json.dumps(RECORD)
 TWO = f"{LINE}\n{LINE}\n"
 
 
-@pytest.fixture
-def read(tmp_path):
+@pytest.fixture(params=[reader._CHUNK, 7], ids=["whole", "in pieces"])
+def read(tmp_path, monkeypatch, request):
+    monkeypatch.setattr(reader, "_CHUNK", request.param)
+
     def read(data):
         path = tmp_path / "rollouts.jsonl"
         path.write_bytes(data if isinstance(data, bytes) else data.encode())
@@ -76,6 +78,13 @@ def test_a_missing_logprob_is_not_a_number(read, absent):
     assert rollout.logprobs == [None, 0.0]
 
 
+def test_settings_that_leave_the_distribution_alone(read):
+    ((_, rollout),) = read(
+        changed(sampling_params={"max_tokens": "16", "seed": 2**63 + 1}, finish_reason="STOP")
+    )
+    assert (rollout.sampling_params, rollout.finish_reason) == ({"max_tokens": 16, "seed": 2**63 + 1}, "stop")
+
+
 def test_unknown_keys_are_allowed_and_remembered(read):
     ((_, rollout),) = read(changed(Note="TEXT").encode().replace(b"TEXT", b"caf\xe9"))
     assert rollout.extra == {"Note": "caf\ufffd"}
@@ -121,6 +130,14 @@ def test_an_error_names_the_file_the_line_and_the_cause(read, template, line, ca
 def test_a_file_that_is_cut_off_is_not_taken_for_a_shorter_one(read, data, cause):
     with pytest.raises(ValueError, match=cause):
         read(data)
+
+
+def test_an_array_is_never_held_whole(read, monkeypatch):
+    monkeypatch.setattr(reader, "MAX_CHARACTERS", 2 * len(LINE))
+    monkeypatch.setattr(reader, "_CHUNK", 50)
+    assert len(read(json.dumps([RECORD] * 20))) == 20
+    with pytest.raises(ValueError, match=r"line 2: Over \d+ characters"):
+        read(f"[{LINE},\n{changed(text='long' * len(LINE))}]")
 
 
 def test_the_size_limit_is_on_a_line_not_on_the_file(read, monkeypatch):

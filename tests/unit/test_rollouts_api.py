@@ -18,8 +18,10 @@ CALL = "*, logprobs=LogprobRequest(top=0, prompt=False, token_ids=()), batch_siz
 SIGNATURES = {
     "Logprob": "(token_id, logprob, rank=None, decoded_token=None)",
     "LogprobRequest": "(*, top=0, prompt=False, token_ids=())",
-    **dict.fromkeys(["Engine.generate", "CollectiveEngine.generate"], f"(self, prompts, {CALL}, **sampling)"),
-    **dict.fromkeys(["Engine.score", "CollectiveEngine.score"], f"(self, sequences, {CALL})"),
+    "Engine.generate": f"(self, prompts, {CALL}, **sampling)",
+    "Engine.score": f"(self, sequences, {CALL})",
+    "CollectiveEngine.generate": "(self, prompts, **arguments)",
+    "CollectiveEngine.score": "(self, sequences, **arguments)",
     "CollectiveEngine": "(load, *, group=None, src=0)",
     "ServerEngine": "(url, *, model=None, tokenizer=None, api_key_env=None, timeout=300.0, retries=2, "
     "concurrency=16, logprobs_mode=None)",

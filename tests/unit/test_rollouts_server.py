@@ -94,11 +94,15 @@ def test_requests_run_together_and_come_back_in_order(server):
 def test_vllms_mode_is_found_out(server, runner_up, mode):
     logprobs = {"tokens": ["token_id:2"], "token_logprobs": [0], "top_logprobs": [{"a": 0, "b": runner_up}]}
     server.routes |= {
+        "/v1/models": lambda _: (200, {"data": [{"id": "policy", "owned_by": "vllm"}]}),
         "/version": lambda _: (200, {"version": "0.35.0"}),
         "/v1/completions": altered(logprobs=logprobs),
     }
     (rollout,) = ServerEngine(server.url).generate([[1]])
     assert (rollout.engine_kind, rollout.engine_version, rollout.logprobs_mode) == ("v1", "0.35.0", mode)
+    logprobs["top_logprobs"][0]["a"] = 14.0
+    with pytest.raises(ValueError, match="returns logits"):
+        ServerEngine(server.url)
 
 
 def test_retries_are_bounded(server):

@@ -48,6 +48,7 @@ def exercise(engine, folder):
         "scored": lambda: engine.score(PROMPTS),
         "greedy": lambda: sample(do_sample=False),
         "too_many": lambda: sample(logprobs=LogprobRequest(top=21)),
+        "bad_schema": lambda: sample(json_schema={"type": "nonsense"}),
         "too_long": lambda: sample(max_tokens=254),
     }
 

@@ -204,6 +204,8 @@ def test_a_borrowed_llm_outlives_its_borrower(read):
         *[(source, "too_long", "the context holds 256") for source in ORIGINS],
         *[(source, "too_many", "at most 20") for source in OF_KIND],
         ("server", "too_many", "max allowed: 20"),
+        ("v1", "bad_schema", "refuses the request"),
+        ("server", "bad_schema", "answered 400"),
         ("v0", "chosen", "does not take token_ids"),
         ("v1", "greedy", "return_sampling_mask=False"),
     ],

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ..prompts import Prompt, checked
 from ..record import Rollout
-from ..request import LogprobRequest, read_arguments
+from ..request import read_arguments
 from .base import Engine, Progress, as_list
 
 _KINDS = (ValueError, ImportError, TimeoutError, ConnectionError, OSError)
@@ -40,30 +40,13 @@ class CollectiveEngine:
         self._load, self._group, self._src = load, group, src
         self._engine: Engine | None = None
 
-    def generate(
-        self,
-        prompts: Iterable[Prompt],
-        *,
-        logprobs: LogprobRequest = LogprobRequest(),
-        batch_size: int | None = None,
-        progress: Progress | None = None,
-        **sampling: Any,
-    ) -> list[Rollout]:
-        """This rank's rollouts: see `Engine.generate`."""
-        return self._call(
-            "generate", prompts, {"logprobs": logprobs, "batch_size": batch_size}, progress, sampling
-        )
+    def generate(self, prompts: Iterable[Prompt], **arguments: Any) -> list[Rollout]:
+        """This rank's rollouts. The arguments are `Engine.generate`'s."""
+        return self._call("generate", prompts, arguments)
 
-    def score(
-        self,
-        sequences: Iterable[Prompt | Rollout],
-        *,
-        logprobs: LogprobRequest = LogprobRequest(),
-        batch_size: int | None = None,
-        progress: Progress | None = None,
-    ) -> list[Rollout]:
-        """This rank's scores: see `Engine.score`."""
-        return self._call("score", sequences, {"logprobs": logprobs, "batch_size": batch_size}, progress, {})
+    def score(self, sequences: Iterable[Prompt | Rollout], **arguments: Any) -> list[Rollout]:
+        """This rank's scores. The arguments are `Engine.score`'s."""
+        return self._call("score", sequences, arguments)
 
     def close(self) -> None:
         """Close the engine, on the rank that holds it. This is not a collective."""
@@ -76,7 +59,9 @@ class CollectiveEngine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _call(self, method: str, prompts: Any, options: Any, progress: Any, sampling: Any) -> list[Rollout]:
+    def _call(self, method: str, prompts: Any, arguments: dict[str, Any]) -> list[Rollout]:
+        progress = arguments.pop("progress", None)
+        options = {name: arguments.pop(name) for name in ("logprobs", "batch_size") if name in arguments}
         rank, size = dist.get_rank(self._group), dist.get_world_size(self._group)
         cause: BaseException | None = None
         try:
@@ -84,8 +69,8 @@ class CollectiveEngine:
                 p if isinstance(p, Rollout) else checked(f"Prompt {i}", p)
                 for i, p in enumerate(as_list(prompts))
             ]
-            params, counts = read_arguments(sampling, len(prompts))
-            keywords = options | params if method == "generate" else options
+            params, counts = read_arguments(arguments, len(prompts))
+            keywords = options | (params if method == "generate" else arguments)
             call: Any = pickle.dumps(((method, keywords), prompts, counts))
         except Exception as error:
             cause, call = error, _portable(error, rank)

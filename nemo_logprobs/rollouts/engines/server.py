@@ -79,7 +79,7 @@ class ServerEngine(Engine):
         )
         # An adapter's root is its own folder, and not a model that could be loaded.
         self._origin = {"model": (not card.get("parent") and card.get("root")) or card["id"]}
-        if release := self._version():
+        if card.get("owned_by") == "vllm" and (release := self._version()):
             self._origin["engine_kind"] = "v1" if release >= V0_IS_GONE else None
             logprobs_mode = logprobs_mode or self._find_mode(release)
         self._origin["logprobs_mode"] = logprobs_mode and origin_value("logprobs_mode", logprobs_mode)
@@ -106,7 +106,7 @@ class ServerEngine(Engine):
         return named[0]
 
     def _version(self) -> tuple[int, ...] | None:
-        """vLLM's. Other servers lack the route, or have other keys in it."""
+        """None if a gateway hides the route."""
         try:
             version = self._call("/version").get("version")
             release = parse("engine_version", version, "version").value
@@ -118,8 +118,14 @@ class ServerEngine(Engine):
     def _find_mode(self, release: tuple[int, ...]) -> str | None:
         """Sample with top_k=1: only processed logprobs then leave one of five tokens without a number."""
         job = Job([1], DEFAULTS | {"top_k": 1, "max_tokens": 1})
-        lists = self._complete(job, LogprobRequest(top=5)).top_logprobs or []
-        if any(entry.logprob is None for listed in lists for entry in listed):
+        try:
+            lists = self._complete(job, LogprobRequest(top=5)).top_logprobs or []
+        except ValueError:  # it may list fewer than five. Any other fault will show when it samples
+            return None
+        values = [entry.logprob for listed in lists for entry in listed]
+        if any(value and value > 1e-3 for value in values):
+            raise ValueError(f"{self._url} returns logits. Serve with --logprobs-mode processed_logprobs.")
+        if None in values:
             return "processed_logprobs"
         return None if (0, 10) <= release < (0, 10, 2) else "raw_logprobs"
 

@@ -51,9 +51,12 @@ class VLLMEngine(Engine):
 
     def close(self) -> None:
         super().close()
-        llm, self._llm = self._llm, None
+        self._unload()
         if self._substitute:
             self._substitute.close()
+
+    def _unload(self) -> None:
+        llm, self._llm = self._llm, None
         if llm is not None and self._name is not None:
             if core := getattr(llm.llm_engine, "engine_core", None):
                 core.shutdown()
@@ -73,6 +76,7 @@ class VLLMEngine(Engine):
             try:
                 self._load(kept_sets=bounded)
             except Exception as error:
+                self._unload()
                 reason = f"{type(error).__name__}: {error}".strip()
                 if not self._fallback:
                     raise ValueError(f"vLLM cannot load {self._name!r}. {reason}") from error
@@ -101,8 +105,7 @@ class VLLMEngine(Engine):
         self._owns_group = not torch.distributed.is_initialized()
         self._adopt(vllm.LLM(self._name, **options))
         if mode not in (None, self._origin["logprobs_mode"]):
-            self.close()
-            raise ValueError(f"{self._limits.name} has no logprobs_mode but {self._origin['logprobs_mode']}.")
+            raise ValueError(f"{self._limits.name} has only {self._origin['logprobs_mode']}. Ask for those.")
 
     def _fall_back(self, reason: str) -> None:
         message = f"vLLM cannot be used, so these rollouts come from transformers. {reason}"
@@ -137,12 +140,16 @@ class VLLMEngine(Engine):
             "eos_token_id": end_ids(config.try_get_generation_config().get("eos_token_id"), self._tokenizer),
         }
         if self._origin["logprobs_mode"].endswith("_logits"):
-            self.close()
             raise ValueError("This vLLM returns logits. Load it with logprobs_mode='processed_logprobs'.")
 
     def _sample(self, jobs: list[Job], request: LogprobRequest) -> list[Rollout]:
+        import vllm
+
         prompts = [{"prompt_token_ids": list(job.prompt)} for job in jobs]
-        outputs = self._llm.generate(prompts, [_params(job.params, request) for job in jobs], use_tqdm=False)
+        try:
+            outputs = self._llm.generate(prompts, [_params(j.params, request) for j in jobs], use_tqdm=False)
+        except getattr(getattr(vllm, "exceptions", None), "VLLMClientError", ValueError) as error:
+            raise ValueError(f"{self._limits.name} refuses the request: {error}") from error
         rollouts = [rollout for output in outputs for rollout in from_vllm(output)]
         return list(map(unranked, rollouts)) if request.token_ids else rollouts
 
