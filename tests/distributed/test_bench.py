@@ -224,6 +224,18 @@ def test_real_logits_are_the_models_and_are_cached(tmp_path, monkeypatch):
         recorded.logits_and_targets(500, cache)
 
 
+def test_report_of_the_fused_head(tmp_path, capsys):
+    status, found = bench(tmp_path, "--head 24 --rows 16 --repeats 1 --allocators default")
+    results = {(result["rows"], result["contender"]): result for result in found["head"]["results"]}
+    times = {name: result["median_ms"]["default"] for (rows, name), result in results.items() if rows == 16}
+    verdicts = {verdict["setting"]: verdict["value"] for verdict in found["targets"]}
+    assert status == 0 and verdicts.keys() == {"both", "top-p", "replayed", "flat", "no-filter"}
+    assert verdicts["both"] == min(times["dense"], times["dense-float32"]) / times["both"]
+    assert results[24, "both"]["mean_kept"] < 20 <= results[24, "replayed"]["mean_kept"] < 30
+    assert results[24, "flat"]["mean_kept"] > 30_000 and results[24, "flat"]["peak"] > 0
+    assert "a weight of 49,152 x 576" in capsys.readouterr().out
+
+
 def test_missing_model_is_reported(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
@@ -287,6 +299,7 @@ def test_bad_input_is_refused_before_any_work(tmp_path, capsys):
         (["--logits-cache", str(notes)], "is not a logits cache"),
         (["--json", str(tmp_path / "nowhere" / "out.json")], "a folder that exists"),
         (["--device", "cuda", "--allocators", "warm"], "is for --device cpu"),
+        (["--head", "--tp", "2"], "Leave out"),
     ]:
         assert main(["bench", *flags]) == 2
         assert message in capsys.readouterr().err
