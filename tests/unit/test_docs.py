@@ -1,25 +1,81 @@
-"""The first code that a reader meets runs as written, and links lead somewhere."""
+"""The code in the docs runs as written, and links lead somewhere."""
 
 import re
-from pathlib import Path
+import shlex
+from types import SimpleNamespace
 
 import pytest
+import torch
+from snippets import ROOT, blocks, run_snippets
 
-ROOT = Path(__file__).parents[2]
+from nemo_logprobs import cli
+from nemo_logprobs.policy import SamplingLogprobsMixin
 
-
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_the_snippets_run(page):
-    names = {}
-    for snippet in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
-        exec(snippet, names)
-    assert names["logits"].grad.any()
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+BASE = "policy:\n  generation:\n    backend: vllm\n    temperature: 0.7\n    top_k: null\n"
 
 
-def test_links_lead_to_files():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+@pytest.mark.parametrize(
+    ("page", "leaf"),
+    [
+        ("README.md", "logits"),
+        ("docs/api.md", "student"),
+        ("docs/kept-sets.md", "logits"),
+        ("docs/head.md", "hidden"),
+    ],
+)
+def test_pages_that_stand_alone(page, leaf):
+    assert run_snippets(page)[leaf].grad.any()
+
+
+def test_the_mixins_page():
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 9, bias=False))
+    ids, mask = torch.tensor([[1, 2, 3]]), torch.tensor([[False, True, True]])
+    given = {"rollouts": [SimpleNamespace(sampling_mask=[[2], [3, 4]])], "ids": ids, "mask": mask}
+    names = run_snippets("docs/mixin.md", model=model, hidden=model[0](ids), lm_head=model[1], **given)
+    assert names["out"].num_kept.tolist() == [[0, 1, 2]]
+    assert names["Worker"](model).loss(ids, mask, torch.zeros(1, 3), 1.0) < 0
+
+
+def test_the_metrics_page():
+    worker, ids = SamplingLogprobsMixin(), torch.tensor([[0, 1]])
+    worker.cfg = {}
+    given = {"logits": torch.zeros(1, 2, 4), "sampler_logprobs": torch.full((1, 2), 0.5).log(), "mask": ids}
+    names = run_snippets("docs/metrics.md", worker=worker, input_ids=ids, data_parallel_group=None, **given)
+    assert names["metrics"]["sampling_importance_ratio"] == pytest.approx(0.5)
+
+
+def test_the_configs_page(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("NRL_VLLM_USE_V1", raising=False)
+    (session,) = blocks("docs/config.md", "")
+    _, shown, run = session.split("$ ")
+    for name, text in (("base.yaml", BASE), ("grpo.yaml", BASE), ("run.yaml", shown.split("\n", 1)[1])):
+        (tmp_path / name).write_text(text)
+    command, output = run.split("\n", 1)
+    assert cli.main(shlex.split(command)[1:]) == 0
+    assert capsys.readouterr().out.split() == output.split()
+    names = run_snippets("docs/config.md", logits=torch.zeros(4), targets=torch.tensor(1))
+    assert names["out"].num_kept == 4
+
+
+def test_every_page_with_code_has_a_test():
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
+    assert [page for page in PAGES if "```" in page.read_text() and page.name not in tests] == []
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def test_links_lead_to_files_and_headings():
     links = [
-        page.parent / link for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+        (page.parent / file if file else page, anchor)
+        for page in PAGES
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
     ]
     assert links
-    assert [link for link in links if not link.exists()] == []
+    assert [
+        (f, anchor) for f, anchor in links if not f.exists() or (anchor and anchor not in anchors(f))
+    ] == []
