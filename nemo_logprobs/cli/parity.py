@@ -1,57 +1,113 @@
-"""`nemo-logprobs parity`: compare a sampler's recorded logprobs with ours."""
+"""`nemo-logprobs parity`: check a sampler's logprobs and a trainer's, and name the cause of a mismatch."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
+import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
 
 from .. import launch
-from ..parity.plan import make_plan
-from ..parity.report import render, summarise
-from ..parity.score import score
-from ..rollouts.record import ORIGIN, origin_value
-from . import printable
+from ..parity import check_parity
+from ..parity.check import choose_device
+from ..rollouts import Rollout
+from ..rollouts.record import ORIGIN
+from .record import add_sampling_arguments, sample, sampling_flags
 
 _STATUS = {"match": 0, "mismatch": 1, "inconclusive": 3}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Exit status: 0 match, 1 mismatch, 2 bad input or nothing compared, 3 inconclusive."
-    parser.add_argument("file", metavar="FILE", help="rollouts, as JSON Lines")
     parser.add_argument(
-        "--tp", type=int, metavar="N", help="ranks to shard the vocabulary over (default: 1, or torchrun's)"
+        "file", metavar="FILE", nargs="?", help="rollouts, as JSON Lines; by default some are sampled"
     )
+    parser.add_argument("--tp", type=int, metavar="N", help="ranks to shard over (default: 1, or torchrun's)")
+    parser.add_argument(
+        "--device", choices=("cpu", "cuda"), help="default: a GPU, if there is one for each rank"
+    )
+    parser.add_argument("--no-model", action="store_true", help="only compare the trainer with the sampler")
     parser.add_argument("--json", type=Path, metavar="OUT", help="also write the report to this file")
-    origin = parser.add_argument_group("what produced the file; each supplies or replaces its key")
+    parser.add_argument("--html", type=Path, metavar="OUT", help="also write it as a page, with charts")
+    origin = parser.add_argument_group("what produced the rollouts; each supplies or replaces a file's key")
     origin.add_argument("--model", metavar="M", help="a folder or a hub name")
     origin.add_argument("--dtype", help="float32, bfloat16 or float16")
-    origin.add_argument("--engine-kind", metavar="KIND", help="vLLM's engine: v0 or v1")
+    origin.add_argument("--engine-kind", metavar="KIND", help="v0 or v1 for vLLM, or another engine's name")
     origin.add_argument("--engine-version", metavar="VERSION", help="vLLM's version, such as 0.9.2")
     origin.add_argument("--logprobs-mode", metavar="MODE", help="processed_logprobs or raw_logprobs")
+    add_sampling_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    overrides = {
-        name: origin_value(name, value) for name in ORIGIN if (value := vars(args)[name]) is not None
-    }
-    plan = make_plan(args.file, overrides)
-    if args.json:
-        _check_output(args.json, args.file)
-    result = launch.run(score, plan, ranks=args.tp)
-    if result is None:  # under torchrun, rank 0 speaks for all
+    _check_flags(args)
+    torchrun = dist.is_torchelastic_launched()
+    tp = int(os.environ["WORLD_SIZE"]) if torchrun and args.tp is None else args.tp
+    options: dict[str, Any] = {"config": args.config, "use_model": not args.no_model, "device": args.device}
+    if args.file:
+        rollouts, options = args.file, options | {name: vars(args)[name] for name in ORIGIN}
+    else:  # the rollouts say what produced them, but a server's name for its model may be no checkpoint's
+        rollouts, options = (
+            _shared_sample(args) if torchrun else sample(args),
+            options | {"model": args.model},
+        )
+    report = check_parity(rollouts, tp=tp, progress=True, **options)
+    if torchrun and int(os.environ["RANK"]):  # rank 0 speaks for all
         return 0
-    report = summarise(plan, *result)
-    print("\n".join(map(printable, render(report))))
+    encoding = sys.stdout.encoding or "utf-8"
+    print(str(report).encode(encoding, "backslashreplace").decode(encoding))
     if args.json:
-        args.json.write_text(json.dumps(report, indent=2, allow_nan=False) + "\n")
-    return _STATUS[report["verdict"]]
+        args.json.write_text(json.dumps(report.to_dict(), indent=2, allow_nan=False) + "\n")
+    if args.html:
+        args.html.write_text(report.to_html(), encoding="utf-8")
+    return _STATUS[report.verdict]
 
 
-def _check_output(out: Path, source: str) -> None:
+def _check_flags(args: argparse.Namespace) -> None:
     """Fail now, rather than after the model has run."""
-    if out.exists() and out.samefile(source):
-        raise ValueError(f"--json {out} would overwrite the rollouts. Choose another path.")
-    if out.is_dir() or not out.parent.is_dir() or not os.access(out if out.exists() else out.parent, os.W_OK):
-        raise ValueError(f"--json {out} cannot be written. Give a file's path, in a folder that exists.")
+    if args.file and (flags := [flag for flag in sampling_flags(args) if flag != "--config"]):
+        raise ValueError(
+            f"{flags[0]} says how to sample, but {args.file} is sampled already. Leave out one of the two. "
+            "To state a file's settings, use its sampling_params or --config."
+        )
+    if not args.file and (args.no_model or not (args.model or args.config or args.url)):
+        raise ValueError(
+            "There is nothing to check. Give a rollout file, or --model, --config or --url to sample."
+        )
+    taken = {"the rollouts": args.file, "the config": args.config, "the prompts": args.prompts}
+    for flag, out in (("--json", args.json), ("--html", args.html)):
+        for what, path in taken.items() if out else ():
+            with contextlib.suppress(OSError):
+                if path and (out.resolve() == Path(path).resolve() or out.samefile(path)):
+                    raise ValueError(f"{flag} {out} would overwrite {what}. Choose another path.")
+        if out and (
+            out.is_dir()
+            or not out.parent.is_dir()
+            or not os.access(out if out.exists() else out.parent, os.W_OK)
+        ):
+            raise ValueError(f"{flag} {out} cannot be written. Give a file's path, in a folder that exists.")
+        taken[f"the {flag} report"] = out
+
+
+def _shared_sample(args: argparse.Namespace) -> Iterator[Rollout]:
+    """Rank 0 samples, before it joins the others: an engine may set up a process group of its own."""
+    found: list[Any] = [None]
+    if os.environ["RANK"] == "0":
+        try:
+            found[0] = list(sample(args))
+        except (ValueError, OSError, ImportError) as error:
+            found[0] = ValueError(str(error))
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    launch.run(
+        lambda _: dist.broadcast_object_list(found, src=0),
+        ranks=args.tp,
+        device=args.device or choose_device(local_ranks),
+    )
+    if isinstance(found[0], Exception):
+        raise found[0]
+    yield from found[0]

@@ -1,3 +1,6 @@
-"""The checker behind `nemo-logprobs parity`. Nothing here is public yet."""
+"""Whether a sampler's logprobs, a trainer's and the model's agree, and if not, why."""
 
-__all__: list[str] = []
+from .check import assert_parity, check_parity
+from .report import ParityReport
+
+__all__ = ["ParityReport", "assert_parity", "check_parity"]

@@ -2,13 +2,56 @@
 
 from __future__ import annotations
 
+import dataclasses
+import os
+from typing import Any
+
 from ..policy import SamplingConfig, load_sampling
 from ..policy.engines import V0_IS_GONE, V1_IS_DEFAULT
+from ..policy.settings import read_settings
+from ..policy.tree import Node
 from ..policy.values import parse
-from ..rollouts.record import Rollout
+from ..rollouts.record import Rollout, origin_value
 
 
-def read_engine(rollout: Rollout) -> tuple[SamplingConfig, list[str]]:
+class TrainerConfig:
+    """The user's config. It supplies what a rollout doesn't state, and the keys that remedies name."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = os.fspath(source) if isinstance(source, os.PathLike) else source
+        trainer, self.settings = read_settings(Node.of(self.source), [])
+        stated = {name: setting.origin for name, setting in self.settings.items()}
+        self.keys = {name: origin for name, origin in stated.items() if not origin.startswith("the default")}
+        anchor = next(
+            (self.keys[name] for name in ("temperature", "top_p", "top_k") if name in self.keys), ""
+        )
+        section, dot, _ = anchor.partition(" in ")[0].rpartition(".")
+        self.prefix = section + dot + trainer.prefix
+        # A trainer with a default of its own for the mode has a key of that name beside the others.
+        paths = [path for path, name in trainer.for_vllm.items() if name == "logprobs_mode"]
+        if paths and "logprobs_mode" not in trainer.implied:
+            self.keys.setdefault("logprobs_mode", section + dot + paths[0])
+        self._loaded: dict[tuple[str | None, ...], SamplingConfig] = {}
+
+    def key(self, name: str) -> str:
+        return self.keys.get(name, self.prefix + name)
+
+    def fill(self, rollout: Rollout) -> Rollout:
+        names = [
+            name for name in ("model", "dtype") if getattr(rollout, name) is None and name in self.settings
+        ]
+        values = {name: self.settings[name].value for name in names}
+        found: Any = {name: origin_value(name, value) for name, value in values.items() if value != "auto"}
+        return dataclasses.replace(rollout, **found)
+
+    def load(self, rollout: Rollout) -> SamplingConfig:
+        names = ("engine_kind", "engine_version", "logprobs_mode", "dtype", "model")
+        if (key := tuple(getattr(rollout, name) for name in names)) not in self._loaded:
+            self._loaded = {key: load_sampling(self.source, **dict(zip(names, key, strict=True)))}
+        return self._loaded[key]
+
+
+def read_engine(rollout: Rollout, trainer: TrainerConfig | None = None) -> tuple[SamplingConfig, list[str]]:
     """The rollout's settings, and what the user should know about them. The environment has no say.
 
     Raises:
@@ -17,10 +60,16 @@ def read_engine(rollout: Rollout) -> tuple[SamplingConfig, list[str]]:
     kind, version, mode = rollout.engine_kind, rollout.engine_version, rollout.logprobs_mode
     if mode in ("raw_logits", "processed_logits"):
         raise ValueError(f"{mode} are not logprobs")
+    if trainer and not rollout.sampling_params:
+        config = trainer.load(rollout)
+        return config, list(config.notes)
+
+    # In a rollout a missing setting is off, whatever the engine's own default is.
+    params = ({"do_sample": True, "top_k": 0} if kind == "transformers" else {}) | rollout.sampling_params
 
     def load(kind: str, version: str | None, mode: str | None) -> SamplingConfig:
         return load_sampling(
-            {"sampling_params": rollout.sampling_params, "eos_token_id": rollout.eos_token_id},
+            {"sampling_params": params, "eos_token_id": rollout.eos_token_id},
             engine_kind=kind,
             engine_version=version,
             logprobs_mode=mode,

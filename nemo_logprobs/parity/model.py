@@ -1,4 +1,4 @@
-"""A transformers model whose output head is sharded over the vocabulary."""
+"""A transformers model that gives each rank its own columns of the logits, a few rows at a time."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 
 def load(name: str, dtype: torch.dtype, device: torch.device) -> Any:
-    """The whole model, by its hub name or folder. Code that comes with a checkpoint is never run."""
+    """The whole model on the host, to run on `device`. Code that comes with a checkpoint is never run."""
     transformers.logging.disable_progress_bar()
     try:
         model, loading = transformers.AutoModelForCausalLM.from_pretrained(
@@ -39,7 +39,7 @@ def load(name: str, dtype: torch.dtype, device: torch.device) -> Any:
         for layer in model.modules():
             if type(layer) is nn.Linear:
                 layer.forward = functools.partial(_widened_linear, layer)  # type: ignore[method-assign]
-    return model.to(device).eval()
+    return model.eval().requires_grad_(False)
 
 
 def _widened_linear(layer: nn.Linear, x: Tensor) -> Tensor:
@@ -49,35 +49,58 @@ def _widened_linear(layer: nn.Linear, x: Tensor) -> Tensor:
 
 
 class ShardedModel:
-    """Every rank runs the whole body, and computes its own columns of the logits, as a DTensor.
+    """With a group, the head is sharded over the vocabulary, and with `shard_body` every layer's weights too.
 
     The logits come out of the model's own `forward`, so whatever follows the head there, such as a scale
-    or a soft cap, is applied to the shards. A model for which that goes wrong is refused.
+    or a soft cap, is applied to the shards. A model for which that goes wrong is refused. Without a group,
+    a model that is on `device` already is left as it was.
     """
 
-    def __init__(self, model: Any) -> None:
-        self.model, self.head = model, model.get_output_embeddings()
+    def __init__(
+        self, model: Any, device: torch.device, group: ProcessGroup | None = None, shard_body: bool = False
+    ) -> None:
+        self.model, self.head, self.device = model, model.get_output_embeddings(), device
+        if self.head is None:
+            raise ValueError(f"{type(model).__name__} has no output head. Pass a causal language model.")
         config = model.config.get_text_config()
+        self.dtype: torch.dtype = model.dtype
         self.vocab_size: int = config.vocab_size
         self.max_length: int | None = getattr(config, "max_position_embeddings", None)
-        self.mesh = init_device_mesh(model.device.type, (dist.get_world_size(),))
+        self.mesh = None if group is None else DeviceMesh.from_group(group, device.type)
+        if self.mesh is not None and shard_body:
+            self._shard_body()
+        model.to(device)
 
-        probe = torch.arange(8, device=model.device)[None] * self.vocab_size // 8
+        probe = torch.arange(8, device=device)[None] * self.vocab_size // 8
         everywhere = torch.ones_like(probe, dtype=torch.bool)
         whole = model(input_ids=probe, attention_mask=everywhere.long(), use_cache=False).logits[0]
+        width = -(-whole.shape[1] // (1 if group is None else group.size()))
+        start = 0 if group is None else min(width * group.rank(), whole.shape[1])
+        self.place = {"group": group, "vocab_start": start, "vocab_size": self.vocab_size}
         try:
-            self._shard_head()
-            (sharded,) = self.logits(probe, everywhere, everywhere, max_rows=len(whole))
-            rounding = max(torch.finfo(model.dtype).eps * 2, 1e-5) * whole.nan_to_num(0, 0, 0).abs().max()
-            torch.testing.assert_close(
-                sharded.full_tensor(), whole, rtol=0, atol=rounding.item(), equal_nan=True
-            )
+            if self.mesh is not None:
+                self._shard_head()
+            (own,) = self.logits(probe, everywhere, max_rows=len(whole))
+            rounding = max(torch.finfo(self.dtype).eps * 2, 1e-5) * whole.nan_to_num(0, 0, 0).abs().max()
+            expected = whole[:, start : start + width]
+            torch.testing.assert_close(own, expected, rtol=0, atol=rounding.item(), equal_nan=True)
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             raise ValueError(
                 f"{type(model).__name__} is not supported: with its head sharded it does not give its own "
                 f"logits ({cause}). The head must be one linear layer, followed only by elementwise steps."
             ) from error
+
+    def _shard_body(self) -> None:
+        """A layer is gathered only while it runs. That suits any architecture, and any number of ranks."""
+        from torch.distributed.fsdp import fully_shard
+
+        for name, whole in list(self.head.named_parameters()):  # untied, since it is sharded in its own way
+            setattr(self.head, name, nn.Parameter(whole.detach(), requires_grad=False))
+        for layer in [self.model.get_input_embeddings(), *_layers(self.model)]:
+            if any(True for _ in layer.parameters()):
+                fully_shard(layer, mesh=self.mesh)
+                layer.register_forward_hook(lambda module, *_: module.reshard())
 
     def _shard_head(self) -> None:
         # The head gets new parameters, cut from the loaded ones. An embedding that was tied to it keeps the
@@ -86,16 +109,31 @@ class ShardedModel:
             shard = distribute_tensor(whole.detach(), self.mesh, [Shard(0)], src_data_rank=None)
             setattr(self.head, name, nn.Parameter(shard, requires_grad=False))
 
-    def logits(self, ids: Tensor, present: Tensor, wanted: Tensor, max_rows: int) -> Iterator[DTensor]:
-        """The logits at the `wanted` positions of a [batch, length] input, `max_rows` rows at a time."""
+    def logits(self, ids: Tensor, wanted: Tensor, max_rows: int) -> Iterator[Tensor]:
+        """This rank's columns at the `wanted` places of ids padded with -1, `max_rows` rows at a time."""
         chunks: list[Tensor] = []
 
-        def next_chunk(_: nn.Module, inputs: tuple[Tensor]) -> DTensor:
+        def next_chunk(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
             if not chunks:
                 chunks.extend(inputs[0][wanted].split(max_rows))
-            return DTensor.from_local(chunks.pop(0)[None], self.mesh, [Replicate()])
+            chunk = chunks.pop(0)[None]
+            return chunk if self.mesh is None else DTensor.from_local(chunk, self.mesh, [Replicate()])
 
-        with self.head.register_forward_pre_hook(next_chunk):
-            yield self.model(input_ids=ids, attention_mask=present.long(), use_cache=False).logits[0]
-            while chunks:  # a pass over one token carries the next chunk through the end of `forward`
-                yield self.model(input_ids=ids[:1, :1], use_cache=False).logits[0]
+        def forward(ids: Tensor) -> Tensor:
+            with self.head.register_forward_pre_hook(next_chunk):
+                out = self.model(
+                    input_ids=ids.clamp(min=0), attention_mask=(ids >= 0).long(), use_cache=False
+                )
+            if self.mesh is None:
+                return out.logits[0]
+            return out.logits.redistribute(self.mesh, [Shard(2)]).to_local()[0]
+
+        yield forward(ids)
+        while chunks:  # a pass over one token carries the next chunk through the end of `forward`
+            yield forward(ids[:1, :1])
+
+
+def _layers(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of the outermost lists of modules."""
+    for child in module.children():
+        yield from child if isinstance(child, nn.ModuleList) else _layers(child)

@@ -1,117 +1,199 @@
-"""Decide, before any rank starts, which tokens of a file are compared, and under which distribution."""
+"""Decide, before a model loads, which tokens are compared, and under which distribution.
+
+The input is read once, so it may be a pipe. What the ranks need of it goes to a temporary file.
+"""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
-from collections.abc import Mapping
+import functools
+import pickle
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
 
 from ..edits import Edits
 from ..policy import SamplingConfig
-from ..rollouts.reader import numbered
+from ..policy.config import GAP
 from ..rollouts.record import Rollout
 from ..sampling import OFF, Sampling
-from .engine import read_engine
+from .engine import TrainerConfig, read_engine
+
+MAX_LABELS, MAX_NOTES = 32, 64
+"""The most settings, and the most notes or reasons, that are told apart. The rest go under OTHERS."""
+
+OTHERS = "others"
 
 _SHORT = {"temperature": "T", "top_k": "k", "top_p": "p", "min_p": "min_p"}
 _SHORT |= {"repetition_penalty": "rep", "presence_penalty": "pres", "frequency_penalty": "freq"}
+_REMEMBERED = 4096  # rollouts, to know a repeated one
 
-_UNREAD = {
-    "trainer_logprobs": "trainer_logprobs are not checked: only the sampler's logprobs are.",
-    "sampling_mask": "sampling_mask is not replayed: the kept sets are recomputed.",
-    **{name: f"{name} is ignored outside sampling_params. Move it there." for name in OFF},
-}
-"""Keys that a user could fairly expect to count, and that don't."""
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Setting:
+    """What a rollout claims: as in `SamplingConfig`, with the number of its label."""
+
+    label: int
+    drawn: Sampling
+    reported: Sampling
+    edits: Edits
+    reports_edits: bool
+
+    @property
+    def reports_drawn(self) -> bool:
+        return self.reported == self.drawn and (self.reports_edits or not self.edits)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """One rollout's share of the work."""
+    """One rollout's share of the work. A position is an index into `ids`."""
 
     line: int
-    setting: str
-    sampling: Sampling
-    edits: Edits  # those that the sampler's logprobs include
+    setting: Setting
     ids: list[int]  # the prompt and the completion, up to the last token compared
     prompt_length: int
-    sampled: list[int]  # positions in `ids`; each run of them is one request
-    recorded: dict[int, float]  # the sampler's logprob, by position in `ids`
+    sampled: list[int]  # positions; each run of them is one request
+    compared: list[int]  # the positions that the lists below describe
+    sampler: list[float]
+    trainer: list[float | None]
+    kept: list[list[int]] | None
+    repeated: bool  # of an earlier rollout, so its tokens are no new draws
 
 
 @dataclasses.dataclass(kw_only=True)
 class Plan:
-    """What to compare, and an account of every token that is left out."""
+    """What to compare, and an account of every token that is left out. Its size is bounded."""
 
-    path: str
-    model: str = ""
+    source: str
+    spool: Path
+    model: str | None = None
     dtype: str | None = None
-    comparisons: list[Comparison] = dataclasses.field(default_factory=list)
-    not_compared: dict[str, list[int]] = dataclasses.field(default_factory=dict)  # reason: tokens by rollout
+    labels: dict[str, int] = dataclasses.field(default_factory=dict)  # the tokens of each
+    not_compared: dict[str, collections.Counter] = dataclasses.field(default_factory=dict)  # by reason
     masked: int = 0
     missing: int = 0
+    trainer_missing: int = 0
+    has_trainer: bool = False
+    declared_gap: str | None = (
+        None  # as a cause: what some logprobs are declared to leave out of the sampling
+    )
+    keys: dict[str, str] = dataclasses.field(default_factory=dict)  # the user's names for the settings
     notes: list[str] = dataclasses.field(default_factory=list)
 
-    def note(self, text: str | None) -> None:
-        if text and text not in self.notes:
-            self.notes.append(text)
+    def note(self, text: str) -> None:
+        if text not in self.notes and len(self.notes) <= MAX_NOTES:
+            self.notes.append(text if len(self.notes) < MAX_NOTES else "Further notes are left out.")
+
+    def comparisons(self) -> Iterator[Comparison]:
+        with open(self.spool, "rb") as file:
+            while file.peek(1):
+                yield pickle.load(file)
+
+    def error(self, line: int, problem: object) -> ValueError:
+        return ValueError(f"{self.source}, line {line}: {problem}")
 
 
-def make_plan(path: str, overrides: Mapping[str, str]) -> Plan:
-    """Read a whole file. `overrides` supplies or replaces the keys that say what produced it."""
-    plan = Plan(path=path)
-    for line, rollout in numbered(path):
-        for name, value in overrides.items():
-            if (stated := getattr(rollout, name)) not in (None, value):
-                plan.note(f"The file's {name}, {stated}, is replaced by {value}.")
-        for key in rollout.extra:
-            plan.note(_UNREAD.get(key))
-        _add(plan, line, dataclasses.replace(rollout, **overrides))  # type: ignore[arg-type]
+def make_plan(
+    source: str,
+    rollouts: Iterable[tuple[int, Rollout]],
+    spool: Path,
+    overrides: Mapping[str, str],
+    config: TrainerConfig | None = None,
+    use_model: bool = True,
+) -> Plan:
+    """Read every numbered rollout. `overrides` supplies or replaces the keys that say what produced them."""
+    plan, first_line = Plan(source=source, spool=spool), None
+    for name in (*_SHORT, "logprobs_mode"):
+        plan.keys[name] = config.key(name) if config else "sampling_params." * (name in _SHORT) + name
+    first_with = functools.lru_cache(_REMEMBERED)(lambda _: line)
+    with open(spool, "wb") as file:
+        for line, rollout in rollouts:
+            rollout = _overridden(plan, rollout, overrides)
+            rollout = config.fill(rollout) if config else rollout
+            if (fields := _select(plan, rollout, config)) is None:
+                continue
+            origin = {"model": rollout.model if use_model else None, "dtype": rollout.dtype}
+            if first_line is None:
+                first_line, plan.model, plan.dtype = line, origin["model"], origin["dtype"]
+            for name, value in origin.items():
+                if value != getattr(plan, name):
+                    raise plan.error(
+                        line,
+                        f"{name} is {value!r}, but on line {first_line} it is {getattr(plan, name)!r}. "
+                        f"Split the file, or pass --{name}.",
+                    )
+            if plan.model is None and rollout.trainer_logprobs is None:
+                remedy = "Add that key, or pass --model" if use_model else "Leave out --no-model"
+                raise plan.error(line, f"There is no model, and no trainer_logprobs to compare. {remedy}.")
+            repeated = first_with(hash((fields["setting"].label, *fields["ids"]))) != line
+            pickle.dump(Comparison(line=line, repeated=repeated, **fields), file)
 
-    if not plan.comparisons:
+    if first_line is None:
         counts = {"masked by loss_mask": plan.masked, "without a logprob": plan.missing}
-        counts |= {f"left out ({reason})": sum(sizes) for reason, sizes in plan.not_compared.items()}
+        counts |= {f"left out ({reason})": count["tokens"] for reason, count in plan.not_compared.items()}
         account = "; ".join(f"{count:,} {why}" for why, count in counts.items() if count)
-        raise ValueError(f"{path}: nothing compared. Its completion tokens: {account or 'none'}.")
+        raise ValueError(f"{source}: nothing compared. Its completion tokens: {account or 'none'}.")
     return plan
 
 
-def _add(plan: Plan, line: int, rollout: Rollout) -> None:
-    start = len(rollout.prompt_token_ids)
-    sampled = {start + i: logprob for i, logprob in enumerate(rollout.logprobs) if rollout.loss_mask[i]}
-    recorded = {position: logprob for position, logprob in sampled.items() if logprob is not None}
-    plan.masked += len(rollout.token_ids) - len(sampled)
-    plan.missing += len(sampled) - len(recorded)
-    try:
-        config, notes = read_engine(rollout)
-    except ValueError as reason:
-        plan.not_compared.setdefault(str(reason).rstrip("."), []).append(len(recorded))
-        return
-    if not recorded:
-        return
+def _overridden(plan: Plan, rollout: Rollout, overrides: Mapping[str, Any]) -> Rollout:
+    for name, value in overrides.items():
+        if (stated := getattr(rollout, name)) not in (None, value):
+            plan.note(f"The file's {name}, {stated}, is replaced by {value}.")
+    for key in OFF.keys() & rollout.extra.keys():
+        plan.note(f"{key} is ignored outside sampling_params. Move it there.")
+    return dataclasses.replace(rollout, **overrides)
 
-    if not rollout.model:
-        raise ValueError(f"{plan.path}, line {line}: There is no model. Add that key, or pass --model.")
-    if not plan.comparisons:
-        plan.model, plan.dtype = rollout.model, rollout.dtype
-    for name in ("model", "dtype"):
-        if getattr(rollout, name) != getattr(plan, name):
-            raise ValueError(
-                f"{plan.path}, line {line}: {name} is {getattr(rollout, name)!r}, but on line "
-                f"{plan.comparisons[0].line} it is {getattr(plan, name)!r}. Split the file, or pass --{name}."
-            )
+
+def _select(plan: Plan, rollout: Rollout, trainer_config: TrainerConfig | None) -> dict[str, Any] | None:
+    """Account for a rollout's tokens, and give most fields of its `Comparison`, if it has one."""
+    sampled = [i for i, on in enumerate(rollout.loss_mask) if on]
+    compared = [i for i in sampled if rollout.logprobs[i] is not None]
+    plan.masked += len(rollout.token_ids) - len(sampled)
+    plan.missing += len(sampled) - len(compared)
+    try:
+        config, notes = read_engine(rollout, trainer_config)
+    except ValueError as error:
+        reason = _admitted(str(error).rstrip("."), plan.not_compared, MAX_NOTES)
+        plan.not_compared.setdefault(reason, collections.Counter()).update(rollouts=1, tokens=len(compared))
+        return None
+    trainer = rollout.trainer_logprobs
+    if trainer is not None:
+        plan.has_trainer = True
+        plan.trainer_missing += sum(trainer[i] is None for i in sampled)
+    if not compared:
+        return None
+
     for note in notes:
-        plan.note(note)
-    last = max(recorded)
-    comparison = Comparison(
-        line=line,
-        setting=_label(rollout, config),
-        sampling=config.reported,
-        edits=config.edits if config.reports_edits else Edits(),
-        ids=(rollout.prompt_token_ids + rollout.token_ids)[: last + 1],
-        prompt_length=start,
-        sampled=[position for position in sampled if position <= last],
-        recorded=recorded,
+        if GAP not in note:  # the verdict warns of that, once
+            plan.note(note)
+    label = _admitted(_label(rollout, config), plan.labels, MAX_LABELS)
+    plan.labels[label] = plan.labels.get(label, 0) + len(compared)
+    setting = Setting(
+        label=list(plan.labels).index(label),
+        drawn=config.drawn,
+        reported=config.reported if config.drawn.temperature else config.drawn,  # greedy is scored raw
+        edits=config.edits,
+        reports_edits=config.reports_edits,
     )
-    plan.comparisons.append(comparison)
+    if not setting.reports_drawn:
+        plan.declared_gap = "raw_logprobs" if config.reported == Sampling() else "unfiltered"
+    start, kept = len(rollout.prompt_token_ids), rollout.sampling_mask
+    return {
+        "setting": setting,
+        "ids": rollout.prompt_token_ids + rollout.token_ids[: compared[-1] + 1],
+        "prompt_length": start,
+        "sampled": [start + i for i in sampled if i <= compared[-1]],
+        "compared": [start + i for i in compared],
+        "sampler": [rollout.logprobs[i] for i in compared],
+        "trainer": [trainer[i] if trainer else None for i in compared],
+        "kept": [kept[i] for i in compared] if kept and any(kept) else None,
+    }
+
+
+def _admitted(key: str, known: Mapping[str, object], limit: int) -> str:
+    return key if key in known or len(known) < limit else OTHERS
 
 
 def _label(rollout: Rollout, config: SamplingConfig) -> str:

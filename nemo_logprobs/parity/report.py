@@ -1,140 +1,186 @@
-"""From errors to a verdict, as JSON and as text."""
+"""The report: its data, which are the JSON, and its other forms."""
 
 from __future__ import annotations
 
-import dataclasses
+import copy
+import json
 import math
+from collections.abc import Callable
 from typing import Any
 
-from ..rollouts.record import NO_LOGPROB
+from . import page, terminal
+from .advice import advise
+from .diagnose import Finding
+from .examine import Outcome
 from .plan import Plan
-from .score import TOLERANCE, Errors
+from .tally import POSITION_EDGES, RATIO_RANGE, Errors, Tally, Totals
+from .verdict import Z_INTERVAL, Verdict, judge
 
 FORMAT_VERSION = 1
 
-FLOAT32_NOISE = 5e-4
-"""In float32, rounding does not move any one logprob this far at temperature 1."""
-
-HALF_NOISE, HALF_MIN_TOKENS = 0.5, 30
-"""In 16 bits, it does not move a setting's logprobs this far on average, given this many tokens."""
+Decode = Callable[[list[int]], str]
 
 
-def summarise(plan: Plan, errors: list[Errors], ranks: int) -> dict[str, Any]:
-    """The report, ready for strict JSON."""
-    # JSON has no -inf, so the error of a token that the edits mask is written as vLLM's server would.
-    errors = [
-        dataclasses.replace(part, filtered=part.filtered.nan_to_num(neginf=NO_LOGPROB)) for part in errors
-    ]
-    pairs = list(zip(plan.comparisons, errors, strict=True))
-    settings: dict[str, tuple[float, list[Errors]]] = {}
-    for comparison, part in pairs:
-        settings.setdefault(comparison.setting, (float(comparison.sampling.temperature), []))[1].append(part)
-    merged = {name: (temperature, Errors.cat(parts)) for name, (temperature, parts) in settings.items()}
-    faulty = [name for name, group in merged.items() if _beyond_rounding(*group, plan.dtype)]
-    total = _statistics(Errors.cat(errors))
-    verdict, reason = _verdict(plan, total["max_abs_error"], faulty)
+class ParityReport:
+    """What `check_parity` found. `str` gives the terminal's summary."""
 
-    comparison, part = max(pairs, key=lambda pair: pair[1].filtered.abs().max().item())
-    index = int(part.filtered.abs().argmax())
-    position, recorded = list(comparison.recorded.items())[index]
-    return {
+    def __init__(self, data: dict[str, Any], pictures: dict[str, Any]) -> None:
+        self._data, self._pictures = data, pictures
+
+    @property
+    def verdict(self) -> Verdict:
+        return self._data["verdict"]
+
+    @property
+    def diagnosis(self) -> dict[str, Any]:
+        """For "sampler" and "trainer": the `cause`, what was `fitted`, a `summary` and a `remedy`."""
+        return copy.deepcopy(self._data["diagnosis"])
+
+    def to_dict(self) -> dict[str, Any]:
+        """The versioned report, ready for strict JSON."""
+        return copy.deepcopy(self._data)
+
+    def to_html(self) -> str:
+        """One page that needs no other file, and runs no script."""
+        return page.render(self._data, self._pictures)
+
+    def __str__(self) -> str:
+        return "\n".join(terminal.render(self._data))
+
+    def __repr__(self) -> str:
+        return f"<ParityReport {self.verdict}: {self._data['reason']!r}>"
+
+
+def summarise(plan: Plan, outcome: Outcome, ranks: int, device: str, decode: Decode | None) -> ParityReport:
+    tally, judgement = outcome.tally, judge(plan, outcome)
+    diagnosis = {side: _diagnosis(plan, side, found) for side, found in judgement.findings.items()}
+    worst = {side: [_decoded(item[-1], decode) for item in items] for side, items in tally.worst.items()}
+    faults = [entry["summary"] for entry in diagnosis.values() if entry["cause"] != "none"]
+    data = {
         "format_version": FORMAT_VERSION,
-        "verdict": verdict,
-        "reason": reason,
+        "verdict": judgement.verdict,
+        "reason": judgement.reason or faults[0],
+        "diagnosis": {"trainer": None} | diagnosis,
+        "warnings": judgement.warnings + _kept_warning(tally.all),
         "model": plan.model,
         "dtype": plan.dtype,
         "tp": ranks,
-        **total,
+        "device": device,
+        **_statistics(tally.all),
         "masked": plan.masked,
         "missing": plan.missing,
-        "worst": {
-            "line": comparison.line,
-            "index": position - comparison.prompt_length,
-            "token_id": comparison.ids[position],
-            "recorded": recorded,
-            "computed": recorded + part.filtered[index].item(),
-        },
-        "settings": [{"setting": name, **_statistics(group)} for name, (_, group) in merged.items()],
-        "not_compared": [
-            {"reason": why, "rollouts": len(sizes), "tokens": sum(sizes)}
-            for why, sizes in plan.not_compared.items()
+        "worst": worst["sampler"][0],
+        "worst_tokens": worst["sampler"],
+        "trainer": _trainer(plan, tally, worst["trainer"]) if plan.has_trainer else None,
+        "kept_sets": _kept_sets(tally.all),
+        "settings": [
+            {"setting": label, **_statistics(totals)}
+            for label, totals in zip(plan.labels, tally.settings, strict=True)
+            if totals.errors["sampler"].count
         ],
+        "not_compared": [{"reason": reason, **counts} for reason, counts in plan.not_compared.items()],
         "notes": plan.notes,
     }
-
-
-def _statistics(errors: Errors) -> dict[str, Any]:
-    return {
-        "tokens": len(errors.filtered),
-        "outside": int(errors.outside.sum()),
-        "neighbouring": int(errors.neighbouring.sum()),
-        "mean_error": errors.filtered.mean().item(),
-        "mean_abs_error": errors.filtered.abs().mean().item(),
-        "max_abs_error": errors.filtered.abs().max().item(),
-        "unfiltered_mean_error": errors.unfiltered.mean().item(),
-        "unfiltered_mean_abs_error": errors.unfiltered.abs().mean().item(),
-        "unfiltered_max_abs_error": errors.unfiltered.abs().max().item(),
-    }
-
-
-def _beyond_rounding(temperature: float, errors: Errors, dtype: str | None) -> bool:
-    if (errors.filtered == NO_LOGPROB).any():
-        return True
-    size = errors.filtered.abs() * min(temperature, 1)  # a low temperature magnifies the logits' rounding
-    if dtype == "float32":
-        return bool(size.max() > FLOAT32_NOISE)
-    if len(size) < HALF_MIN_TOKENS:
-        return False
-    return bool(size.mean() - 3 * size.std() / math.sqrt(len(size)) > HALF_NOISE)
-
-
-def _verdict(plan: Plan, max_abs_error: float, faulty: list[str]) -> tuple[str, str]:
-    if faulty:
-        return "mismatch", f"The errors are too large to be rounding, for: {'; '.join(faulty)}."
-    if max_abs_error > TOLERANCE:
-        advice = {
-            None: "If the engine ran in float32, say so with --dtype.",
-            "float32": "They are small, and come with a low temperature or another order of summation.",
-        }.get(plan.dtype, "Record in float32 to tell that from a fault.")
-        rounding = f"rounding in {plan.dtype or '16 bits'}"
-        return "inconclusive", f"Errors exceed {TOLERANCE:g}, but {rounding} could cause them. {advice}"
-    if plan.missing:
-        return "inconclusive", f"Sampled tokens lack a logprob ({plan.missing:,}). The others agree."
-    return "match", f"Every compared token is within {TOLERANCE:g} of the sampler's logprob."
-
-
-def render(report: dict[str, Any]) -> list[str]:
-    """The lines for a terminal, verdict first. They quote the file, so the caller must escape them."""
-    rows = [*report["settings"], {**report, "setting": "all"}]
-    width = max(len("setting"), *(len(row["setting"]) for row in rows))
-    lines = [
-        f"{report['verdict'].upper()}: {report['reason']}",
-        f"{report['model']} in {report['dtype'] or 'float32'}, TP={report['tp']}",
-        "",
-        f"{'':{width + 17}}  {'|error|, with filter':>20}  {'without filter':>20}",
-        f"{'setting':{width}}  {'tokens':>6}  outside" + f"  {'mean':>11}{'max':>9}" * 2,
-    ]
-    for row in rows:
-        line = f"{row['setting']:{width}}  {row['tokens']:6}  {row['outside']:7}"
-        for prefix in ("", "unfiltered_"):
-            line += f"  {row[prefix + 'mean_abs_error']:11.1e}{row[prefix + 'max_abs_error']:9.1e}"
-        lines.append(line)
-    lines.append("")
-
-    if report["max_abs_error"] > TOLERANCE:
-        worst = report["worst"]
-        lines += [
-            f"Mean signed error, ours less the sampler's: {report['mean_error']:+.4f} with the filter, "
-            f"{report['unfiltered_mean_error']:+.4f} without.",
-            f"Worst: line {worst['line']}, token_ids[{worst['index']}] = {worst['token_id']}: "
-            f"recorded {worst['recorded']:.6f}, computed {worst['computed']:.6f}.",
+    if plan.model is None and plan.dtype is None:
+        data["notes"] = [
+            *plan.notes,
+            f"No dtype is stated, so rounding in {tally.noise.dtype} is allowed for.",
         ]
-    counts = {
-        "neighbouring": "Tokens that matched under a neighbouring kept set",
-        "missing": "Tokens without a logprob",
-        "masked": "Tokens masked by loss_mask",
+    strict = json.loads(json.dumps(data), parse_constant=lambda _: None)  # a metric may have overflowed
+    return ParityReport(strict, _pictures(plan, tally))
+
+
+def _diagnosis(plan: Plan, side: str, findings: list[Finding]) -> dict[str, Any]:
+    def entry(finding: Finding) -> dict[str, Any]:
+        summary, remedy = advise(plan, side, finding)
+        return {
+            "cause": finding.cause,
+            "fitted": dict(finding.fitted),
+            "declared": {name: finding.declared[name] for name in finding.fitted if name in finding.declared},
+            "summary": summary,
+            "remedy": remedy,
+            "settings": [label for number, label in enumerate(plan.labels) if number in finding.labels],
+            "evidence": finding.evidence,
+        }
+
+    return entry(findings[0]) | {"others": [entry(finding) for finding in findings[1:]]}
+
+
+def _errors(errors: Errors, prefix: str = "") -> dict[str, Any]:
+    names = [
+        prefix + name for name in ("mean_error", "mean_error_interval", "mean_abs_error", "max_abs_error")
+    ]
+    if not errors.count:
+        return dict.fromkeys(names)
+    interval = [errors.mean + sign * Z_INTERVAL * errors.standard_error for sign in (-1, 1)]
+    return dict(
+        zip(names, (errors.mean, interval, errors.absolute / errors.count, errors.largest), strict=True)
+    )
+
+
+def _statistics(totals: Totals) -> dict[str, Any]:
+    counts = {name: totals.sums[name] for name in ("outside", "neighbouring")}
+    ours, unfiltered = totals.errors["sampler"], totals.errors["unfiltered"]
+    trainer = _errors(totals.errors["direct"], "trainer_")
+    return {"tokens": ours.count, **counts, **_errors(ours), **_errors(unfiltered, "unfiltered_"), **trainer}
+
+
+def _trainer(plan: Plan, tally: Tally, worst: list[dict[str, Any]]) -> dict[str, Any]:
+    count = tally.all.errors["direct"].count
+    metrics = {name: total / count for name, total in tally.metrics.items()}
+    if count:
+        ratio, square = metrics["sampling_importance_ratio"], metrics.pop("square")
+        metrics["rollout_is_eff_sample_size"] = ratio * ratio / square if square else math.nan
+    against_ours = _errors(tally.all.errors["trainer"])
+    return {
+        "tokens": count,
+        "missing": plan.trainer_missing,
+        **against_ours,
+        "metrics": metrics,
+        "worst_tokens": worst,
     }
-    lines += [f"{text}: {report[key]:,}." for key, text in counts.items() if report[key]]
-    for entry in report["not_compared"]:
-        lines.append("Not compared: {tokens:,} tokens in {rollouts:,} rollouts ({reason}).".format(**entry))
-    return lines + [f"Note: {note}" for note in report["notes"]]
+
+
+def _kept_sets(totals: Totals) -> dict[str, Any] | None:
+    if not (count := totals.errors["replayed"].count):
+        return None
+    return {
+        "tokens": count,
+        "mean_size": totals.sums["kept_size"] / count,
+        "recomputed_mean_size": totals.sums["recomputed_size"] / count,
+        "recomputed_other_size": totals.sums["other_size"],
+        "recomputed_outside": totals.sums["recomputed_outside"],
+        **_errors(totals.errors["replayed"]),
+        **_errors(totals.errors["recomputed"], "recomputed_"),
+    }
+
+
+def _kept_warning(totals: Totals) -> list[str]:
+    """Replaying the sets would hide that the engine had other filters than those stated."""
+    count, sizes = totals.errors["replayed"].count, (totals.sums["kept_size"], totals.sums["recomputed_size"])
+    if not count or abs(sizes[0] - sizes[1]) <= 0.1 * max(sizes) + 10:
+        return []
+    return [
+        f"The file's kept sets have {sizes[0] / count:.3g} tokens on average, but the stated filters keep "
+        f"{sizes[1] / count:.3g}. Check that the engine had those filters."
+    ]
+
+
+def _decoded(entry: dict[str, Any], decode: Decode | None) -> dict[str, Any]:
+    """Without a tokenizer, ids stand for the text."""
+    spell = decode or (lambda ids: "".join(f"<{token}>" for token in ids))
+    return entry | {"context": spell(entry["context"]), "token": spell([entry["token_id"]])}
+
+
+def _pictures(plan: Plan, tally: Tally) -> dict[str, Any]:
+    starts, positions = [0, *POSITION_EDGES.tolist()], {}
+    for name in tally.histograms:
+        cells = [(starts[at], totals.errors[name]) for at, totals in sorted(tally.positions.items())]
+        positions[name] = [(start, errors.absolute / errors.count) for start, errors in cells if errors.count]
+    return {
+        "source": plan.source,
+        "points": tally.points,
+        "ratio_range": RATIO_RANGE,
+        "histograms": {name: counts.tolist() for name, counts in tally.histograms.items()},
+        "positions": positions,
+    }

@@ -9,7 +9,7 @@ import torch
 
 import nemo_logprobs
 from nemo_logprobs import token_logprobs
-from nemo_logprobs.parity.score import TOLERANCE
+from nemo_logprobs.parity.noise import TOLERANCE
 from nemo_logprobs.policy import load_sampling
 
 RECORDING = Path(nemo_logprobs.__file__).parent / "data" / "v0_float32.jsonl"

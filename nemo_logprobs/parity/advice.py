@@ -1,0 +1,135 @@
+"""A finding in words: what a side's logprobs are, and what to do about it."""
+
+from __future__ import annotations
+
+from .diagnose import Finding
+from .plan import Plan
+from .sketch import IDLE
+
+_PROCESSED = "Set {logprobs_mode} to processed_logprobs, on vLLM 0.10.2 or later."
+_SCORE = "Score with the sampler's {temperature}, {top_k} and {top_p}, as token_logprobs does."
+
+_CAUSES = {
+    # What the logprobs are, the remedy for a sampler, and the remedy for a trainer.
+    "raw_logprobs": ("are raw: they leave out the temperature and the filters", _PROCESSED, _SCORE),
+    "unfiltered": ("have the temperature, but leave out the filters", _PROCESSED, _SCORE),
+    "min_p_order": (
+        "have min-p {here} top-k and top-p, not {there} them",
+        "vLLM V0 and transformers apply {min_p} last, and V1 first. Give the right one as engine_kind.",
+        "Apply {min_p} where the engine does: Sampling(min_p_last={last}).",
+    ),
+    "shifted": (
+        "are one token {when}",
+        "Store with each token the logprob of that token itself.",
+        "Score token t with the logits at t - 1, and store the result at t.",
+    ),
+}
+
+REMARKS = {
+    "twice": "That is the temperature applied twice.",
+    "untempered": "That is, the temperature is not applied.",
+    "default": "That is the checkpoint's default, from its generation_config.json.",
+    "labels": "Each token is scored with a neighbouring position's logits.",
+    "processed": "They describe the draws, though the engine is stated to leave that out.",
+    "coarser": "What is left over is the size of bfloat16's rounding.",
+    "colder": "The trainer's is the lower, as when it is applied twice.",
+    "hotter": "The trainer's is the higher, as when it is left out.",
+}
+
+_SUSPICIONS = {
+    "dtype": (
+        "The errors are the size of 16-bit rounding.",
+        "Check the dtype that the {side} really ran in, and whether TF32 or a quantised cache is on.",
+    ),
+    "weights": (
+        "The errors look like those of other weights.",
+        "Check that the {side} had the same checkpoint and adapters, unquantised, and saw the same prompt.",
+    ),
+    "tokenizer": (
+        "The model finds the tokens themselves absurd, as it would another tokenizer's ids.",
+        "Check the model's name, and record the engine's own ids rather than encoding its text again.",
+    ),
+    "isolated": (
+        "Only a few tokens are off, and the rest agree.",
+        "Look at the worst tokens: were they edited, encoded again, or forced by a stop or a tool?",
+    ),
+    "zeros": (
+        "The wrong ones are exactly 0.",
+        "Write null for a logprob that is missing, and keep a token outside the kept set out of the loss.",
+    ),
+    "likeliest": (
+        "They are those of the likeliest token, not of the sampled one.",
+        "Look the sampled token up by its id, rather than taking the first entry.",
+    ),
+    "offset": (
+        "They are off in one direction, by more than rounding gives.",
+        "Check for a constant or a length penalty added to them, and for a quantised engine.",
+    ),
+    "masked": (
+        "A sampled token is one that the stated edits forbid.",
+        "Check that bad_words, allowed_token_ids and min_tokens reached the engine.",
+    ),
+    "colder_draws": (
+        "The tokens are likelier than draws from the stated distribution would be.",
+        "Check that {temperature} and the filters reached the engine, and that samples were not selected.",
+    ),
+    "hotter_draws": (
+        "The tokens are rarer than draws from the stated distribution would be.",
+        "Check that {temperature} reached the engine, and that this model wrote the tokens.",
+    ),
+    "impossible_draws": (
+        "Many tokens are ones that the stated filters would drop.",
+        "Check that {temperature}, {top_k} and {top_p} reached the engine.",
+    ),
+}
+
+
+def advise(plan: Plan, side: str, finding: Finding) -> tuple[str, str | None]:
+    """The summary and the remedy."""
+    cause, remarks, keys = finding.cause, finding.remarks, plan.keys | {"side": side}
+    if cause == "none":
+        return "No fault was found.", None
+    if cause == "unexplained":
+        summary, remedy = next(_SUSPICIONS[name] for name in remarks if name in _SUSPICIONS)
+        if not remarks[-1].endswith("_draws"):
+            summary = f"No sampling setting explains the {side}'s logprobs. {summary}"
+    elif cause in _CAUSES:
+        first = "min_p_first" in remarks
+        keys |= {"here": "before" if first else "after", "there": "after" if first else "before"}
+        keys |= {"last": str(first), "when": "late" if finding.fitted.get("shift", 0) > 0 else "early"}
+        what, *remedies = _CAUSES[cause]
+        summary, remedy = f"The {side}'s logprobs {what}.".format(**keys), remedies[side == "trainer"]
+    else:
+        summary, remedy = _other_numbers(side, finding)
+    summary = " ".join([summary, *(REMARKS[name] for name in remarks if name in REMARKS)])
+    if "no_model" in remarks:
+        remedy += " With --model, both sides are checked against it and the numbers are fitted."
+    return summary, remedy.format(**keys)
+
+
+def _other_numbers(side: str, finding: Finding) -> tuple[str, str]:
+    """The remedy names each setting in braces, for the user's key."""
+    if not finding.fitted:
+        return f"The {side}'s logprobs seem to have another {finding.cause} than the sampler's.", _SCORE
+
+    def listed(values: dict, key: str = "{}") -> str:
+        words = {
+            name: "off" if name != "temperature" and x == IDLE[name] else f"{x:g}"
+            for name, x in values.items()
+        }
+        *first, last = (f"{key.format(name)} {word}" for name, word in words.items())
+        return f"{', '.join(first)} and {last}" if first else last
+
+    declared = {name: finding.declared[name] for name in finding.fitted}
+    summary = f"The {side}'s logprobs have {listed(dict(finding.fitted))}"
+    if "processed" in finding.remarks:
+        return f"{summary}.", "State {logprobs_mode} as processed_logprobs, or pass --logprobs-mode."
+    summary, wanted = f"{summary}, where the settings say {listed(declared)}.", listed(declared, "{{{}}} =")
+    if "twice" in finding.remarks:
+        return summary, "Divide the logits by {temperature} once: the model or the worker may do so already."
+    if side == "trainer":
+        return summary, f"Make the trainer score with {wanted}."
+    actual = listed(dict(finding.fitted), "{{{}}} =")
+    if "default" in finding.remarks:
+        return summary, f"Send {wanted} in each request, or start vLLM with --generation-config vllm."
+    return summary, f"Check that {wanted} reaches the engine, or else set {actual}."

@@ -1,0 +1,97 @@
+"""From a stream of comparisons to forward passes of a bounded size."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ..edits import History
+from ..sequence import align
+from .plan import Comparison, Setting
+from .table import SIDES, Table, cat
+
+BATCH_TOKENS = 1024
+"""The most tokens in a forward pass, padding included, unless a single rollout is longer."""
+
+WINDOW_TOKENS = 16 * BATCH_TOKENS
+"""About this many ids, those of kept sets included, are read ahead and sorted by length."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """A row is a compared token. Rows that share a setting are adjacent."""
+
+    comparisons: list[Comparison]
+    ids: Tensor  # [rollouts, length], padded right with -1
+    wanted: Tensor  # [rollouts, length - 1]: where the model predicts a row
+    rows: Table
+    history: History
+
+    def runs(self, start: int, stop: int) -> Iterator[tuple[Setting, slice]]:
+        """The rows from `start` to `stop`, cut where the setting changes."""
+        end = 0
+        for setting, alike in itertools.groupby(self.comparisons, lambda one: one.setting):
+            begin, end = end, end + sum(len(one.compared) for one in alike)
+            if max(begin, start) < min(end, stop):
+                yield setting, slice(max(begin, start), min(end, stop))
+
+    def kept(self, rows: slice) -> list[list[int]]:
+        sets = (one.kept or [[]] * len(one.compared) for one in self.comparisons)
+        return list(itertools.islice(itertools.chain.from_iterable(sets), rows.start, rows.stop))
+
+
+def batches(comparisons: Iterable[Comparison], device: torch.device) -> Iterator[Batch]:
+    for window in _windows(comparisons):
+        window.sort(key=lambda one: -len(one.ids))
+        while window:
+            size = max(BATCH_TOKENS // len(window[0].ids), 1)
+            yield _collate(sorted(window[:size], key=lambda one: one.setting.label), device)
+            del window[:size]
+
+
+def _windows(comparisons: Iterable[Comparison]) -> Iterator[list[Comparison]]:
+    window, size = [], 0
+    for one in comparisons:
+        window.append(one)
+        size += len(one.ids) + sum(map(len, one.kept or ())) // 16
+        if size >= WINDOW_TOKENS:
+            yield window
+            window, size = [], 0
+    yield window
+
+
+def _collate(comparisons: list[Comparison], device: torch.device) -> Batch:
+    ids = pad_sequence([torch.tensor(one.ids) for one in comparisons], batch_first=True, padding_value=-1)
+    compared, sampled = torch.zeros((2, *ids.shape), dtype=torch.bool)
+    for row, one in enumerate(comparisons):
+        compared[row, one.compared] = sampled[row, one.sampled] = True
+    wanted = compared[:, 1:].to(device)
+    alignment = align(torch.empty((*ids.shape, 0), device=device), ids, token_mask=sampled)
+    history = alignment.only(wanted.nonzero(as_tuple=True)).history()
+    return Batch(comparisons, ids.to(device), wanted, cat([_rows(one) for one in comparisons]), history)
+
+
+def _rows(one: Comparison) -> Table:
+    """What the file says of each token. A `_near` column has three entries: before it, its own, and after."""
+    positions = torch.tensor(one.compared)
+    near = positions[:, None] + torch.arange(-1, 2)
+    tokens = torch.tensor([*one.ids, 0])[near]
+    rows = {
+        "line": torch.full_like(positions, one.line),
+        "label": torch.full_like(positions, one.setting.label),
+        "repeated": torch.full(positions.shape, one.repeated),
+        "index": positions - one.prompt_length,
+        "token": tokens[:, 1],
+        "token_near": tokens,
+    }
+    for side in SIDES:
+        values = torch.full((len(one.ids) + 1,), math.nan, dtype=torch.float64)
+        values[positions] = values.new_tensor([math.nan if x is None else x for x in getattr(one, side)])
+        rows[side], rows[f"{side}_near"] = values[positions], values[near]
+    return rows

@@ -1,0 +1,90 @@
+"""Small SVG charts. A series is a class name, which the page's style sheet gives a colour."""
+
+from __future__ import annotations
+
+import html
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+_WIDTH, _HEIGHT = 350, 270
+_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 340, 8, 228
+
+Ticks = Mapping[float, str]
+Points = Sequence[tuple[float, float]]
+
+
+class _Frame:
+    """Axes with grid lines. Values beyond a range are drawn at its end."""
+
+    def __init__(self, x: tuple[float, float], y: tuple[float, float]) -> None:
+        self.x, self.y = _scale(*x, _LEFT, _RIGHT), _scale(*y, _BOTTOM, _TOP)
+
+    def draw(self, names: tuple[str, str], x_ticks: Ticks, y_ticks: Ticks, marks: Iterable[str]) -> str:
+        x_name, y_name = map(html.escape, names)
+        parts = [f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{y_name} against {x_name}">']
+        for value, text in x_ticks.items():
+            parts.append(f'<path class="grid" d="M{self.x(value)} {_TOP}V{_BOTTOM}"/>')
+            parts.append(f'<text x="{self.x(value)}" y="{_BOTTOM + 16}" text-anchor="middle">{text}</text>')
+        for value, text in y_ticks.items():
+            parts.append(f'<path class="grid" d="M{_LEFT} {self.y(value)}H{_RIGHT}"/>')
+            parts.append(f'<text x="{_LEFT - 6}" y="{self.y(value) + 4}" text-anchor="end">{text}</text>')
+        parts.append(
+            f'<text x="{(_LEFT + _RIGHT) / 2}" y="{_HEIGHT - 6}" text-anchor="middle">{x_name}</text>'
+        )
+        parts.append(
+            f'<text transform="translate(11 {_BOTTOM / 2})rotate(-90)" text-anchor="middle">{y_name}</text>'
+        )
+        return "".join([*parts, *marks, "</svg>"])
+
+    def path(self, points: Points) -> str:
+        return "M" + "L".join(f"{self.x(x)} {self.y(y)}" for x, y in points)
+
+    def dots(self, series: str, points: Points) -> str:
+        return f'<path class="dots {series}" d="{"".join(self.path([p]) + "h0" for p in points)}"/>'
+
+
+def scatter(series: str, logprobs: Points, names: tuple[str, str]) -> str:
+    """As probabilities, on which scale a missing filter and a temperature each have a shape of their own."""
+    frame, ticks = _Frame((0, 1), (0, 1)), {x / 4: f"{x / 4:g}" for x in range(5)}
+    points = [(math.exp(min(x, 0)), math.exp(min(y, 0))) for x, y in logprobs]
+    diagonal = f'<path class="guide" d="{frame.path([(0, 0), (1, 1)])}"/>'
+    return frame.draw(names, ticks, ticks, [diagonal, frame.dots(series, points)])
+
+
+def histogram(counts: Mapping[str, Sequence[float]], reach: float, name: str) -> str:
+    """Of log ratios from -reach to reach, with the counts on a log scale."""
+    top = math.ceil(math.log10(max(max(bins) for bins in counts.values()) + 1))
+    frame, marks = _Frame((-reach, reach), (-0.3, top)), []
+    for series, bins in counts.items():
+        edges = [reach * (2 * i / len(bins) - 1) for i in range(len(bins) + 1)]
+        steps = [(x, math.log10(n) if n else -1) for i, n in enumerate(bins) for x in edges[i : i + 2]]
+        marks.append(f'<path class="area {series}" d="{frame.path([(-reach, -1), *steps, (reach, -1)])}"/>')
+    x_ticks = {math.log(ratio): f"{ratio:g}" for ratio in (0.7, 0.8, 0.9, 1, 1.1, 1.25, 1.4)}
+    return frame.draw((name, "tokens"), x_ticks, {n: _power(n) for n in range(top + 1)}, marks)
+
+
+def curves(points: Mapping[str, Points], names: tuple[str, str]) -> str:
+    """Positive values on a log scale, against positions on one."""
+    logs = {
+        series: [(math.log2(x + 4), math.log10(max(y, 1e-8))) for x, y in line]
+        for series, line in points.items()
+    }
+    xs, ys = zip(*(point for line in logs.values() for point in line), strict=True)
+    low, high, end = math.floor(min(ys) - 0.05), math.ceil(max(ys) + 0.05), max(*xs, 3) + 0.1
+    frame = _Frame((1.9, end), (low, high))
+    places = [0, *(2**n for n in range(2, 24, 1 if end < 9 else 2 if end < 15 else 3))]
+    x_ticks = {
+        math.log2(x + 4): f"{x // 1024}k" if x >= 1024 else str(x) for x in places if math.log2(x + 4) <= end
+    }
+    marks = [
+        f'<path class="line {s}" d="{frame.path(line)}"/>{frame.dots(s, line)}' for s, line in logs.items()
+    ]
+    return frame.draw(names, x_ticks, {n: _power(n) for n in range(low, high + 1)}, marks)
+
+
+def _scale(low: float, high: float, start: float, end: float) -> Callable[[float], float]:
+    return lambda value: round(start + (end - start) * min(max((value - low) / (high - low), 0), 1), 1)
+
+
+def _power(exponent: int) -> str:
+    return f"{10.0**exponent:g}" if -2 <= exponent <= 3 else f"1e{exponent}"

@@ -1,0 +1,190 @@
+"""`check_parity` and `assert_parity`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .. import launch
+from ..policy.checkpoint import Checkpoint, _tokenizer
+from ..policy.values import Setting
+from ..rollouts.reader import numbered
+from ..rollouts.record import Rollout, from_json, origin_value, to_json
+from .engine import TrainerConfig
+from .examine import examine, examine_without_model
+from .plan import Plan, make_plan
+from .report import Decode, ParityReport, summarise
+
+Rollouts = str | os.PathLike[str] | Iterable[Rollout | Mapping[str, Any]]
+
+
+def check_parity(
+    rollouts: Rollouts,
+    *,
+    model: str | os.PathLike[str] | torch.nn.Module | None = None,
+    dtype: str | torch.dtype | None = None,
+    engine_kind: str | None = None,
+    engine_version: str | None = None,
+    logprobs_mode: str | None = None,
+    config: Any = None,
+    use_model: bool = True,
+    tp: int | None = None,
+    device: str | None = None,
+    progress: bool = False,
+) -> ParityReport:
+    """Check a sampler's logprobs, and a trainer's if there are any, and name the cause of a mismatch.
+
+    Args:
+        rollouts: A rollout file, or `Rollout`s or mappings with a file's keys, which count as its lines.
+        model: A folder, a hub name, or a whole transformers model, which is used where it is and left as it
+            was. This and the next four supply or replace the rollouts' keys of the same names.
+        config: A trainer's config, as for `load_sampling`. It stands in for absent `sampling_params`, model
+            and dtype, and remedies name its keys.
+        use_model: False compares the trainer's logprobs with the sampler's, and loads nothing.
+        tp: The ranks to shard over. Under torchrun they are its ranks: all must call, and all get the
+            report. By default the check runs in this process alone.
+        device: "cpu" or "cuda". By default a GPU, if there is one for each rank.
+        progress: Show it on stderr.
+
+    Raises:
+        ValueError: For bad input, with its line and cause, and if nothing could be compared.
+    """
+    loaded: Any = model if isinstance(model, torch.nn.Module) else None
+    _check_arguments(loaded, model is not None and not use_model, tp, device)
+    name = model if loaded is None else loaded.name_or_path or type(loaded).__name__
+    stated = {
+        "model": os.fspath(name) if isinstance(name, os.PathLike) else name,
+        "dtype": str(dtype) if isinstance(dtype, torch.dtype) else dtype,
+        "engine_kind": engine_kind,
+        "engine_version": engine_version,
+        "logprobs_mode": logprobs_mode,
+    }
+    overrides = {key: origin_value(key, value) for key, value in stated.items() if value is not None}
+    with tempfile.TemporaryDirectory(prefix="nemo-logprobs-") as folder:
+        trainer = None if config is None else TrainerConfig(config)
+        plan = make_plan(*_numbered(rollouts), Path(folder, "plan"), overrides, trainer, use_model)
+        if plan.model is None:
+            return summarise(plan, examine_without_model(plan), 1, "cpu", None)
+        if loaded is not None:
+            with _evaluating(loaded):
+                return _present(_check(loaded.device, plan, progress, loaded))
+        joining = tp is not None and dist.is_torchelastic_launched()
+        ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if joining else tp or 1
+        kind = device or choose_device(ranks_here)
+        if device is None and kind == "cpu" and torch.cuda.is_available():
+            plan.note(f"There are fewer GPUs than the {ranks_here} ranks, so the CPU is used.")
+        if tp is None or (tp == 1 and not joining):
+            return _present(_check(torch.device(kind), plan, progress))
+        report = [launch.run(_check_on_ranks, plan, progress, joining, ranks=tp, device=kind)]
+        if joining:
+            dist.broadcast_object_list(report, src=0)
+        return _present(report[0])
+
+
+def assert_parity(rollouts: Rollouts, *, allow_inconclusive: bool = False, **options: Any) -> ParityReport:
+    """`check_parity`, with its options, that raises an AssertionError with the summary unless they match."""
+    __tracebackhide__ = True  # pytest then shows the caller's line
+    report = check_parity(rollouts, **options)
+    if report.verdict == "mismatch" or (report.verdict == "inconclusive" and not allow_inconclusive):
+        raise AssertionError(str(report))
+    return report
+
+
+def _present(report: ParityReport | None) -> ParityReport:
+    assert report is not None, "only a later rank has none"
+    return report
+
+
+def _check_arguments(loaded: Any, unwanted: bool, tp: object, device: object) -> None:
+    if unwanted:
+        raise ValueError("A model is given, but is not to be used. Leave out one or the other.")
+    if tp is not None and (not isinstance(tp, int) or tp < 1):
+        raise ValueError(f"The number of ranks is {tp!r}. It must be at least 1.")
+    if device not in (None, "cpu", "cuda"):
+        raise ValueError(f"The device is {device!r}. It must be 'cpu' or 'cuda'.")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("The device is 'cuda', but torch finds no GPU. Use 'cpu'.")
+    if loaded is not None and not hasattr(loaded, "get_output_embeddings"):
+        raise ValueError(f"model is a {type(loaded).__name__}. Pass a transformers model, without a wrapper.")
+    if loaded is not None and (tp is not None or device is not None):
+        raise ValueError("A loaded model runs where it is. Leave out tp and device, or pass its folder.")
+
+
+def _numbered(rollouts: Rollouts) -> tuple[str, Iterator[tuple[int, Rollout]]]:
+    if isinstance(rollouts, str | os.PathLike):
+        return os.fspath(rollouts), numbered(rollouts)
+    if isinstance(rollouts, Mapping) or not isinstance(rollouts, Iterable):
+        raise ValueError(f"rollouts is a {type(rollouts).__name__}. Pass a path, or a list of rollouts.")
+
+    def validated(items: Iterable[Any]) -> Iterator[tuple[int, Rollout]]:
+        for line, item in enumerate(items, 1):
+            try:
+                yield line, from_json(to_json(item) if isinstance(item, Rollout) else item)
+            except ValueError as error:
+                raise ValueError(f"rollouts, line {line}: {error}") from None
+
+    return "rollouts", validated(rollouts)
+
+
+def choose_device(ranks_here: int) -> str:
+    return "cuda" if torch.cuda.device_count() >= ranks_here else "cpu"
+
+
+@contextlib.contextmanager
+def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def _check_on_ranks(device: torch.device, plan: Plan, progress: bool, torchrun: bool) -> ParityReport | None:
+    """Ranks on one machine's CPU gain nothing by sharding the body: they share the mapped checkpoint."""
+    group = dist.group.WORLD if dist.get_world_size() > 1 else None
+    return _check(
+        device, plan, progress and dist.get_rank() == 0, None, group, torchrun or device.type != "cpu"
+    )
+
+
+@torch.no_grad()
+def _check(
+    device: torch.device,
+    plan: Plan,
+    progress: bool,
+    loaded: Any = None,
+    group: dist.ProcessGroup | None = None,
+    shard_body: bool = False,
+) -> ParityReport | None:
+    from .model import ShardedModel, load  # only now is transformers imported
+
+    assert plan.model is not None
+    if loaded is None:
+        if progress:
+            print(f"Loading {plan.model!a}", file=sys.stderr)
+        loaded = load(plan.model, getattr(torch, plan.dtype or "float32"), device)
+    outcome = examine(plan, ShardedModel(loaded, device, group, shard_body), progress)
+    if outcome is None:
+        return None
+    return summarise(
+        plan, outcome, group.size() if group else 1, device.type, _decoder(plan.model)
+    )
+
+
+def _decoder(model: str) -> Decode | None:
+    """The checkpoint's tokenizer, if it has one."""
+    with contextlib.suppress(ValueError):
+        if path := Checkpoint(Setting(model, "the model"))._file("tokenizer.json"):
+            tokenizer = _tokenizer(path, path.stat().st_mtime_ns)
+            return lambda ids: tokenizer.decode(ids, skip_special_tokens=False)
+    return None

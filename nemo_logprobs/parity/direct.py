@@ -1,0 +1,99 @@
+"""What the trainer's logprobs and the sampler's say of each other, with no model to judge between them."""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor
+
+from .diagnose import Finding
+from .hypotheses import MOST_NOISE, WILD
+from .noise import ALARM, FLOAT32_NOISE, Noise, surprise
+from .table import Table, take
+
+
+def compare(table: Table | None, noise: Noise) -> dict[str, list[Finding]]:
+    """Each side's findings. Where either side could be at fault, the trainer is named."""
+    findings = {"sampler": [Finding(cause="none")], "trainer": [Finding(cause="none")]}
+    if table is None:
+        return findings
+    parts = [table, take(table, table["group"] % 2 == 1)]  # all, and the rollouts that are plainly wrong
+    parts += [take(table, table["group"] == group) for group in table["group"].unique()]
+    for part in parts:
+        if len(part["line"]) and _differ(part, noise):
+            side, finding = _explain(part, noise)
+            if findings["trainer"][0].cause == "none" or finding.cause != "unexplained":
+                findings = findings | {"trainer": [Finding(cause="none")], side: [finding]}
+            if finding.cause != "unexplained":
+                break
+    return findings
+
+
+def _gaps(table: Table, noise: Noise) -> Tensor:
+    """The trainer's logprobs less the sampler's, in units of noise."""
+    return (noise.level(table["trainer"]) - noise.level(table["sampler"])) / noise.unit(table)
+
+
+def _differ(table: Table, noise: Noise) -> bool:
+    gaps, trainer = _gaps(table, noise), table["trainer"]
+    if noise.exact:
+        return bool((gaps.abs() > FLOAT32_NOISE).any())
+    uncertain = (trainer < -1e-3) | (table["sampler"] < -1e-3)
+    gaps, likely = (
+        gaps[uncertain & ~gaps.isnan()],
+        (trainer + table["sampler"])[uncertain & ~gaps.isnan()] > -1,
+    )
+    # Rounding has no direction. A filter raises every logprob, and a temperature raises the likely ones only.
+    counts = [(gaps > 1).sum(), (gaps < -1).sum(), (gaps[likely] > 0.25).sum(), (gaps[likely] < -0.25).sum()]
+    tests = [surprise(max(pair), sum(pair), 0.6) for pair in (counts[:2], counts[2:])]
+    tests += [surprise((gaps.abs() > MOST_NOISE).sum(), len(gaps), 0.5)]
+    tests += [
+        surprise(((trainer - table["sampler"]).abs() > WILD * noise.unit(table)).sum(), len(trainer), 0.01)
+    ]
+    return bool(max(tests) > ALARM + math.log(len(tests)))
+
+
+def _explain(table: Table, noise: Noise) -> tuple[str, Finding]:
+    def found(cause: str, *remarks: str, **fitted: float) -> Finding:
+        labels, count = tuple(table["label"].unique().tolist()), len(table["label"])
+        return Finding(
+            cause=cause, labels=labels, tokens=count, fitted=fitted, remarks=("no_model", *remarks)
+        )
+
+    coarse = Noise("bfloat16")
+    for shift in (1, -1):
+        moved = table["trainer_near"][:, 1 + shift]
+        before, after = ((x - table["sampler"]).abs().nanmean() for x in (table["trainer"], moved))
+        if (~moved.isnan()).sum() >= 3 and after < before / 4:
+            return "trainer", found("shifted", shift=shift)
+
+    loose = _differ(table, coarse)
+    if not table["reports_drawn"].all() and loose:
+        return "sampler", found("raw_logprobs" if (table["scale"] == 1).all() else "unfiltered")
+
+    # A filter only raises logprobs, and where it keeps one token it gives exactly 0.
+    filtered = (table["top_k"] > 0) | (table["top_p"] < 1) | (table["min_p"] > 0)
+    if filtered.any() and (sign := _one_sided(table, noise) or (loose and _one_sided(table, coarse))):
+        side, other = ("trainer", "sampler") if sign < 0 else ("sampler", "trainer")
+        if (table[side] == 0).sum() > (table[other] == 0).sum() / 4 > 0:
+            return "trainer", found("filter")
+        return side, found("raw_logprobs" if (table["temperature"] == 1).all() else "unfiltered")
+    if not loose:
+        return "trainer", found("unexplained", "dtype" if noise.exact else "weights")
+
+    # A lower temperature raises the likely tokens and lowers the rare ones.
+    gaps, mean = _gaps(table, coarse), (table["trainer"] + table["sampler"]) / 2
+    likely, rare = gaps[(mean > -0.5) & (gaps != 0)], gaps[(mean < -2) & (gaps != 0)]
+    for remark, sign in (("colder", 1), ("hotter", -1)):
+        if (sign * likely > 0).float().mean() > 0.8 and (sign * rare < 0).float().mean() > 0.6:
+            return "trainer", found("temperature", remark)
+    return "trainer", found("unexplained", "weights")
+
+
+def _one_sided(table: Table, noise: Noise) -> int:
+    """-1 if the trainer's logprobs are never clearly above the sampler's, 1 if never below, and else 0."""
+    gaps, margin = _gaps(table, noise), FLOAT32_NOISE if noise.exact else MOST_NOISE
+    rare = table["sampler"].minimum(table["trainer"]) < -2  # a temperature moves these the other way
+    sign = 1 if (gaps > margin).sum() > (gaps < -margin).sum() else -1
+    against = sign * gaps < -margin
+    return sign if against.sum() <= 0.02 * len(gaps) and against[rare].sum() <= 0.1 * rare.sum() else 0

@@ -1,0 +1,143 @@
+"""Stream a plan's rows through a model, or past none, and diagnose each side."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+
+from ..edits import validate
+from ..policy.checkpoint import Checkpoint
+from ..policy.values import Setting
+from .batches import Batch, batches
+from .diagnose import Finding, diagnose
+from .direct import compare
+from .noise import Noise
+from .plan import Comparison, Plan
+from .score import Rows, score
+from .sketch import IDLE, sketch
+from .table import SIDES, take
+from .tally import Tally
+
+if TYPE_CHECKING:
+    from .model import ShardedModel
+
+CHUNK_LOGITS = 2**26
+"""The most logits that the ranks hold between them."""
+
+_SKETCH_ROWS = 128
+_TRAINER_DTYPE = "bfloat16"  # the coarsest that an unstated dtype is taken to be
+_USUAL_LOGIT = 32.0  # for the size of rounding, where there is no model to say
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """What was found. A side that was not checked has no findings."""
+
+    tally: Tally
+    findings: dict[str, list[Finding]]
+
+
+@torch.no_grad()
+def examine(plan: Plan, model: ShardedModel, progress: bool = False) -> Outcome | None:
+    """Run on every rank. The first gets the outcome."""
+    from tqdm import tqdm
+
+    for comparison in plan.comparisons():
+        _check_fit(plan, comparison, model)
+    dtypes = [plan.dtype or _TRAINER_DTYPE, str(model.dtype).removeprefix("torch.")]
+    noise = Noise(max(dtypes, key=lambda name: torch.finfo(getattr(torch, name)).eps))
+    tally = Tally(plan, noise)
+    with tqdm(total=sum(tally.sizes), desc="Scoring", unit=" tokens", disable=not progress) as bar:
+        for batch in batches(plan.comparisons(), model.device):
+            for count in _add(plan, batch, model, tally):
+                bar.update(count)
+
+    if model.place["group"] is not None and model.place["group"].rank():
+        return None
+
+    # An unstated dtype may be float32, in which much more can be told apart.
+    noises = list(dict.fromkeys([noise if plan.dtype else Noise(dtypes[1]), Noise(_TRAINER_DTYPE)]))
+    findings = {}
+    for side in SIDES:
+        if side == "sampler" or tally.all.errors[side].count:
+            table = tally.sample(side)
+            findings[side] = [Finding(cause="none")]
+            if table is not None and tally.all.sums[f"{side}_inexact"]:
+                lenient = side == "trainer" or plan.dtype is None
+                findings[side] = diagnose(table, side, noises, lenient, _defaults(plan))
+    return Outcome(tally, findings)
+
+
+def examine_without_model(plan: Plan) -> Outcome:
+    """The trainer's logprobs stand in for ours."""
+    noise = Noise(plan.dtype or _TRAINER_DTYPE)
+    tally = Tally(plan, noise)
+    for batch in batches(plan.comparisons(), torch.device("cpu")):
+        for setting, span in batch.runs(0, len(batch.rows["line"])):
+            table = take(batch.rows, span)
+            declared = {
+                name: getattr(setting.drawn, name) or IDLE[name] for name in ("top_k", "top_p", "min_p")
+            }
+            declared |= {"largest": _USUAL_LOGIT, "scale": setting.reported.temperature or 1}
+            declared |= {
+                "temperature": setting.drawn.temperature or 1,
+                "reports_drawn": setting.reports_drawn,
+            }
+            table |= {name: torch.full_like(table["sampler"], float(x)) for name, x in declared.items()}
+            table["sampler_error"] = table["trainer"] - table["sampler"]
+            groups = tally.add(table, batch.comparisons)
+            tally.keep(take(table | groups, groups["sampler_group"] >= 0))
+    if not tally.all.errors["sampler"].count:
+        raise ValueError(f"{plan.source}: nothing compared. No token has both sides' logprobs.")
+    return Outcome(tally, compare(tally.sample("sampler"), noise))
+
+
+def _add(plan: Plan, batch: Batch, model: ShardedModel, tally: Tally) -> Iterator[int]:
+    """Yields the number of rows done, as it goes."""
+    start = 0
+    for logits in model.logits(batch.ids[:, :-1], batch.wanted, max(CHUNK_LOGITS // model.vocab_size, 1)):
+        for setting, span in batch.runs(start, start + len(logits)):
+            table, own = take(batch.rows, span), logits[span.start - start : span.stop - start]
+            rows = Rows(own, model.place, setting, batch.history.select(span), table["token"].to(own.device))
+            table = score(rows, table, batch.kept(span), tally.noise)
+            if len(broken := table["line"][~table["unfiltered"].isfinite()]):
+                raise plan.error(
+                    int(broken[0]),
+                    "The model gives a token a logprob that is not finite. Check its weights, and that its "
+                    "dtype does not overflow.",
+                )
+            groups = tally.add(table, batch.comparisons)
+            chosen = (torch.stack(list(groups.values())).amax(0) >= 0).nonzero()[:, 0]
+            for some in chosen.split(_SKETCH_ROWS) if len(chosen) else ():
+                tally.keep(sketch(rows.select(some), take(table | groups, some)))
+        start += len(logits)
+        yield len(logits)
+
+
+def _check_fit(plan: Plan, comparison: Comparison, model: ShardedModel) -> None:
+    try:
+        validate(comparison.setting.edits, model.vocab_size)
+    except ValueError as error:
+        raise plan.error(comparison.line, error) from None
+    largest = max(max(ids) for ids in (comparison.ids, *(comparison.kept or ())) if ids)
+    if largest >= model.vocab_size:
+        problem = f"Token id {largest} is beyond the model's vocabulary of {model.vocab_size}"
+    elif len(comparison.ids) - 1 > (model.max_length or math.inf):
+        problem = f"Its {len(comparison.ids)} tokens exceed the model's context of {model.max_length}"
+    else:
+        return
+    raise plan.error(comparison.line, f"{problem}. Is {plan.model!r} the sampler's model?")
+
+
+def _defaults(plan: Plan) -> dict[str, float]:
+    """The sampling settings in the checkpoint's generation_config.json."""
+    checkpoint = Checkpoint(Setting(plan.model, "the model"))
+    try:
+        found = {name: checkpoint.setting(name) for name in IDLE}
+    except ValueError:  # as for a model that was made in memory: there are none to suspect
+        return {}
+    return {name: setting.value for name, setting in found.items() if setting and setting.value}

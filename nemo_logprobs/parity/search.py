@@ -1,0 +1,186 @@
+"""Find the simplest hypothesis that accounts for some evidence."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Container, Iterator, Mapping, Sequence
+
+import torch
+
+from .hypotheses import (
+    CAUSES,
+    DRAWN,
+    FILTERS,
+    NO_FILTER,
+    NO_PENALTY,
+    PARAMETER_COST,
+    Evidence,
+    Hypothesis,
+    fixed,
+)
+from .sketch import IDLE, PENALTIES
+
+_GRIDS: dict[str, Sequence[float]] = {
+    "temperature": (0.2, 0.5, 0.8, 0.97, 1.03, 1.25, 2.5),  # times the declared one
+    "top_k": (1, 3, 5, 10, 20, 50, 100, 1000, 10000, 0),
+    "top_p": (0.1, 0.5, 0.7, 0.8, 0.85, 0.9, 0.93, 0.95, 0.98, 1),
+    "min_p": (0, 0.001, 0.01, 0.02, 0.05, 0.1, 0.3, 0.9),
+    "repetition_penalty": (0.98, 1, 1.02, 1.05, 1.1, 1.3),
+    "presence_penalty": (-0.2, 0, 0.2),
+    "frequency_penalty": (-0.05, 0, 0.05),
+}
+_LEAST = {"temperature": 0.01, "repetition_penalty": 0.05}
+_MOST_FITTED = 4
+
+
+def search(evidence: Evidence, null: Hypothesis, defaults: Mapping[str, float]) -> Hypothesis:
+    """The best rival to `null`: the least loss, once each fitted number is paid for."""
+    gross = evidence.noise.exact or evidence.spread(null) > 1 or not evidence.fits(null)
+    candidates = [h for h in fixed(evidence.table, defaults) if gross or h.cause != "shifted"]
+
+    def best() -> Hypothesis:
+        return min(candidates, key=evidence.score)
+
+    def settled() -> bool:
+        return (evidence.noise.exact or best().cause == "shifted") and evidence.fits(best())
+
+    if not settled():
+        starts = [Hypothesis("none")]
+        if any(
+            h.cause == "unfiltered" and (gross or evidence.loss(h) < evidence.loss(null)) for h in candidates
+        ):
+            starts.append(Hypothesis("none", NO_FILTER | NO_PENALTY))
+        starts += [Hypothesis("none", {"recompute": 1})] * bool(evidence.table["kept_size"].any())
+        for start in starts:
+            candidates += _extensions(evidence, start, IDLE if not start.change else ["temperature"])
+
+    # A lower temperature can stand in for a lower top-p, so that pair is searched together.
+    tempered = next((h for h in candidates if h.fitted == ("temperature",)), None)
+    if tempered and not evidence.fits(best()):
+        pairs = (_descend(evidence, tempered.fit({"top_p": value})) for value in _GRIDS["top_p"])
+        candidates += [h for h in [_polished(evidence, min(pairs, key=evidence.loss))] if h.fitted]
+
+    # One more number at a time, for as long as it pays.
+    grown = min((h for h in candidates if h.fitted), key=evidence.score, default=None)
+    while grown and len(grown.fitted) < _MOST_FITTED and evidence.score(grown) < evidence.loss(null):
+        others = () if settled() else IDLE.keys() - grown.fitted
+        more = min(_extensions(evidence, grown, others), key=evidence.score, default=grown)
+        more = _polished(evidence, more) if evidence.score(more) < evidence.score(grown) else grown
+        if not more.fitted or evidence.score(more) >= evidence.score(grown):
+            break
+        candidates.append(grown := more)
+
+    if evidence.score(winner := best()) > evidence.loss(null) and not gross:
+        return winner
+    same = [h for h in candidates if h is winner or (_is_simple(h, winner) and not evidence.moved(h, winner))]
+    return min(same, key=lambda h: (h is not DRAWN and 1 + CAUSES.index(h.cause), evidence.score(h)))
+
+
+def _is_simple(hypothesis: Hypothesis, winner: Hypothesis) -> bool:
+    return len(hypothesis.fitted) <= max(len(winner.fitted), 1) and hypothesis.cause != winner.cause
+
+
+def _extensions(evidence: Evidence, start: Hypothesis, names: Container[str]) -> Iterator[Hypothesis]:
+    """`start` with one more number fitted, for each of the names for which a coarse grid shows promise."""
+    for name in (name for name in IDLE if name in names):
+        factor = _declared(evidence, name) if name == "temperature" else 1
+        declared = start.change.get(name, evidence.table[name])
+        values = [factor * value for value in _GRIDS[name]] + [1.0] * (name == "temperature")
+        options = [start.fit({name: value}) for value in values if torch.as_tensor(declared != value).any()]
+        coarse = min(options, key=evidence.loss)
+        if evidence.noise.exact or evidence.loss(coarse) < evidence.loss(start) - PARAMETER_COST:
+            fine = _zoom(evidence, coarse, name, values, _rounds(evidence) if name in FILTERS else 1)
+            fine = fine if name in FILTERS else _descend(evidence, fine)
+            if (fine := _rounded(evidence, fine)).fitted:
+                yield fine
+
+
+def _polished(evidence: Evidence, best: Hypothesis) -> Hypothesis:
+    """Each number fitted again given the others, for as long as that helps."""
+    for _ in range(6):
+        before, best = evidence.loss(best), _descend(evidence, best)
+        for name in (name for name in best.fitted if name in FILTERS):
+            coarse = min([best, *(best.fit({name: x}) for x in _GRIDS[name])], key=evidence.loss)
+            best = _zoom(evidence, coarse, name, _GRIDS[name], _rounds(evidence))
+        if evidence.loss(best) > before - 1 or not set(best.fitted) & set(FILTERS):
+            break
+    return _rounded(evidence, best)
+
+
+def _rounds(evidence: Evidence) -> int:
+    return 5 if evidence.noise.exact else 2
+
+
+def _declared(evidence: Evidence, name: str) -> float:
+    return evidence.table[name].mode().values.item()
+
+
+def _zoom(
+    evidence: Evidence, best: Hypothesis, name: str, values: Sequence[float], rounds: int
+) -> Hypothesis:
+    """Ever finer grids, which unlike slopes are not misled by kept sets that change in steps."""
+    grid = sorted(x for x in values if x or name != "top_k")
+    for _ in range(rounds):
+        if not (value := best.change[name]) and name == "top_k":
+            break
+        low = max((x for x in grid if x < value), default=value)
+        high = min((x for x in grid if x > value), default=value)
+        grid = [value + (end - value) * step / 4 for end in (low, high) for step in range(1, 5)]
+        grid = [round(x) for x in grid] if name == "top_k" else grid
+        best = min([best, *(best.fit({name: x}) for x in grid)], key=evidence.loss)
+    return best
+
+
+def _descend(evidence: Evidence, best: Hypothesis) -> Hypothesis:
+    """The temperature and the penalties, together, by Gauss-Newton steps that discount the outliers."""
+    names, current, step = [name for name in best.fitted if name not in FILTERS], best, 1e-3
+    for _ in range(20 if names else 0):
+        values = torch.tensor([current.change[name] for name in names], dtype=torch.float64)
+        residuals, *nudged = (
+            evidence.residuals(current.fit({name: current.change[name] + nudge}))[:, 1].nan_to_num(0, 0, 0)
+            for name, nudge in [(names[0], 0), *itertools.product(names, (step, -step))]
+        )
+        up, down = (torch.stack(nudged[i::2], 1) - residuals[:, None] for i in (0, 1))
+        slopes = up.where(up.abs() < down.abs(), -down).double() / step  # on one side a kept set may jump
+        if not (live := slopes.any(1)).any():
+            break
+        scale = residuals[live].abs().median().clamp(min=1)
+        weights = (1 + (residuals[live] / scale).square()).rsqrt()[:, None]
+        move = (
+            torch.linalg.pinv(slopes[live] * weights, rtol=1e-6) @ (residuals[live, None] * weights).double()
+        )
+        moved = zip(names, (values - move[:, 0]).tolist(), strict=True)
+        current = current.fit({name: min(max(x, _LEAST.get(name, -100)), 100) for name, x in moved})
+        best = min(best, current, key=evidence.loss)
+        if move.abs().max() < (1e-6 if evidence.noise.exact else 1e-3):
+            break
+    return best
+
+
+def _rounded(evidence: Evidence, best: Hypothesis) -> Hypothesis:
+    """Each number with as few digits as the data allow, and none that does not earn its cost."""
+
+    def as_good(other: Hypothesis, nats: float) -> bool:
+        return evidence.loss(other) <= evidence.loss(best) + nats or (
+            evidence.noise.exact and evidence.fits(other)
+        )
+
+    for name in best.fitted:
+        value = best.change[name]
+        slight = not evidence.noise.exact and name not in FILTERS and _is_slight(evidence, name, value)
+        if slight or (len(best.fitted) > 1 and as_good(best.without(name), PARAMETER_COST)):
+            best = best.without(name)
+            continue
+        magnitude = math.floor(math.log10(abs(value))) if value else 0
+        values = [IDLE[name], *(round(value, digits - magnitude) for digits in range(5))]
+        if name == "temperature":  # any value may be the true one, so rounding must not cost accuracy
+            values = [x for x in values if abs(x / value - 1) < 0.005]
+        best = next((short for x in values if as_good(short := best.fit({name: x}), 2)), best)
+    return best
+
+
+def _is_slight(evidence: Evidence, name: str, value: float) -> bool:
+    """Within what 16 bits do to the number itself, as when an engine tempers or penalises in them."""
+    declared = evidence.table[name]
+    return bool(((declared - value).abs() < (0.01 if name in PENALTIES else 0.01 * declared)).all())

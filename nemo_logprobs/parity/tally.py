@@ -1,0 +1,196 @@
+"""Everything that is remembered of the rows as they stream past. Its size does not grow with theirs."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import heapq
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..metrics import mismatch_metrics
+from ..rollouts.record import NO_LOGPROB
+from .noise import ALARM, FLOAT32_NOISE, Noise, surprise
+from .plan import Comparison, Plan
+from .score import RIVALS
+from .table import SIDES, Table, cat, count_by, take
+
+SAMPLE_ROWS = 8192
+"""About how many rows the diagnosis sees, shared equally among the settings."""
+
+WORST, POINTS = 8, 1500
+RATIO_RANGE, RATIO_BINS = 0.41, 41
+"""The histograms are of the log ratio. Their end bins take whatever lies beyond."""
+
+POSITION_EDGES = torch.tensor([round(2 ** (step / 2)) for step in range(4, 48)])
+_GROSS, _ABSURD = 6, 40  # in units of 16-bit noise: seldom reached by rounding, and never
+_CONTEXT = 12
+
+
+@dataclasses.dataclass
+class Errors:
+    """Sums over some errors, with those of each rollout's share squared, as they are not independent."""
+
+    count: int = 0
+    total: float = 0.0
+    absolute: float = 0.0
+    square: float = 0.0
+    largest: float = 0.0
+    clustered: Tensor = dataclasses.field(default_factory=lambda: torch.zeros(3, dtype=torch.float64))
+
+    def add(self, errors: Tensor, lines: Tensor) -> None:
+        # JSON has no -inf, so the error of a token that the edits mask is written as vLLM's server would.
+        errors, lines = errors[~errors.isnan()].double().clamp(min=NO_LOGPROB), lines[~errors.isnan()]
+        if len(errors):
+            group = lines.unique(return_inverse=True)[1]
+            sums, sizes = group.bincount(errors), group.bincount().double()
+            self.count += len(errors)
+            self.total += errors.sum().item()
+            self.absolute += errors.abs().sum().item()
+            self.square += errors.square().sum().item()
+            self.largest = max(self.largest, errors.abs().max().item())
+            self.clustered += torch.stack([sums @ sums, sums @ sizes, sizes @ sizes])
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.count
+
+    @property
+    def variance(self) -> float:
+        return max(self.square / self.count - self.mean**2, 0)
+
+    @property
+    def standard_error(self) -> float:
+        """Of the mean: the larger of what the tokens and the rollouts show."""
+        by_rollout = self.clustered @ self.clustered.new_tensor([1, -2 * self.mean, self.mean**2])
+        return math.sqrt(max(self.variance * self.count, by_rollout.item())) / self.count
+
+
+@dataclasses.dataclass
+class Totals:
+    """For one setting, or for all."""
+
+    errors: dict[str, Errors] = dataclasses.field(default_factory=lambda: collections.defaultdict(Errors))
+    sums: collections.Counter = dataclasses.field(default_factory=collections.Counter)
+
+
+class Tally:
+    """`add` takes the table of some rows that share a setting. Columns that it lacks are passed over."""
+
+    def __init__(self, plan: Plan, noise: Noise) -> None:
+        self.noise, self.sizes = noise, list(plan.labels.values())
+        self.all, self.settings = Totals(), [Totals() for _ in self.sizes]
+        self.positions: dict[int, Totals] = collections.defaultdict(Totals)
+        self.histograms: dict[str, Tensor] = {}
+        self.points: list[list[float]] = []
+        self.worst: dict[str, list[tuple[float, int, int, dict[str, Any]]]] = {side: [] for side in SIDES}
+        self.metrics: collections.Counter = collections.Counter()
+        self._sample: list[Table] = []
+        self._random = torch.Generator().manual_seed(0)
+
+    def add(self, rows: Table, comparisons: Iterable[Comparison]) -> Table:
+        """Returns the rows' groups for each side: -1 for those that the diagnosis can do without."""
+        label = int(rows["label"][0])
+        errors = {side: rows[f"{side}_error"] for side in SIDES if f"{side}_error" in rows}
+        suspects = {side: self._suspects(rows, error) for side, error in errors.items()}
+        tight = Noise("float32").of_logits(rows["largest"])
+        sums = {f"{side}_suspect": suspect for side, suspect in suspects.items()}
+        sums |= {f"{side}_inexact": error.abs() > tight for side, error in errors.items()}
+        curves = errors | {"direct": rows["trainer"] - rows["sampler"]}
+        if "drawn" in rows:
+            sums |= self._model_sums(rows)
+            curves["unfiltered"] = rows["unfiltered"] - rows["sampler"]
+            for name, column in (("replayed", "reported"), ("recomputed", "recomputed")):
+                curves[name] = (rows[column] - rows["sampler"]).where(rows["kept_size"] > 0, math.nan)
+
+        for totals in (self.all, self.settings[label]):
+            totals.sums.update({name: column.sum().item() for name, column in sums.items()})
+            for name, curve in curves.items():
+                totals.errors[name].add(curve, rows["line"])
+        self._add_pictures(
+            rows, {name: curves[name] for name in ("sampler", "unfiltered", "direct") if name in curves}
+        )
+        self._add_metrics(rows)
+        by_line = {one.line: one for one in comparisons}
+        for side, error in errors.items():
+            self._add_worst(rows, side, error, by_line)
+        return self._choose(rows, label, suspects)
+
+    def keep(self, rows: Table) -> None:
+        self._sample.append(rows)
+
+    def sample(self, side: str) -> Table | None:
+        """The rows kept for a side's diagnosis, with their `group`."""
+        if len(self._sample) > 1:
+            self._sample = [cat(self._sample)]
+        if not self._sample or not (chosen := self._sample[0][f"{side}_group"] >= 0).any():
+            return None
+        table = take(self._sample[0], chosen)
+        return table | {"group": table[f"{side}_group"]}
+
+    def _suspects(self, rows: Table, errors: Tensor) -> Tensor:
+        """The rows of the rollouts that are beyond rounding, each on its own evidence."""
+        size, lines = errors.abs() / self.noise.unit(rows), rows["line"]
+        suspect = count_by(lines, size > (FLOAT32_NOISE if self.noise.exact else _ABSURD)) > 0
+        if not self.noise.exact:
+            gross = surprise(count_by(lines, size > _GROSS), count_by(lines, ~size.isnan()), 0.01)
+            suspect |= gross > ALARM + math.log(sum(self.sizes))
+        return suspect & ~errors.isnan()
+
+    def _model_sums(self, rows: Table) -> Table:
+        fresh, replayed = ~rows["repeated"], rows["kept_size"] > 0
+        sums = {name: rows[name] for name in ("outside", "neighbouring", "kept_size")}
+        sums |= {"draws": fresh, "impossible": rows["impossible"] & fresh}
+        # Half of the stake is held back, so that one token outside the rival's set does not lose it all.
+        sums |= {name: (0.5 + 0.5 * rows[name][fresh].double().nan_to_num(0).exp()).log() for name in RIVALS}
+        sums |= {name: rows[name] * replayed for name in ("recomputed_size", "recomputed_outside")}
+        return sums | {"other_size": replayed & (rows["kept_size"] != rows["recomputed_size"])}
+
+    def _choose(self, rows: Table, label: int, suspects: Table) -> Table:
+        """Rollouts that are plainly wrong, as they come; and in 16 bits, an even sample of the others."""
+        quota, sums = SAMPLE_ROWS // len(self.sizes), self.settings[label].sums
+        lucky = torch.rand(len(rows["line"]), generator=self._random) * self.sizes[label] < quota
+        groups = {}
+        for side, suspect in suspects.items():
+            before = sums[f"{side}_suspect"] - suspect.sum()
+            early = suspect & (before + suspect.cumsum(0) <= min(quota, SAMPLE_ROWS // 4))
+            plain = lucky & ~suspect & ~rows[f"{side}_error"].isnan() & (not self.noise.exact)
+            groups[f"{side}_group"] = (2 * label + suspect).where(early | plain, -1)
+        return groups
+
+    def _add_pictures(self, rows: Table, curves: Table) -> None:
+        place = torch.bucketize(rows["index"], POSITION_EDGES, right=True)
+        for name, curve in curves.items():
+            known = curve[~curve.isnan()].clamp(-RATIO_RANGE, RATIO_RANGE)
+            counts = known.histc(RATIO_BINS, -RATIO_RANGE, RATIO_RANGE)
+            self.histograms[name] = self.histograms.get(name, 0) + counts
+            for at in place.unique().tolist():
+                self.positions[at].errors[name].add(curve[place == at], rows["line"][place == at])
+        lucky = torch.rand(len(place), generator=self._random) * sum(self.sizes) < POINTS
+        columns = [rows["sampler"], rows["trainer"], rows["sampler"] + rows["sampler_error"]]
+        self.points += torch.stack(columns, 1)[lucky].tolist()
+
+    def _add_metrics(self, rows: Table) -> None:
+        if (known := ~rows["trainer"].isnan()).any():
+            found = mismatch_metrics(rows["trainer"][known], rows["sampler"][known])
+            count, ratio = found.pop("tokens"), found["sampling_importance_ratio"]
+            share = found.pop("rollout_is_eff_sample_size")
+            found["square"] = ratio * ratio / share if share else math.inf
+            del found["max_abs_error"], found["non_finite_rate"]
+            self.metrics.update({name: count * mean for name, mean in found.items()})
+
+    def _add_worst(self, rows: Table, side: str, errors: Tensor, by_line: dict[int, Comparison]) -> None:
+        errors = errors.clamp(min=NO_LOGPROB)
+        sizes, places = errors.abs().nan_to_num(-1).topk(min(WORST, len(errors)))
+        found = []
+        for size, row in zip(sizes[sizes >= 0].tolist(), places.tolist(), strict=False):
+            line, index, recorded = (rows[name][row].item() for name in ("line", "index", side))
+            ids, at = by_line[int(line)].ids, by_line[int(line)].prompt_length + int(index)
+            entry: dict[str, Any] = {"line": line, "index": index, "token_id": ids[at], "recorded": recorded}
+            entry |= {"computed": recorded + errors[row].item(), "context": ids[max(at - _CONTEXT, 0) : at]}
+            found.append((size, -int(line), -int(index), entry))
+        self.worst[side] = heapq.nlargest(WORST, self.worst[side] + found, key=lambda item: item[:3])

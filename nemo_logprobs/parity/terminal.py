@@ -1,0 +1,143 @@
+"""The report on one screen, verdict first."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from .noise import TOLERANCE
+
+WIDTH, MAX_SETTINGS, MAX_FAULTS, MAX_NOTES = 110, 9, 3, 2
+
+
+def render(report: dict[str, Any]) -> list[str]:
+    lines = _wrap(f"{report['verdict'].upper()}: {report['reason']}", "")
+    for side, entry in faults(report)[:MAX_FAULTS]:
+        said = [entry["summary"]] * (entry["summary"] != report["reason"])
+        lines += _wrap(
+            " ".join([f"{side.capitalize()}: {entry['cause']}{scope(report, entry)}.", *said]), "  "
+        )
+        lines += _wrap(f"Remedy: {entry['remedy']}", "  ")
+    for warning in report["warnings"]:
+        lines += _wrap(f"Warning: {warning}", "  ")
+    lines += ["", inert(ran(report)), *map(inert, _table(report)), ""]
+    notes = remarks(report)
+    for fact in [*facts(report), *notes[:MAX_NOTES]]:
+        lines += _wrap(fact, "")
+    if len(notes) > MAX_NOTES or len(faults(report)) > MAX_FAULTS:
+        lines.append("There are further notes or findings, which --json and --html give.")
+    return lines if lines[-1] else lines[:-1]
+
+
+def inert(text: str) -> str:
+    """Text from the file or the tokenizer, with its control characters spelled out."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def faults(report: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    """Each side's main finding, and then the others."""
+    found = [(side, entry) for side, entry in sorted(report["diagnosis"].items()) if entry]
+    found += [(side, other) for side, entry in found for other in entry["others"]]
+    return [(side, entry) for side, entry in found if entry["cause"] != "none"]
+
+
+def scope(report: dict[str, Any], entry: dict[str, Any]) -> str:
+    count, total = len(entry["settings"]), len(report["settings"])
+    if total == 1 or not count:
+        return ""
+    return f", in {'; '.join(entry['settings'])}" if count <= 2 else f", in {count} of {total} settings"
+
+
+def ran(report: dict[str, Any]) -> str:
+    if report["model"] is None:
+        return "No model: errors are the trainer's logprobs less the sampler's"
+    device = "CPU" if report["device"] == "cpu" else "GPU"
+    return f"{report['model']} in {report['dtype'] or 'float32'}, TP={report['tp']}, on the {device}"
+
+
+def signed(row: dict[str, Any], prefix: str = "") -> str:
+    """A mean error with its interval."""
+    low, high = row[f"{prefix}mean_error_interval"]
+    return f"{row[f'{prefix}mean_error']:+.4f} ± {(high - low) / 2:.4f}"
+
+
+def facts(report: dict[str, Any]) -> Iterator[str]:
+    """Sentences on the numbers that the table lacks."""
+    trainer, kept = report["trainer"], report["kept_sets"]
+    if report["max_abs_error"] > TOLERANCE and report["model"]:
+        yield (
+            f"Mean signed error, ours less the sampler's (95%): {signed(report)} with the filter, "
+            f"{signed(report, 'unfiltered_')} without."
+        )
+    if trainer and trainer["tokens"]:
+        metrics = {"ratio": "sampling_importance_ratio"} | {n: n for n in ("token_mult_prob_error", "k3_kl")}
+        values = {name: trainer["metrics"][key] for name, key in metrics.items()}
+        listed = ", ".join(f"{name} {'inf' if x is None else format(x, '.4g')}" for name, x in values.items())
+        yield f"Trainer less sampler (95%): {signed(report, 'trainer_')}; {listed}."
+    if kept:
+        yield (
+            f"Kept sets replayed for {kept['tokens']:,} tokens: mean |error| {kept['mean_abs_error']:.2g}. "
+            f"Recomputed: {kept['recomputed_mean_abs_error']:.2g}, with {kept['recomputed_other_size']:,} "
+            f"sets of another size and {kept['recomputed_outside']:,} tokens outside."
+        )
+    side, (first, *_) = worst(report)
+    if abs(first["computed"] - first["recorded"]) > TOLERANCE:
+        yield (
+            f"Worst: line {first['line']}, token_ids[{first['index']}] = {first['token_id']}, "
+            f"{first['token']!r} after {first['context'][-20:]!r}: {side} {first['recorded']:.5f}, "
+            f"{'ours' if report['model'] else 'trainer'} {first['computed']:.5f}."
+        )
+    counts = {
+        "Tokens that matched under a neighbouring kept set": report["neighbouring"],
+        "Tokens without a logprob": report["missing"],
+        "Tokens without a logprob from the trainer": trainer and trainer["missing"],
+        "Tokens masked by loss_mask": report["masked"],
+    }
+    yield from (f"{text}: {count:,}." for text, count in counts.items() if count)
+
+
+def remarks(report: dict[str, Any]) -> list[str]:
+    left_out = "Not compared: {tokens:,} tokens in {rollouts:,} rollouts ({reason})."
+    return [left_out.format(**entry) for entry in report["not_compared"]] + [
+        f"Note: {n}" for n in report["notes"]
+    ]
+
+
+def worst(report: dict[str, Any]) -> tuple[str, list[dict[str, Any]]]:
+    """The worst tokens of the side that is at fault, or else of the sampler."""
+    sides = {side for side, _ in faults(report)}
+    if sides == {"trainer"} and report["trainer"]["worst_tokens"]:
+        return "trainer", report["trainer"]["worst_tokens"]
+    return "sampler", report["worst_tokens"]
+
+
+def columns(report: dict[str, Any]) -> dict[str, str]:
+    """The kinds of error that the report has: the prefix of their keys, and a heading."""
+    if report["model"] is None:
+        return {"": "trainer - sampler"}
+    known = {"": "with filter", "unfiltered_": "without filter", "trainer_": "trainer - sampler"}
+    return {prefix: heading for prefix, heading in known.items() if report[f"{prefix}mean_error"] is not None}
+
+
+def _table(report: dict[str, Any]) -> Iterator[str]:
+    rows, shown = report["settings"], columns(report)
+    if len(rows) > MAX_SETTINGS:
+        rows = sorted(rows, key=lambda row: -row["mean_abs_error"])[: MAX_SETTINGS - 1]
+    rows = rows + [{**report, "setting": "all"}] * (len(report["settings"]) > 1)
+    names = [textwrap.shorten(inert(row["setting"]), 38, placeholder=" ...") for row in rows]
+    width = max(len("setting"), *map(len, names))
+    yield " " * (width + 15) + "".join(f"{heading:>19}" for heading in shown.values())
+    yield f"{'setting':{width}} {'tokens':>6} outside" + f"{'mean |e|':>10}{'max':>9}" * len(shown)
+    for name, row in zip(names, rows, strict=True):
+        line = f"{name:{width}} {row['tokens']:6} {row['outside'] if report['model'] else '-':>7}"
+        for prefix in shown:
+            mean, largest = row[f"{prefix}mean_abs_error"], row[f"{prefix}max_abs_error"]
+            line += f"{'-':>10}{'-':>9}" if mean is None else f"{mean:10.1e}{largest:9.1e}"
+        yield line
+
+
+def _wrap(text: str, indent: str) -> list[str]:
+    return textwrap.wrap(
+        inert(text), WIDTH, initial_indent=indent, subsequent_indent=indent + "  ", break_on_hyphens=False
+    )

@@ -1,0 +1,142 @@
+"""From what was found to a verdict."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Literal
+
+from ..rollouts.record import NO_LOGPROB
+from .diagnose import Finding
+from .examine import Outcome
+from .noise import ALARM, TOLERANCE, surprise
+from .plan import Plan
+from .score import RIVALS
+from .tally import Errors, Tally, Totals
+
+Verdict = Literal["match", "mismatch", "inconclusive"]
+
+MARGIN, MIN_TOKENS = 0.02, 200
+"""In 16 bits a match needs this many tokens, and the interval of their bias within ± the margin."""
+
+Z_INTERVAL, Z_ALARM = 1.96, 5.0
+"""Standard errors: for a 95% interval, and for an alarm."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    reason: str | None  # None for a mismatch, whose reason is the first fault's summary
+    findings: dict[str, list[Finding]]
+    warnings: list[str]
+
+
+def judge(plan: Plan, outcome: Outcome) -> Judgement:
+    tally, findings = outcome.tally, dict(outcome.findings)
+    measured = ["sampler"] if plan.model is None else list(findings)
+    if plan.dtype is None and plan.model:  # 16-bit rounding is no fault of a dtype that nobody stated
+        vague = [side for side, found in findings.items() if "rounding" in found[0].remarks]
+        findings |= {side: [Finding(cause="none")] for side in vague}
+    for side in measured:
+        sound = all(findings[one][0].cause == "none" for one in ([side] if plan.model else findings))
+        if sound and (finding := _from_totals(tally, side)):
+            findings[side if plan.model else "trainer"] = [finding]
+    _blame_the_gap(plan, findings)
+
+    warnings: list[str] = []
+    if findings["sampler"][0].cause == "none" and (finding := _implausible(tally)):
+        findings["sampler"] = [finding]
+    if any(found[0].cause != "none" for found in findings.values()):
+        return Judgement("mismatch", None, findings, warnings)
+    if plan.declared_gap:
+        who = "Both sides' logprobs agree, but they" if plan.has_trainer else "The sampler's logprobs"
+        what = "are raw" if plan.declared_gap == "raw_logprobs" else "leave out the filters"
+        warnings.append(
+            f"{who} {what}, and the tokens were drawn from a tempered or filtered distribution. A policy "
+            f"gradient taken from them is biased. Set {plan.keys['logprobs_mode']} to processed_logprobs, "
+            "and score with the same settings."
+        )
+    return Judgement(*_without_fault(plan, tally, measured), findings, warnings)
+
+
+def bias(errors: Errors) -> float:
+    """The mean error, less what rounding gives it: a token whose logit is rounded up is drawn more often."""
+    return errors.mean + errors.variance / 2
+
+
+def _from_totals(tally: Tally, side: str) -> Finding | None:
+    """A fault that shows over all the rows, and did not in the sample."""
+
+    def remark(totals: Totals) -> str | None:
+        errors = totals.errors[side]
+        if errors.largest >= -NO_LOGPROB:
+            return "masked"
+        if totals.sums[f"{side}_suspect"]:
+            return "isolated"
+        enough = errors.count >= MIN_TOKENS and not tally.noise.exact
+        return "offset" if enough and abs(bias(errors)) - Z_ALARM * errors.standard_error > MARGIN else None
+
+    return _finding(tally, [remark(totals) for totals in (*tally.settings, tally.all)])
+
+
+def _implausible(tally: Tally) -> Finding | None:
+    """Each sum is the log of a bet that is fair if the tokens are draws, so it seldom grows large."""
+
+    def remark(totals: Totals) -> str | None:
+        rate = 0.001 if tally.noise.exact else 0.005
+        nats = {"impossible": surprise(totals.sums["impossible"], totals.sums["draws"], rate).item()}
+        nats |= {name: totals.sums[name] for name in RIVALS}
+        return next((f"{name}_draws" for name, evidence in nats.items() if evidence > ALARM), None)
+
+    return _finding(tally, [remark(totals) for totals in (*tally.settings, tally.all)])
+
+
+def _finding(tally: Tally, remarks: list[str | None]) -> Finding | None:
+    """`remarks` has one for each setting, and then one for them all."""
+    if (first := next(filter(None, remarks), None)) is None:
+        return None
+    labels = [label for label, remark in enumerate(remarks[:-1]) if remark] or range(len(tally.sizes))
+    return Finding(cause="unexplained", labels=tuple(labels), remarks=(first,))
+
+
+def _blame_the_gap(plan: Plan, findings: dict[str, list[Finding]]) -> None:
+    """If the sampler is as raw as it says, and the trainer is not, the sampler has to change."""
+    if not (plan.declared_gap and plan.model and "trainer" in findings):
+        return
+    trainer = findings["trainer"][0]
+    if trainer.cause in ("unfiltered", "temperature", "filter", "penalty"):
+        if findings["sampler"][0].cause == "none":
+            findings["sampler"] = [Finding(cause=plan.declared_gap, labels=trainer.labels)]
+        if "processed" in trainer.remarks:  # it scores the draws, as it should
+            findings["trainer"] = [Finding(cause="none")]
+
+
+def _without_fault(plan: Plan, tally: Tally, sides: list[str]) -> tuple[Verdict, str]:
+    inexact = [tally.all.errors[side] for side in sides if tally.all.sums[f"{side}_inexact"]]
+    beyond = f"Errors exceed {TOLERANCE:g}, but"
+    if inexact and plan.dtype is None and plan.model:
+        return "inconclusive", f"{beyond} rounding in 16 bits could cause them. Give the engine's --dtype."
+    if inexact and tally.noise.exact:
+        return (
+            "inconclusive",
+            f"{beyond} only by as much as a low temperature or another order of sums gives.",
+        )
+    for errors in inexact:
+        reach = abs(bias(errors)) + Z_INTERVAL * errors.standard_error
+        if errors.count < MIN_TOKENS or reach > MARGIN:
+            needed = max(
+                MIN_TOKENS,
+                2 * errors.count,
+                errors.count * (2 * Z_INTERVAL * errors.standard_error / MARGIN) ** 2,
+            )
+            return "inconclusive", (
+                f"No fault shows, but {errors.count:,} tokens are too few to tell a bias of {MARGIN} from "
+                f"{tally.noise.dtype}'s rounding. Record about {float(f'{needed:.1g}'):,.0f}, or in float32."
+            )
+    if missing := plan.missing + plan.trainer_missing:
+        return "inconclusive", f"Sampled tokens lack a logprob ({missing:,}). The others agree."
+    if inexact:
+        rounding = f"The errors are {tally.noise.dtype}'s rounding"
+        return "match", f"{rounding}: no fault fits better, and their bias is below {MARGIN}."
+    whose = "the sampler's and the trainer's logprobs" if len(sides) > 1 else "the sampler's logprob"
+    largest = max(TOLERANCE, *(tally.all.errors[side].largest for side in sides))
+    return "match", f"Every compared token is within {largest:.1g} of {whose}."
