@@ -33,15 +33,8 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "help": "default: the server if there is a --url, else vLLM if it is installed, else transformers",
     },
     "--url": {"help": "of a vLLM or other OpenAI-compatible server"},
-    "--api-key-env": {
-        "metavar": "NAME",
-        "help": "the variable with the server's key (default: VLLM_API_KEY)",
-    },
-    "--timeout": {
-        "type": float,
-        "metavar": "S",
-        "help": "how long the server may stay silent (default: 300)",
-    },
+    "--api-key-env": {"metavar": "NAME", "help": "the variable with its key (default: VLLM_API_KEY)"},
+    "--timeout": {"type": float, "metavar": "S", "help": "how long it may stay silent (default: 300)"},
     "--fallback": {"action": "store_true", "help": "use transformers if vLLM is missing or fails to load"},
     "--engine-arg": {
         "action": "append",
@@ -49,10 +42,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "help": "a keyword for the engine, such as max_model_len=4096; may be repeated",
     },
     "--config": {"metavar": "FILE", "help": "a trainer's config, for the model and settings; flags win"},
-    "--prompts": {
-        "metavar": "FILE",
-        "help": f"JSON Lines, or lines of .txt (default: {len(BUILT_IN)} built in)",
-    },
+    "--prompts": {"metavar": "FILE", "help": f"JSON Lines or .txt (default: {len(BUILT_IN)} built in)"},
     **{
         f"--{name.replace('_', '-')}": {"type": type(value), "metavar": "X", "help": f"default: {value}"}
         for name, value in DEFAULTS.items()
@@ -63,26 +53,20 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--seed": {"type": int, "help": "default: 0"},
     "--batch-size": {"type": int, "metavar": "N", "help": "samples at once (default: 256; transformers 16)"},
 }
+_ENGINES: dict[str, Any] = {"server": ServerEngine, "vllm": VLLMEngine, "transformers": TransformersEngine}
+_OWNERS = {"--url": "server", "--api-key-env": "server", "--timeout": "server", "--fallback": "vllm"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--output", required=True, type=Path, metavar="FILE", help="JSON Lines; .gz gives gzip"
-    )
-    existing = parser.add_mutually_exclusive_group()
-    existing.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
-    existing.add_argument("--append", action="store_true", help="add to the file; give another --seed")
-    parser.add_argument(
-        "--top-logprobs", type=int, default=0, metavar="N", help="list the N likeliest tokens"
-    )
+    parser.add_argument("--output", required=True, type=Path, metavar="FILE", help="JSON Lines, or .gz")
+    parser.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
+    parser.add_argument("--top-logprobs", type=int, default=0, metavar="N", help="list the N likeliest too")
     parser.add_argument("--prompt-logprobs", action="store_true", help="report on the prompts' tokens too")
     origin = parser.add_argument_group("what to load; for a server, what it runs")
     origin.add_argument("--model", metavar="M", help="a folder or a hub name")
     origin.add_argument("--dtype", help="float32, bfloat16 or float16")
     origin.add_argument("--engine-kind", metavar="KIND", help="vLLM's engine: v0 or v1")
-    origin.add_argument(
-        "--logprobs-mode", metavar="MODE", help="processed_logprobs (default) or raw_logprobs"
-    )
+    origin.add_argument("--logprobs-mode", metavar="MODE", help="processed_logprobs or raw_logprobs")
     add_sampling_arguments(parser)
 
 
@@ -90,12 +74,12 @@ def run(args: argparse.Namespace) -> int:
     out = args.output
     if out.is_dir() or not out.parent.is_dir() or not os.access(out if out.exists() else out.parent, os.W_OK):
         raise ValueError(f"--output {out} cannot be written. Give a file's path, in a folder that exists.")
-    if out.exists() and not (args.overwrite or args.append):
-        raise FileExistsError(f"{out} exists. Choose another --output, or pass --overwrite or --append.")
+    if out.exists() and not args.overwrite:
+        raise FileExistsError(f"{out} exists. Choose another --output, or pass --overwrite.")
+    if out.exists() and any(path and out.samefile(path) for path in (args.prompts, args.config)):
+        raise ValueError(f"--output {out} would overwrite the prompts or the config. Choose another path.")
     request = LogprobRequest(top=args.top_logprobs, prompt=args.prompt_logprobs)
-    count = write_rollouts(
-        out, sample(args, request), mode="w" if args.overwrite else "a" if args.append else "x"
-    )
+    count = write_rollouts(out, sample(args, request), mode="w" if args.overwrite else "x")
     print(printable(f"Wrote {count} rollouts to {out}."))
     return 0
 
@@ -132,18 +116,12 @@ def sample(args: argparse.Namespace, request: LogprobRequest = LogprobRequest())
     with _engine(args, stated, configured | stated) as engine:
         for rollout in engine._generate(prompts, request, args.batch_size, progress, sampling):
             if args.url:  # a server doesn't say all that it runs
-                unknown = {
-                    name: value for name, value in configured.items() if getattr(rollout, name) is None
-                }
+                unknown = {k: v for k, v in configured.items() if getattr(rollout, k) is None}
                 rollout = dataclasses.replace(rollout, **unknown | stated)
-            for name in ("engine_kind", "engine_version"):
-                if stated.get(name) not in (None, actual := getattr(rollout, name)) and not rollout.extra.get(
-                    "fallback"
-                ):
-                    raise ValueError(
-                        f"--{name.replace('_', '-')} is {stated[name]}, but the engine's is {actual}. "
-                        "Leave it out."
-                    )
+            for name in () if "fallback" in rollout.extra else ("engine_kind", "engine_version"):
+                if stated.get(name) not in (None, actual := getattr(rollout, name)):
+                    flag = "--" + name.replace("_", "-")
+                    raise ValueError(f"{flag} is {stated[name]}, but the engine's is {actual}. Leave it out.")
             yield rollout
 
 
@@ -164,13 +142,8 @@ def _read_config(path: str, stated: dict[str, Any]) -> tuple[dict[str, Any], dic
 def _engine(args: argparse.Namespace, stated: dict[str, Any], wanted: dict[str, Any]) -> Engine:
     kind = args.engine if args.engine not in (None, "auto") else None
     kind = kind or ("server" if args.url else "vllm" if vllm.installed() or args.fallback else "transformers")
-    for flag, owner in {
-        "--url": "server",
-        "--api-key-env": "server",
-        "--timeout": "server",
-        "--fallback": "vllm",
-    }.items():
-        if flag in sampling_flags(args) and kind != owner:
+    for flag in sampling_flags(args):
+        if (owner := _OWNERS.get(flag, kind)) != kind:
             raise ValueError(f"{flag} is for --engine {owner}, but the engine is {kind}. Leave it out.")
     options = {name: wanted.get(name) for name in ("model", "dtype", "logprobs_mode")}
     if kind == "server":
@@ -184,16 +157,13 @@ def _engine(args: argparse.Namespace, stated: dict[str, Any], wanted: dict[str, 
     options |= map(_keyword, args.engine_arg or ())
     if (needed := "url" if kind == "server" else "model") not in options:
         raise ValueError(f"There is nothing to sample from. Pass --{needed}.")
-    make: Any = {"server": ServerEngine, "vllm": VLLMEngine, "transformers": TransformersEngine}[kind]
     try:
-        inspect.signature(make).bind(**options)
+        inspect.signature(_ENGINES[kind]).bind(**options)
     except TypeError as error:
-        raise ValueError(f"--engine-arg does not suit {make.__name__}: it {error}. Leave that out.") from None
-    print(
-        printable(f"Sampling from {options[needed] if needed == 'model' else 'the server'} ({kind})"),
-        file=sys.stderr,
-    )
-    return make(**options)
+        raise ValueError(f"--engine-arg does not suit {kind}: it {error}. Leave that out.") from None
+    source = "the server" if kind == "server" else f"{options['model']} ({kind})"
+    print(printable(f"Sampling from {source}"), file=sys.stderr)
+    return _ENGINES[kind](**options)
 
 
 def _keyword(text: str) -> tuple[str, Any]:

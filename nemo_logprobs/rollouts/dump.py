@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -41,38 +41,26 @@ def dump_batch(
         sampling: A `Sampling`, whose tensors have a value for each row, or a dict with vLLM's names.
         origin: model, dtype, engine_kind, engine_version, logprobs_mode and eos_token_id.
     """
-    if unknown := origin.keys() - {*ORIGIN, "eos_token_id"}:
-        raise ValueError(
-            f"{min(unknown)} is not an argument. The others are {', '.join(ORIGIN)} and eos_token_id."
-        )
-    origin |= {
-        name: str(origin[name])
-        for name in ("model", "dtype")
-        if isinstance(origin.get(name), os.PathLike | torch.dtype)
-    }
-    ids, mask = _table("input_ids", input_ids), _flags("mask", mask)
+    for name, value in origin.items():
+        if name not in (*ORIGIN, "eos_token_id"):
+            raise ValueError(f"{name} is not an argument. The others are {', '.join(ORIGIN)}, eos_token_id.")
+        origin[name] = str(value) if isinstance(value, os.PathLike | torch.dtype) else value
+    ids, mask = _table("input_ids", input_ids, floating=False), _flags("mask", mask)
     if len(mask) != len(ids) or (offset := ids.shape[1] - mask.shape[1]) < 0:
         raise bad("The shape of mask", list(mask.shape), f"that of input_ids, {list(ids.shape)}, or narrower")
-    present = (
-        torch.ones_like(ids).bool()
-        if attention_mask is None
-        else _flags("attention_mask", attention_mask, ids)
-    )
+    attention_mask = torch.ones_like(ids) if attention_mask is None else attention_mask
+    present = _flags("attention_mask", attention_mask, ids)
     if (mask & ~present[:, offset:]).any():
         raise ValueError("mask marks a token that attention_mask calls padding. Check that they are aligned.")
-    given = {"logprobs": logprobs} | (
-        {} if trainer_logprobs is None else {"trainer_logprobs": trainer_logprobs}
-    )
-    tables = {name: _table(name, values, mask) for name, values in given.items()}
+    tables = {"logprobs": _table("logprobs", logprobs, mask, floating=True)}
+    if trainer_logprobs is not None:
+        tables["trainer_logprobs"] = _table("trainer_logprobs", trainer_logprobs, mask, floating=True)
     sets, params, rollouts = _sets(kept, mask), _params(sampling, len(ids)), []
 
     for row in mask.any(1).nonzero().flatten().tolist():
         first, last = mask[row].nonzero()[[0, -1], 0].tolist()
         at = first + present[row, offset + first : offset + last + 1].nonzero().flatten()
         sampled = mask[row, at].tolist()
-        fields = {
-            name: table[row, at].double().where(mask[row, at], torch.nan) for name, table in tables.items()
-        }
         line: dict[str, Any] = {
             "prompt_token_ids": ids[row, : offset + first][present[row, : offset + first]],
             "token_ids": ids[row, offset + at],
@@ -80,18 +68,22 @@ def dump_batch(
             "sampling_mask": None if sets is None else [next(sets) if on else [] for on in sampled],
             "sampling_params": params[row],
         }
+        line |= {name: table[row, at].where(mask[row, at], torch.nan) for name, table in tables.items()}
         try:
-            rollouts.append(from_json(origin | line | fields))
+            rollouts.append(from_json(origin | line))
         except ValueError as error:
             raise ValueError(f"Row {row} of the batch cannot be written: {error}") from None
     return write_rollouts(path, rollouts, mode="a")
 
 
-def _table(name: str, value: Any, like: Tensor | None = None) -> Tensor:
-    if not isinstance(value, Tensor) or value.dim() != 2 or hasattr(value, "placements"):
-        raise bad(
-            name, getattr(value, "shape", value), "a plain [batch, length] tensor. Gather a DTensor first"
-        )
+def _table(name: str, value: Any, like: Tensor | None = None, floating: bool | None = None) -> Tensor:
+    if not isinstance(value, Tensor) or hasattr(value, "placements"):
+        raise bad(f"The type of {name}", type(value).__name__, "Tensor. Convert it, or gather it, first")
+    if value.dim() != 2:
+        raise bad(f"The shape of {name}", list(value.shape), "[batch, length]")
+    if floating not in (None, value.is_floating_point()):
+        expected = "floating point" if floating else "an integer type"
+        raise bad(f"The dtype of {name}", value.dtype, f"{expected}. Check the arguments' order")
     if like is not None and value.shape != like.shape:
         other = "input_ids" if name == "attention_mask" else "mask"
         raise bad(f"The shape of {name}", list(value.shape), f"that of {other}, {list(like.shape)}")
@@ -100,16 +92,16 @@ def _table(name: str, value: Any, like: Tensor | None = None) -> Tensor:
 
 def _flags(name: str, value: Any, like: Tensor | None = None) -> Tensor:
     if ((table := _table(name, value, like)) != table.bool()).any():
-        raise ValueError(
-            f"{name} has values other than 0 and 1. Pass a mask, and give each sequence its own row."
-        )
+        raise ValueError(f"{name} has values other than 0 and 1. Pass a mask, and unpack packed sequences.")
     return table.bool()
 
 
-def _sets(kept: KeptSets | Tensor | None, mask: Tensor) -> Any:
-    """An iterator over the sampled tokens' sets, row by row."""
+def _sets(kept: KeptSets | Tensor | None, mask: Tensor) -> Iterator[list[int]] | None:
+    """The sampled tokens' sets, row by row."""
     if kept is None:
         return None
+    if isinstance(kept, Tensor) and kept.dim() > 2 and kept.shape[:-1] != mask.shape:
+        raise bad("The shape of kept", list(kept.shape), f"that of mask, {list(mask.shape)}, and then K")
     kept = kept if isinstance(kept, KeptSets) else KeptSets.from_padded(kept)
     if len(kept) not in (mask.numel(), sampled := int(mask.sum())):
         raise bad("The number of kept sets", len(kept), f"{mask.numel()} like mask, or {sampled} like its 1s")
@@ -121,9 +113,7 @@ def _params(sampling: Any, rows: int) -> list[Any]:
         if not isinstance(sampling, Mapping | None):
             raise bad("sampling", sampling, "a Sampling, such as load_sampling(config).drawn, or a dict")
         return [sampling] * rows
-    flags = {
-        name: getattr(sampling, name) for name in FLAGS if getattr(sampling, name) != getattr(Sampling, name)
-    }
+    flags = {name: flag for name in FLAGS if (flag := getattr(sampling, name)) != getattr(Sampling, name)}
     columns = []
     for name in OFF:
         values = value.flatten().tolist() if isinstance(value := setting(sampling, name), Tensor) else [value]

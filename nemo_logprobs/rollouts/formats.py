@@ -5,19 +5,17 @@ A step is one position: the entry of the token that stands there, and the entrie
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import functools
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from .record import NO_LOGPROB, Logprob, Rollout, as_logprob, bad, from_json, validated
 
 Step = tuple[Logprob, list[Logprob]]
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _COLUMNS = ("token_ids", "logprobs", "ranks", "decoded_tokens", "top_logprobs")
 _OPENAI_REASONS = ("stop", "length", "content_filter")
@@ -36,34 +34,19 @@ def columns(steps: Sequence[Step], part: str = "") -> dict[str, Any]:
     }
 
 
-def unranked(rollout: Rollout) -> Rollout:
-    """Without the ranks, which vLLM fills with places in the list when it lists chosen tokens."""
-    lists = [[entry._replace(rank=None) for entry in listed] for listed in rollout.top_logprobs or []]
-    return dataclasses.replace(rollout, ranks=None, top_logprobs=lists or None)
-
-
 def _steps(rollout: Rollout, part: str = "") -> list[Step]:
     lists = [getattr(rollout, part + name) or itertools.repeat(None) for name in _COLUMNS[1:]]
     rows = zip(getattr(rollout, f"{part}token_ids"), *lists, strict=False)
     return [(Logprob(*entry), listed or []) for *entry, listed in rows]
 
 
-def _reader(shape: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+@contextlib.contextmanager
+def _reader(shape: str) -> Iterator[None]:
     """For a function that reads another project's data: whatever is amiss in it becomes a ValueError."""
-
-    def decorate(read: Callable[P, T]) -> Callable[P, T]:
-        @functools.wraps(read)
-        def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-            try:
-                return read(*args, **kwargs)
-            except (AttributeError, LookupError, TypeError) as error:
-                raise ValueError(
-                    f"This is not {shape} ({type(error).__name__}: {error}). Pass one, whole."
-                ) from error
-
-        return wrapper
-
-    return decorate
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError) as error:
+        raise ValueError(f"This is not {shape} ({error!r}). Pass one, whole.") from error
 
 
 def _entry(token: Any, logprob: Any, rank: Any = None, text: Any = None) -> Logprob:
@@ -110,24 +93,15 @@ def _from_dicts(ids: Sequence[int], dicts: Sequence[Any], part: str = "") -> dic
     return columns(steps, part)
 
 
-def _to_dicts(
-    steps: list[Step], make: Callable[..., Any], key: Callable[[int], Any], absent: float
-) -> list[Any]:
-    return [
-        {
-            key(_id(e)): make(
-                logprob=absent if e.logprob is None else e.logprob, rank=e.rank, decoded_token=e.decoded_token
-            )
-            for e in (*listed, entry)
-        }
-        for entry, listed in steps
-    ]
+def _to_dicts(rollout: Rollout, part: str, make: Any, key: type, absent: float) -> list[Any] | None:
+    def made(entry: Logprob) -> Any:
+        logprob = absent if entry.logprob is None else entry.logprob
+        return make(logprob=logprob, rank=entry.rank, decoded_token=entry.decoded_token)
 
-
-def _prompt_dicts(rollout: Rollout, *how: Any) -> list[Any] | None:
-    return (
-        None if rollout.prompt_logprobs is None else [None, *_to_dicts(_steps(rollout, "prompt_")[1:], *how)]
-    )
+    if getattr(rollout, f"{part}logprobs") is None:
+        return None
+    dicts = [{key(_id(e)): made(e) for e in (*listed, entry)} for entry, listed in _steps(rollout, part)]
+    return [None, *dicts[1:]] if part else dicts
 
 
 def _prompt(ids: Sequence[int] | None, dicts: Sequence[Any] | None) -> dict[str, Any]:
@@ -138,9 +112,7 @@ def _prompt(ids: Sequence[int] | None, dicts: Sequence[Any] | None) -> dict[str,
 
 def _id(entry: Logprob) -> int:
     if entry.token_id is None:
-        raise ValueError(
-            f"This format needs an id for {entry.decoded_token!r}. Ask the server for token ids."
-        )
+        raise ValueError(f"This format needs an id for {entry.decoded_token!r}. Ask the server for ids.")
     return entry.token_id
 
 
@@ -168,7 +140,7 @@ def to_vllm(rollouts: Iterable[Rollout]) -> Any:
 
     rollouts, how, samples = _same_prompt(rollouts), (Entry, int, -math.inf), []
     for index, rollout in enumerate(rollouts):
-        logprobs = _to_dicts(_steps(rollout), *how)
+        logprobs = _to_dicts(rollout, "", *how)
         sample = outputs.CompletionOutput(
             index, rollout.text or "", rollout.token_ids, rollout.cumulative_logprob, logprobs
         )
@@ -178,9 +150,8 @@ def to_vllm(rollouts: Iterable[Rollout]) -> Any:
                 raise ValueError("This vLLM has no place for kept sets. Set sampling_mask to None first.")
             sample.sampling_mask = outputs.SamplingMask(rollout.sampling_mask)
         samples.append(sample)
-    return outputs.RequestOutput(
-        "0", None, rollouts[0].prompt_token_ids, _prompt_dicts(rollouts[0], *how), samples, True
-    )
+    prompt = _to_dicts(rollouts[0], "prompt_", *how)
+    return outputs.RequestOutput("0", None, rollouts[0].prompt_token_ids, prompt, samples, True)
 
 
 # OpenAI: tokens go by their text, or as "token_id:7". The ids are in fields that vLLM adds.
@@ -209,17 +180,10 @@ def _choice_steps(choice: Mapping[str, Any]) -> list[Step]:
     if (items := logprobs.get("content")) is None:
         if logprobs.get("token_logprobs") is None:
             raise ValueError("The reply has no logprobs. Ask for them, from a server that returns them.")
-        lists = logprobs.get("top_logprobs") or [None] * len(logprobs["tokens"])
-        items = [
-            {
-                "token": name,
-                "logprob": value,
-                "top_logprobs": [{"token": k, "logprob": v} for k, v in (listed or {}).items()],
-            }
-            for (name, value), listed in _one_each(
-                list(_one_each(logprobs["tokens"], logprobs["token_logprobs"])), lists
-            )
-        ]
+        pairs = _one_each(logprobs["tokens"], logprobs["token_logprobs"])
+        items = [{"token": name, "logprob": value} for name, value in pairs]
+        for item, by_name in _one_each(items, logprobs.get("top_logprobs") or [None] * len(items)):
+            item["top_logprobs"] = [{"token": k, "logprob": v} for k, v in (by_name or {}).items()]
     ids, steps = choice.get("token_ids"), []
     for token, item in _one_each([None] * len(items) if ids is None else ids, items):
         entry, listed = _from_item(item), list(map(_from_item, item.get("top_logprobs") or []))
@@ -229,9 +193,7 @@ def _choice_steps(choice: Mapping[str, Any]) -> list[Step]:
                 "Ask with return_token_ids, from a server that has it, such as vLLM."
             )
         if None not in (token, entry.token_id) and token != entry.token_id:
-            raise ValueError(
-                f"The reply has token {entry.token_id}'s logprob for token {token}. Check the server."
-            )
+            raise ValueError(f"The logprob of token {token} is labelled {entry.token_id}. Check the server.")
         named = entry._replace(token_id=entry.token_id if token is None else token)
         steps.append(_tied(named, [named if other == entry else other for other in listed]))
     return steps
@@ -258,16 +220,12 @@ def to_openai(rollouts: Iterable[Rollout], *, chat: bool = False) -> dict[str, A
         choice: dict[str, Any] = {"index": index, "finish_reason": reason, "token_ids": rollout.token_ids}
         choice["sampling_mask"], steps = rollout.sampling_mask, _steps(rollout)
         if chat:
-            content = [
-                _to_item(entry) | {"top_logprobs": list(map(_to_item, listed))} for entry, listed in steps
-            ]
-            choice |= {
-                "message": {"role": "assistant", "content": rollout.text},
-                "logprobs": {"content": content},
-            }
+            content = [_to_item(entry) | {"top_logprobs": list(map(_to_item, top))} for entry, top in steps]
+            choice["message"] = {"role": "assistant", "content": rollout.text}
+            choice["logprobs"] = {"content": content}
         else:
             choice |= {"text": rollout.text or "", "logprobs": _to_completion(steps)}
-        prompt = _prompt_dicts(rollout, dict, str, NO_LOGPROB)
+        prompt = _to_dicts(rollout, "prompt_", dict, str, NO_LOGPROB)
         (reply if chat else choice).update(prompt_token_ids=rollout.prompt_token_ids, prompt_logprobs=prompt)
         choices.append(choice)
     return reply | {"choices": choices}
@@ -313,15 +271,9 @@ def from_sglang(reply: Mapping[str, Any], *, prompt_token_ids: Sequence[int] | N
     if any(entry.logprob is not None for entry, _ in inputs):  # they may be of the prompt's end alone
         earlier: list[Step] = [(Logprob(token, None), []) for token in ids[: len(ids) - len(inputs)]]
         if (prompt := columns(earlier + inputs, "prompt_"))["prompt_token_ids"] != ids:
-            raise ValueError(
-                "The reply's input tokens are not the end of prompt_token_ids. Pass its own prompt."
-            )
-    reason = meta.get("finish_reason")
-    ending = {
-        "text": reply.get("text"),
-        "finish_reason": reason["type"] if isinstance(reason, Mapping) else reason,
-    }
-    return from_json(prompt | columns(_from_tuples(meta, "output")) | ending | {"engine_kind": "sglang"})
+            raise ValueError("The reply's input is not the end of prompt_token_ids. Pass its own prompt.")
+    ending = {"text": reply.get("text"), "finish_reason": meta.get("finish_reason"), "engine_kind": "sglang"}
+    return from_json(prompt | columns(_from_tuples(meta, "output")) | ending)
 
 
 def _from_tuples(meta: Mapping[str, Any], side: str) -> list[Step]:

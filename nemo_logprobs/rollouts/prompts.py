@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .reader import open_text, read_values
+from .reader import read_values
 from .record import bad, plain, split_keys, token_ids
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -40,20 +41,24 @@ def checked(name: str, prompt: Any) -> Any:
     if not isinstance(prompt := plain(prompt), str | list | tuple) or not prompt:
         raise bad(name, prompt, "text, a list of token ids or a list of messages, and not empty")
     if isinstance(prompt, str):
-        return prompt
-    if not isinstance(prompt[0], Mapping):
-        return token_ids(name, prompt)
-    messages = []
-    for index, message in enumerate(prompt):
-        known, others = split_keys(f"{name}[{index}]", message, ("role", "content"))
-        if "role" not in known or not (
-            "content" in known or others.get("tool_calls") or "content" in message
-        ):
-            raise bad(f"{name}[{index}]", message, "a message, with a role and content")
-        messages.append(
-            {"role": str(known["role"]).strip().lower(), "content": known.get("content", "")} | others
-        )
-    return messages
+        return _text(name, prompt)
+    if isinstance(prompt[0], Mapping):
+        return [_message(f"{name}[{index}]", message) for index, message in enumerate(prompt)]
+    return token_ids(name, prompt)
+
+
+def _message(name: str, message: Any) -> dict[str, Any]:
+    known, others = split_keys(name, message, ("role", "content"))
+    if "role" not in known or not ("content" in known or "content" in message or others.get("tool_calls")):
+        raise bad(name, message, "a message, with a role and content")
+    role, content = str(known["role"]).strip().lower(), known.get("content", "")
+    return {"role": role, "content": _text(name, content), **others}
+
+
+def _text(name: str, text: Any) -> Any:
+    if re.search(r"[\ud800-\udfff]", str(text)):  # which is also what a stray byte in a file becomes
+        raise bad(name, text, "whole characters. Save the text as UTF-8")
+    return text
 
 
 def is_chat(prompt: Any) -> bool:
@@ -62,27 +67,24 @@ def is_chat(prompt: Any) -> bool:
 
 def read_prompts(path: str | os.PathLike[str]) -> list[Any]:
     """A .txt file has a prompt on each line. Any other is JSON, laid out as a rollout file may be."""
-    if str(path).lower().endswith(".txt"):
-        with open_text(path) as file:
-            lines = [
-                (at, line.strip("\ufeff\n")) for at, line in enumerate(file, 1) if line.strip("\ufeff \t\n")
-            ]
-    else:
-        lines = list(read_values(path, _from_json))
-    for line, prompt in lines:
-        if "\ufffd" in str(prompt):
-            raise ValueError(f"{path}, line {line}: Some of the text is not UTF-8. Save the file as UTF-8.")
+    text = str(path).lower().endswith((".txt", ".txt.gz"))
+    try:
+        lines = list(read_values(path, _from_file, text=text, errors="surrogateescape"))
+    except ValueError as error:
+        hint = " For plain text, end the file's name in .txt." if "Not valid JSON" in str(error) else ""
+        raise ValueError(f"{error}{hint}") from None
     if not lines:
         raise ValueError(f"{path} has no prompts. Write one on each line.")
     return [prompt for _, prompt in lines]
 
 
-def _from_json(value: object) -> Any:
-    if isinstance(value, str):
+def _from_file(value: object) -> Any:
+    if isinstance(value, str | list):
         return checked("The prompt", value)
     given = split_keys("A prompt", value, _KEYS)[0] if isinstance(value, Mapping) else {}
     if (key := next((key for key in _KEYS if key in given), None)) is None:
-        raise bad("A prompt", value, f"a string, or an object with one of {', '.join(_KEYS)}")
+        expected = f"a string, or an object with one of {', '.join(_KEYS)}"
+        raise bad("A prompt", value, f"{expected}. A bare list on a line is read as a list of prompts")
     if key in _KEYS[:2] and isinstance(given[key], str):
         raise bad(key, given[key], "a list")
     return checked(key, given[key])

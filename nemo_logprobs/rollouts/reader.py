@@ -35,12 +35,17 @@ def numbered(path: str | os.PathLike[str]) -> Iterator[tuple[int, Rollout]]:
     return read_values(path, from_json)
 
 
-def read_values(path: str | os.PathLike[str], convert: Callable[[Any], T]) -> Iterator[tuple[int, T]]:
-    """What `convert` makes of each JSON value in a file, with its line."""
-    with open_text(path) as file:
+def read_values(
+    path: str | os.PathLike[str], convert: Callable[[Any], T], *, text: bool = False, errors: str = "replace"
+) -> Iterator[tuple[int, T]]:
+    """What `convert` makes of each JSON value in a file, or with `text` of each line, and the line's number.
+
+    `errors` is for bytes that are not text. They can only be in a string: anywhere else they are not JSON.
+    """
+    with _opened(path, errors) as file:
         parser = _Parser(file)
         try:
-            for value in parser.values():
+            for value in parser.lines() if text else parser.values():
                 yield parser.line, convert(value)
         except json.JSONDecodeError as error:
             cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
@@ -57,15 +62,14 @@ def read_values(path: str | os.PathLike[str], convert: Callable[[Any], T]) -> It
 
 
 @contextlib.contextmanager
-def open_text(path: str | os.PathLike[str]) -> Iterator[TextIO]:
+def _opened(path: str | os.PathLike[str], errors: str) -> Iterator[TextIO]:
     with open(path, "rb") as raw:
         data: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
         encoding = "utf-8"
         with contextlib.suppress(EOFError, zlib.error, gzip.BadGzipFile):  # reading reports these
             if data.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
                 encoding = "utf-16"
-        # A stray byte can only be in a string, such as a prompt's text: anywhere else it is invalid JSON.
-        with io.TextIOWrapper(data, encoding=encoding, errors="replace") as text:
+        with io.TextIOWrapper(data, encoding=encoding, errors=errors) as text:
             yield text
 
 
@@ -75,6 +79,12 @@ class _Parser:
     def __init__(self, file: TextIO) -> None:
         self.file, self.line = file, 1
         self.decoder = json.JSONDecoder(object_pairs_hook=without_repeats)
+
+    def lines(self) -> Iterator[object]:
+        for text in self.file:
+            if text.strip("\ufeff \t\n"):
+                yield text.strip("\ufeff\n")
+            self.line += 1
 
     def values(self) -> Iterator[object]:
         while text := self.file.readline(_CHUNK):

@@ -120,12 +120,14 @@ def from_json(value: object) -> Rollout:
                 f"Give one for each token of the {part}, and for no other."
             )
 
+    if isinstance(reason := given.get("finish_reason"), Mapping):  # as SGLang writes it
+        given["finish_reason"] = reason.get("type", reason)
     fields |= {name: origin_value(name, given[name]) for name in (*ORIGIN, "finish_reason") if name in given}
     if not isinstance(text := given.get("text"), str | None):
         raise bad("text", text, "a string")
     numeric, others = split_keys("sampling_params", given.get("sampling_params", {}), _NUMERIC)
     params = without_repeats((name.strip().lower(), item) for name, item in others.items() if _stated(item))
-    params = {name: _parameter(name, item) for name, item in numeric.items()} | params
+    params = {name: _parameter(name, plain(item)) for name, item in numeric.items()} | params
     for name in params.keys() & {"max_tokens", "seed", "n"}:  # they leave the distribution alone: any will do
         with contextlib.suppress(ValueError):
             params[name] = _token_id(params[name])
@@ -240,6 +242,8 @@ def as_logprob(value: object) -> float | None:
 
 
 def _flag(value: object) -> bool:
+    if isinstance(value, bool):
+        return value
     number = {"true": 1, "false": 0}.get(str(value).strip().lower(), _number(value))
     if number not in (0, 1):
         raise ValueError("0 or 1")

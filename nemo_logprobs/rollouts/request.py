@@ -53,6 +53,16 @@ class LogprobRequest:
             raise ValueError("An engine lists either the top tokens or the chosen token_ids. Ask for one.")
 
 
+def vllm_fields(request: LogprobRequest) -> dict[str, Any]:
+    """The request as `SamplingParams` and vLLM's server both spell it."""
+    fields: dict[str, Any] = {"logprobs": request.top or len(request.token_ids)}
+    if request.prompt:
+        fields["prompt_logprobs"] = request.top
+    if request.token_ids:
+        fields["logprob_token_ids"] = list(request.token_ids)
+    return fields
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Limits:
     """What one engine can do. A size is None where only the engine knows it, and then enforces it."""

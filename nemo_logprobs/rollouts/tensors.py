@@ -30,7 +30,26 @@ def to_tensors(rollouts: Iterable[Rollout], *, pad_token_id: int = 0, ragged: bo
         `assistant_mask` and `logprobs` [B, P + R]. The assistant mask marks the sampled tokens. A logprob
         stands at its own token, and is 0 outside that mask and NaN where the sampler gave none.
     """
-    return _tensors(validated(rollouts), whole("pad_token_id", pad_token_id, least=0), ragged)
+    rollouts, pad = _some(rollouts), whole("pad_token_id", pad_token_id, least=0)
+    prompts, responses = [r.prompt_token_ids for r in rollouts], [r.token_ids for r in rollouts]
+    logprobs = [
+        [x if on else 0.0 for x, on in zip(_numbers(r.logprobs), r.loss_mask, strict=True)] for r in rollouts
+    ]
+
+    def full(over_prompts: Any, rows: Any, fill: Any) -> Any:
+        left = _stack([[over_prompts] * len(ids) for ids in prompts], fill, "left", ragged)
+        return _join(left, _stack(rows, fill, "right", ragged))
+
+    prompt_ids, response_ids = _stack(prompts, pad, "left", ragged), _stack(responses, pad, "right", ragged)
+    return {
+        "prompt_ids": prompt_ids,
+        "response_ids": response_ids,
+        "response_logprobs": _stack(logprobs, 0.0, "right", ragged),
+        "input_ids": _join(prompt_ids, response_ids),
+        "attention_mask": full(True, [[True] * len(ids) for ids in responses], False),
+        "assistant_mask": full(False, [r.loss_mask for r in rollouts], False),
+        "logprobs": full(0.0, logprobs, 0.0),
+    }
 
 
 def to_tensordict(rollouts: Iterable[Rollout], *, pad_token_id: int = 0, ragged: bool = False) -> Any:
@@ -38,21 +57,19 @@ def to_tensordict(rollouts: Iterable[Rollout], *, pad_token_id: int = 0, ragged:
     try:
         from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack
     except ImportError as error:
-        raise ImportError(
-            "to_tensordict needs tensordict: pip install tensordict", name=error.name
-        ) from error
+        raise ImportError("to_tensordict needs tensordict: pip install tensordict") from error
 
-    rollouts = validated(rollouts)
-    batch = _tensors(rollouts, whole("pad_token_id", pad_token_id, least=0), ragged)
+    rollouts = list(rollouts)
+    batch = to_tensors(rollouts, pad_token_id=pad_token_id, ragged=ragged)
     entries = {key: batch[name] for key, name in _TORCHRL.items()}
     if all(rollout.prompt_logprobs for rollout in rollouts):
-        rows = [[0.0, *_numbers((rollout.prompt_logprobs or [])[1:])] for rollout in rollouts]
+        rows = [[0.0, *_numbers((r.prompt_logprobs or [])[1:])] for r in validated(rollouts)]
         prompt = entries["log_probs", "prompt"] = _stack(rows, 0.0, "left", ragged)
-        entries["log_probs", "full"] = _join(prompt, batch["response_logprobs"])
+    else:  # TorchRL's losses read the full length, and pass over NaN
+        prompt = _stack([[math.nan] * len(r.prompt_token_ids) for r in rollouts], math.nan, "left", ragged)
+    entries["log_probs", "full"] = _join(prompt, batch["response_logprobs"])
     if ragged:
-        out = lazy_stack(
-            [TensorDict({k: v[row] for k, v in entries.items()}) for row in range(len(rollouts))]
-        )
+        out = lazy_stack([TensorDict({k: v[at] for k, v in entries.items()}) for at in range(len(rollouts))])
     else:
         out = TensorDict(entries, batch_size=[len(rollouts)])
     for group in ("tokens", "masks", "log_probs"):
@@ -67,7 +84,7 @@ def join_turns(turns: Iterable[Rollout]) -> Rollout:
 
     The tokens that were put between the turns, such as a tool's output, get a `loss_mask` of False.
     """
-    first, *later = turns = _some(validated(turns))
+    first, *later = turns = _some(turns)
     names = [name for name in PER_TOKEN if any(getattr(turn, name) is not None for turn in turns)]
     lists: dict[str, Any] = {name: [] for name in ("token_ids", *names)}
     for index, turn in enumerate(turns):
@@ -93,34 +110,10 @@ def _settings(turn: Rollout) -> object:
     return params, turn.model, turn.logprobs_mode
 
 
-def _some(rollouts: list[Rollout]) -> list[Rollout]:
-    if not rollouts:
+def _some(rollouts: Iterable[Rollout]) -> list[Rollout]:
+    if not (rollouts := validated(rollouts)):
         raise ValueError("There are no rollouts. Pass one or more.")
     return rollouts
-
-
-def _tensors(rollouts: list[Rollout], pad: int, ragged: bool) -> dict[str, Any]:
-    prompts, responses = [r.prompt_token_ids for r in _some(rollouts)], [r.token_ids for r in rollouts]
-    logprobs = [
-        [x if on else 0.0 for x, on in zip(_numbers(r.logprobs), r.loss_mask, strict=True)] for r in rollouts
-    ]
-
-    def over_prompts(value: Any, fill: Any) -> Any:
-        return _stack([[value] * len(ids) for ids in prompts], fill, "left", ragged)
-
-    present = _stack([[True] * len(ids) for ids in responses], False, "right", ragged)
-    batch = {
-        "prompt_ids": _stack(prompts, pad, "left", ragged),
-        "response_ids": _stack(responses, pad, "right", ragged),
-        "response_logprobs": _stack(logprobs, 0.0, "right", ragged),
-    }
-    sampled = _stack([r.loss_mask for r in rollouts], False, "right", ragged)
-    return batch | {
-        "input_ids": _join(batch["prompt_ids"], batch["response_ids"]),
-        "attention_mask": _join(over_prompts(True, False), present),
-        "assistant_mask": _join(over_prompts(False, False), sampled),
-        "logprobs": _join(over_prompts(0.0, 0.0), batch["response_logprobs"]),
-    }
 
 
 def _numbers(logprobs: list[float | None]) -> list[float]:

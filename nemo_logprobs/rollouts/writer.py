@@ -43,10 +43,8 @@ def write_rollouts(
 
 def _line(index: int, rollout: Rollout) -> bytes:
     try:
-        return (
-            json.dumps(to_json(rollout), separators=(",", ":"), allow_nan=False, default=_listed).encode()
-            + b"\n"
-        )
+        text = json.dumps(to_json(rollout), separators=(",", ":"), allow_nan=False, default=_listed)
+        return f"{text}\n".encode()
     except (TypeError, ValueError) as error:
         raise ValueError(f"Rollout {index} cannot be written: {error}") from None
 

@@ -1,6 +1,7 @@
 """One engine for several ranks, and one file."""
 
 import json
+import sys
 
 import pytest
 import rollouts_checkpoint
@@ -81,13 +82,15 @@ def fail(group, checkpoint):
         with pytest.raises((ValueError, RuntimeError)) as caught:
             call()
         messages.append(str(caught.value))
+    with pytest.raises(RuntimeError if rank else SystemExit):
+        CollectiveEngine(sys.exit, group=group).generate(["a"])
     return messages, len(engine.generate(["a"], max_tokens=1))
 
 
 def test_a_failure_reaches_every_rank(pool, size, checkpoint):
     (messages, count), other = pool.run(size, fail, checkpoint)
     assert other == (messages, count) and count == 1
-    causes = ["rank 0: Cannot load", "rank 1: top_p is 2", "rank 1: Prompt 0", "context", "ZeroDivisionError"]
+    causes = ["Cannot load", "rank 1: top_p is 2", "rank 1: Prompt 0", "Prompt 1 ('aaa", "ZeroDivisionError"]
     assert [cause in message for cause, message in zip(causes, messages, strict=True)] == [True] * 5
 
 

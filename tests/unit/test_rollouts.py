@@ -78,9 +78,10 @@ def test_a_missing_logprob_is_not_a_number(read, absent):
     assert rollout.logprobs == [None, 0.0]
 
 
-def test_settings_that_leave_the_distribution_alone(read):
+@pytest.mark.parametrize("reason", ["STOP", {"type": "stop", "matched": 2}])
+def test_settings_that_leave_the_distribution_alone(read, reason):
     ((_, rollout),) = read(
-        changed(sampling_params={"max_tokens": "16", "seed": 2**63 + 1}, finish_reason="STOP")
+        changed(sampling_params={"max_tokens": "16", "seed": 2**63 + 1}, finish_reason=reason)
     )
     assert (rollout.sampling_params, rollout.finish_reason) == ({"max_tokens": 16, "seed": 2**63 + 1}, "stop")
 

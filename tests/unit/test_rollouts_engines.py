@@ -1,7 +1,9 @@
 """The engines' shared behaviour, on transformers with a tiny model, and the `record` command."""
 
 import dataclasses
+import gzip
 import json
+import os
 
 import pytest
 import rollouts_checkpoint
@@ -10,6 +12,7 @@ from rollouts_checkpoint import CONTEXT, END, VOCAB
 
 from nemo_logprobs import cli
 from nemo_logprobs.rollouts import LogprobRequest, TransformersEngine, VLLMEngine, read_rollouts
+from nemo_logprobs.rollouts.engines import vllm
 from nemo_logprobs.rollouts.prompts import BUILT_IN, read_prompts
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -143,6 +146,12 @@ def test_score(sampler, model):
         assert scored.logprobs == of_completion(raw(model, scored), scored)
 
 
+def test_a_rollout_that_fills_the_context_can_be_scored(sampler):
+    assert len(sampler.score([[7] * CONTEXT])[0].logprobs) == CONTEXT - 1
+    with pytest.raises(ValueError, match=rf"holds {CONTEXT}\. Shorten it\."):
+        sampler.score([[7] * (CONTEXT + 1)])
+
+
 def test_a_borrowed_model_samples_without_dropout_and_is_left_as_it_was(model):
     config = model.generation_config
     model.train().lm_head.eval()
@@ -173,6 +182,7 @@ REFUSALS = [
     ({"logprobs": LogprobRequest(token_ids=[VOCAB])}, f"token_ids has the id {VOCAB}"),
     *[({"prompts": alone}, "a list of prompts") for alone in ("text", [1, 2], CHAT, None)],
     ({"prompts": ["a", ""]}, "Prompt 1 is ''"),
+    ({"prompts": ["half a pair: \ud800"]}, "whole characters"),
     ({"prompts": [[1, -1]]}, "Prompt 0[1] is -1"),
     ({"prompts": [[VOCAB]]}, f"the model has {VOCAB} tokens"),
     ({"prompts": [[{"text": "Hi"}]]}, "a role and content"),
@@ -200,7 +210,9 @@ def test_a_bad_logprob_request(arguments):
 
 def test_a_chat_needs_a_template(sampler, monkeypatch):
     monkeypatch.setattr(sampler._tokenizer, "chat_template", None)
-    with pytest.raises(ValueError, match="Prompt 1 cannot be encoded: the model has no chat template"):
+    with pytest.raises(
+        ValueError, match=r"Prompt 1 \(.*'Hi'.*\) cannot be encoded: the model has no chat template"
+    ):
         sampler.generate(PROMPTS)
 
 
@@ -214,6 +226,21 @@ def test_without_vllm_falling_back_is_opt_in_loud_and_recorded(checkpoint):
         (rollout,) = sampler.generate(["a"], max_tokens=1)
     assert rollout.engine_kind == "transformers"
     assert "vLLM is not installed" in rollout.extra["fallback"]
+
+
+def test_vllm_loads_apart_from_the_trainers_process_group(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"TORCHELASTIC_USE_AGENT_STORE": "True"})
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    with vllm._apart_from_the_trainer({}):
+        assert os.environ["VLLM_WORKER_MULTIPROC_METHOD"] == "spawn"
+        assert os.environ["TORCHELASTIC_USE_AGENT_STORE"] == "False"
+    assert os.environ == {"TORCHELASTIC_USE_AGENT_STORE": "True"}
+    os.environ["VLLM_USE_V1"] = "0"
+    with pytest.raises(ValueError, match="would wait for this group"), vllm._apart_from_the_trainer({}):
+        pass
+    with vllm._apart_from_the_trainer({"distributed_executor_backend": "external_launcher"}):
+        assert os.environ["TORCHELASTIC_USE_AGENT_STORE"] == "True"
 
 
 @pytest.fixture
@@ -234,11 +261,10 @@ def test_record_does_not_overwrite_unasked(record, capsys):
     assert (len(first), first[0].sampling_params["top_p"]) == (len(BUILT_IN), 0.9)
     assert len(first[0].top_logprobs[0]) >= 2
     assert record() == 2
-    assert "pass --overwrite or --append" in capsys.readouterr().err
+    assert "pass --overwrite" in capsys.readouterr().err
     assert record("--overwrite", "--max-tokens=120") == 2
+    assert record("--overwrite", "--prompts=out.jsonl") == 2
     assert list(read_rollouts("out.jsonl")) == first
-    assert record("--append") == 0
-    assert len(list(read_rollouts("out.jsonl"))) == 2 * len(first)
     assert record("--overwrite", "-n3") == 0
     assert len(list(read_rollouts("out.jsonl"))) == 3 * len(first)
 
@@ -277,6 +303,8 @@ def test_record_takes_a_trainers_config_and_the_flags_win(record, checkpoint, tm
         (["--timeout=3"], "--timeout is for --engine server"),
         (["--model=./absent"], "no such folder"),
         (["--engine-arg=max_model_len=5"], "max_model_len"),
+        (["--engine-arg=device=nonsense"], "device is 'nonsense'"),
+        (["--engine-arg=tokenizer=./absent"], "Cannot load the tokenizer"),
         (["--engine-kind=v0"], "the engine's is transformers"),
         (["--top-p=0"], "top_p is 0.0"),
         (["--prompts=absent.jsonl"], "absent.jsonl"),
@@ -301,16 +329,23 @@ def test_prompt_files(tmp_path):
     assert read_prompts(path) == ["a", "b", [1, 2], CHAT, CHAT]
     (path := tmp_path / "PROMPTS.TXT").write_bytes("[é] one\r\n \r\n two".encode("utf-8-sig"))
     assert read_prompts(path) == ["[é] one", " two"]
+    (path := tmp_path / "prompts.txt.gz").write_bytes(gzip.compress("scraped \ufffd".encode()))
+    assert read_prompts(path) == ["scraped \ufffd"]
+    (path := tmp_path / "prompts.json").write_text(json.dumps([CHAT, [1, 2], "a"]))
+    assert read_prompts(path) == [CHAT, [1, 2], "a"]
 
 
 @pytest.mark.parametrize(
     ("name", "data", "cause"),
     [
-        ("p.txt", b"one\ncaf\xe9", "line 2: Some of the text is not UTF-8"),
+        ("p.txt", b"one\ncaf\xe9", "line 2: .* Save the text as UTF-8"),
+        ("p.jsonl", b'{"messages": [{"role": "user", "content": "caf\xe9"}]}', "line 1: .* as UTF-8"),
+        ("p.txt", gzip.compress(b"one", mtime=0)[:-9], "damaged or cut off"),
+        ("prompts", b"one", "For plain text, end the file's name in .txt"),
         ("p.txt", b"\n", "has no prompts"),
         ("p.jsonl", b'"a"\n{"question": "b"}', "line 2: A prompt is .* one of prompt_token_ids, messages"),
         ("p.jsonl", b'{"prompt_token_ids": "1 2"}', "line 1: .* must be a list"),
-        ("p.jsonl", b"[1, 2]", "line 1: A prompt is 1"),
+        ("p.jsonl", b"[1, 2]", "line 1: A prompt is 1.* read as a list of prompts"),
     ],
 )
 def test_bad_prompt_files(tmp_path, name, data, cause):

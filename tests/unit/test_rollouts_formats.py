@@ -168,7 +168,8 @@ def test_ragged_rows_are_the_padded_ones_without_their_padding(some, others, pad
 
 @pytest.mark.parametrize("ragged", [False, True])
 def test_tensordict_has_torchrls_keys(ragged):
-    assert ("log_probs", "full") not in to_tensordict([FIRST], ragged=ragged).keys(True)
+    unscored = to_tensordict([FIRST], ragged=ragged)[0]["log_probs"]
+    assert (unscored["full"].nan_to_num(7).tolist(), unscored.get("prompt")) == ([7, 7, -1], None)
     scored = [
         dataclasses.replace(r, prompt_logprobs=[None, -4.0][: len(r.prompt_token_ids)])
         for r in (FIRST, OTHER)

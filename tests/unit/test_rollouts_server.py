@@ -4,20 +4,23 @@ import http.server
 import json
 import socket
 import threading
+import time
+from urllib.parse import quote
 
 import pytest
+import rollouts_checkpoint
 
 from nemo_logprobs import cli
 from nemo_logprobs.rollouts import LogprobRequest, ServerEngine, read_rollouts
 
-KEY = "key-for-this-test"
+KEY = "key/for+this-test"
 
 
 def completion(body):
     """One token: the prompt's last, plus 1."""
     token = body["prompt"][-1] + 1
     logprobs = {"tokens": [f"token_id:{token}"], "token_logprobs": [-0.5]}
-    return 200, {"choices": [{"index": 0, "text": "x", "finish_reason": "length", "logprobs": logprobs}]}
+    return 200, {"choices": [{"index": 0, "text": "x", "finish_reason": "stop", "logprobs": logprobs}]}
 
 
 def altered(**changes):
@@ -32,6 +35,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if status:
             self.send_response(status)
             self.send_header("Location", "/elsewhere")
+            if status == 429:
+                self.send_header("Retry-After", "86400")
             self.end_headers()
             self.wfile.write((reply if isinstance(reply, str) else json.dumps(reply)).encode())
 
@@ -90,16 +95,27 @@ def test_requests_run_together_and_come_back_in_order(server):
     assert [rollout.token_ids for rollout in rollouts] == [[id_ + 1] for id_ in range(12)]
 
 
-@pytest.mark.parametrize(("runner_up", "mode"), [(-9999.0, "processed_logprobs"), (-3.0, "raw_logprobs")])
-def test_vllms_mode_is_found_out(server, runner_up, mode):
+@pytest.mark.parametrize(
+    ("version", "runner_up", "kind", "mode"),
+    [
+        ("0.35.0", -9999.0, "v1", "processed_logprobs"),
+        ("0.35.0", -3.0, "v1", "raw_logprobs"),
+        ("0.9.2", -9999.0, "v0", "processed_logprobs"),
+        ("0.9.2", -3.0, "v1", "raw_logprobs"),
+    ],
+)
+def test_vllms_engine_and_mode_are_found_out(server, version, runner_up, kind, mode):
     logprobs = {"tokens": ["token_id:2"], "token_logprobs": [0], "top_logprobs": [{"a": 0, "b": runner_up}]}
     server.routes |= {
         "/v1/models": lambda _: (200, {"data": [{"id": "policy", "owned_by": "vllm"}]}),
-        "/version": lambda _: (200, {"version": "0.35.0"}),
+        "/version": lambda _: (200, {"version": version}),
         "/v1/completions": altered(logprobs=logprobs),
     }
     (rollout,) = ServerEngine(server.url).generate([[1]])
-    assert (rollout.engine_kind, rollout.engine_version, rollout.logprobs_mode) == ("v1", "0.35.0", mode)
+    assert (rollout.engine_kind, rollout.engine_version, rollout.logprobs_mode) == (kind, version, mode)
+    if version == "0.9.2":
+        with pytest.raises(ValueError, match="does not take bad_words"):
+            ServerEngine(server.url).generate([[1]], bad_words="no")
     logprobs["top_logprobs"][0]["a"] = 14.0
     with pytest.raises(ValueError, match="returns logits"):
         ServerEngine(server.url)
@@ -115,10 +131,28 @@ def test_retries_are_bounded(server):
     assert len(bodies(server)) == 3 + 2
 
 
-def test_a_slow_server(server):
+def test_the_servers_own_wait_is_kept_up_to_a_bound(server, monkeypatch):
+    monkeypatch.setattr(time, "sleep", (waits := []).append)
+    server.routes["/v1/completions"] = lambda _: (429, "busy")
+    with pytest.raises(ConnectionError, match="Lower the concurrency"):
+        ServerEngine(server.url).generate([[1]])
+    assert waits == [30, 30]
+
+
+def test_a_tokenizer_by_name_stands_in_for_the_servers(server, tmp_path):
+    del server.routes["/tokenize"]
+    (rollout,) = ServerEngine(server.url, tokenizer=rollouts_checkpoint.save(tmp_path)).generate(["(("])
+    assert rollout.prompt_token_ids == [7, 7]
+
+
+def test_a_slow_server(server, monkeypatch):
     server.routes["/v1/completions"] = lambda _: (server.over.wait(), (None, None))[1]
     with pytest.raises(TimeoutError, match=r"silent for 1 s\. Raise the timeout"):
         ServerEngine(server.url, timeout=1, retries=0).generate([[1]])
+    server.routes["/v1/models"] = server.routes["/v1/completions"]
+    monkeypatch.setattr("nemo_logprobs.rollouts.engines.server._BRIEF", 0.1)
+    with pytest.raises(TimeoutError, match=r"models was silent for 0\.1 s\. Check the server"):
+        ServerEngine(server.url, retries=0)
 
 
 def test_a_server_that_is_down():
@@ -130,6 +164,10 @@ def test_a_server_that_is_down():
 
 BAD_REPLIES = {
     "no logprobs": altered(logprobs=None),
+    "no logprobs, only null": altered(logprobs={"tokens": ["token_id:2"], "token_logprobs": [None]}),
+    "stopped at 1 tokens, but max_tokens is 64": altered(finish_reason="length"),
+    "gave up on a sample": altered(finish_reason="abort"),
+    "out of memory": lambda _: (200, {"error": {"message": "out of memory"}}),
     "no token ids": altered(logprobs={"tokens": ["x"], "token_logprobs": [-1]}),
     "2 tokens but 1 logprobs": altered(token_ids=[5, 6]),
     "changed the prompt's tokens": altered(prompt_token_ids=[0, 1]),
@@ -192,10 +230,11 @@ def test_the_key_is_sent_and_neither_shown_nor_stored(server, monkeypatch, tmp_p
     assert {key for _, _, key in server.seen} == {f"Bearer {KEY}"}
     assert {(r.dtype, r.model) for r in read_rollouts(tmp_path / "out")} == {("bfloat16", "./weights")}
     stored = (tmp_path / "out").read_text() + repr(vars(ServerEngine(server.url, api_key_env="MY_KEY")))
-    server.routes["/v1/models"] = lambda _: (401, f"{KEY} is wrong")
+    escaped = KEY.replace("/", "\\/").replace("+", "\\u002B")
+    server.routes["/v1/models"] = lambda _: (401, " ".join([KEY, quote(KEY), escaped, "is wrong"]))
     assert cli.main(command) == 2
     monkeypatch.setenv("MY_KEY", f"{KEY}\nmore")
     assert cli.main(command) == 2
     shown = "".join(capsys.readouterr())
-    assert "<key> is wrong. Set MY_KEY" in shown
+    assert "with <key> <key> <key> is wrong. Set MY_KEY" in shown
     assert KEY not in shown + stored

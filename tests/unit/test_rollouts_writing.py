@@ -96,7 +96,11 @@ def test_dump_batch(path, skipped, form):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"input_ids": IDS[0]}, "input_ids is torch.Size"),
+        ({"input_ids": IDS[0]}, "The shape of input_ids"),
+        ({"input_ids": IDS.bfloat16()}, "The dtype of input_ids"),
+        ({"logprobs": MASK}, "The dtype of logprobs"),
+        ({"mask": MASK.tolist()}, "The type of mask is 'list'"),
+        ({"kept": IDS.T[..., None]}, "The shape of kept"),
         ({"input_ids": IDS[:, 1:]}, "The shape of mask"),
         ({"input_ids": IDS.where(IDS != 8, -100)}, "Row 1 of the batch"),
         ({"logprobs": LOGPROBS[:, 1:]}, "The shape of logprobs"),
@@ -104,7 +108,7 @@ def test_dump_batch(path, skipped, form):
         ({"mask": PRESENT}, "at least one token"),
         ({"mask": 1 - MASK}, "calls padding"),
         ({"kept": KeptSets.from_lists([[1]])}, "18 like mask, or 4"),
-        ({"sampling": {"top_p": 3}}, "top_p is 3"),
+        ({"sampling": {"top_p": torch.tensor(3)}}, "top_p is 3"),
         ({"sampling": Sampling(top_p=torch.ones(3, 6))}, "one for each sequence"),
         ({"temperature": 0.7}, "temperature is not an argument"),
     ],

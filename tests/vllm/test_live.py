@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -113,29 +114,27 @@ def transformers():
         yield engine
 
 
-def assert_match(rollouts, tmp_path):
+@each_engine
+def test_a_rollout_says_what_produced_it(read, source):
+    rollouts = read("command") + read("sampled")
+    origins = {(r.engine_kind, r.engine_version, r.logprobs_mode) for r in rollouts}
+    assert origins == {(*ORIGINS[source], "processed_logprobs")}
+    assert sum(len(rollout.token_ids) for rollout in rollouts) > 200
+
+
+def test_every_engine_has_parity_on_two_ranks(folder, transformers, tmp_path):
+    """One run, since starting the ranks costs more than checking. The bounds hold for every token of each."""
+    setting = {"temperature": 1.3, "top_k": 50, "top_p": 0.8, "min_p": 0.05, "repetition_penalty": 1.2}
+    rollouts = transformers.generate(PROMPTS, n=5, min_tokens=16, max_tokens=16, seed=0, **setting)
+    for source, name in itertools.product(ORIGINS, ["command", "sampled"]):
+        rollouts += read_rollouts(folder / source / f"{name}.jsonl")
     write_rollouts(tmp_path / "all.jsonl", rollouts)
     flags = ["--tp=2", "--dtype=float32", f"--json={tmp_path}/report.json"]
     status = cli.main(["parity", f"{tmp_path}/all.jsonl", *flags])
     report = json.loads((tmp_path / "report.json").read_text())
     assert (status, report["verdict"], report["outside"]) == (0, "match", 0)
-    assert report["tokens"] == sum(len(rollout.token_ids) for rollout in rollouts) > 200
+    assert report["tokens"] == sum(len(rollout.token_ids) for rollout in rollouts)
     assert report["max_abs_error"] < 1e-4
-
-
-@each_engine
-def test_parity_on_two_ranks(read, source, tmp_path):
-    rollouts = read("command") + read("sampled")
-    origins = {(r.engine_kind, r.engine_version, r.logprobs_mode) for r in rollouts}
-    assert origins == {(*ORIGINS[source], "processed_logprobs")}
-    assert_match(rollouts, tmp_path)
-
-
-def test_parity_of_transformers_on_the_same_model(transformers, tmp_path):
-    setting = {"temperature": 1.3, "top_k": 50, "top_p": 0.8, "min_p": 0.05, "repetition_penalty": 1.2}
-    assert_match(
-        transformers.generate(PROMPTS, n=5, min_tokens=16, max_tokens=16, seed=0, **setting), tmp_path
-    )
 
 
 @each_engine

@@ -5,7 +5,9 @@ from __future__ import annotations
 import abc
 import copy
 import dataclasses
+import os
 import random
+import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,8 +17,6 @@ from ..request import DEFAULTS, Limits, LogprobRequest, read_arguments, whole
 
 Progress = Callable[[int, int], object]
 E = TypeVar("E", bound="Engine")
-
-_SCORING = DEFAULTS | {"max_tokens": 1}
 
 
 class Job(NamedTuple):
@@ -33,6 +33,7 @@ class Engine(abc.ABC):
     _origin: dict[str, Any]  # the fields that every one of its rollouts has
     _tokenizer: Any = None
     _batch_size = 256
+    _drawn_to_score = 1  # vLLM scores a prompt only on its way to sampling
     _closed = False
 
     def generate(
@@ -71,9 +72,10 @@ class Engine(abc.ABC):
         """
         given, request = as_list(sequences), dataclasses.replace(_request(logprobs), prompt=True)
         engine = self._ready(None)
-        engine._limits.check(_SCORING, request)
+        params = DEFAULTS | {"max_tokens": engine._drawn_to_score}
+        engine._limits.check(params, request)
         wholes = [s.prompt_token_ids + s.token_ids if isinstance(s, Rollout) else s for s in given]
-        jobs = [Job(ids, _SCORING) for ids in engine._prompts(wholes, _SCORING, reply=False)]
+        jobs = [Job(ids, params) for ids in engine._prompts(wholes, params, reply=False)]
         results = engine._batches(engine._score, jobs, request, batch_size, progress)
         return [_scored(sequence, result) for sequence, result in zip(given, results, strict=True)]
 
@@ -133,18 +135,18 @@ class Engine(abc.ABC):
 
     def _prompts(self, prompts: list[Any], params: Mapping[str, Any], reply: bool) -> Iterator[list[int]]:
         for index, prompt in enumerate(prompts):
-            ids = checked(name := f"Prompt {index}", prompt)
+            ids, name = checked(f"Prompt {index}", prompt), f"Prompt {index} ({reprlib.repr(prompt)})"
             try:
                 ids = ids if isinstance(ids[0], int) else self._encode(ids, reply)
             except ValueError as error:
                 raise ValueError(f"{name} cannot be encoded: {error}") from error
             if not ids:
-                raise bad(name, prompt, "at least one token long")
+                raise ValueError(f"{name} has no tokens. Give it at least one.")
             self._limits.check_ids(name, ids)
             if (context := self._limits.context) and len(ids) + params["max_tokens"] > context:
                 raise ValueError(
                     f"{name} has {len(ids)} tokens, and {params['max_tokens']} may follow, but the context "
-                    f"holds {context}. Shorten the prompt, or lower max_tokens."
+                    f"holds {context}. Shorten it{', or lower max_tokens' if reply else ''}."
                 )
             yield ids
 
@@ -168,16 +170,21 @@ class Engine(abc.ABC):
         name, changes = self._limits.name, copy.deepcopy(self._origin)
         if rollout.prompt_token_ids != job.prompt:
             raise ValueError(f"{name} changed the prompt's tokens. Turn off its truncation or its template.")
+        count, wanted = len(rollout.token_ids), job.params["max_tokens"]
+        if rollout.finish_reason in ("abort", "error"):
+            raise ValueError(f"{name} gave up on a sample ({rollout.finish_reason}). Check its log.")
+        if count > wanted or (count < wanted and rollout.finish_reason == "length"):
+            raise ValueError(
+                f"{name} stopped at {count} tokens, but max_tokens is {wanted}. Check its limit."
+            )
+        if set(rollout.logprobs) == {None}:
+            raise ValueError(f"{name} returned no logprobs, only null or -9999. Check its log and its dtype.")
         if request.prompt and rollout.prompt_logprobs is None:
             raise ValueError(f"{name} returned no logprobs for the prompt. Use an engine that has them.")
         for part in ("", "prompt_") if request.prompt else ("",):
-            lists = getattr(rollout, f"{part}top_logprobs") or [
-                [] for _ in getattr(rollout, f"{part}token_ids")
-            ]
+            lists = getattr(rollout, f"{part}top_logprobs") or [[]] * len(getattr(rollout, f"{part}logprobs"))
             for listed in lists[bool(part) :]:
-                if len(listed) < request.top or not {e.token_id for e in listed}.issuperset(
-                    request.token_ids
-                ):
+                if len(listed) < request.top or {*request.token_ids} - {entry.token_id for entry in listed}:
                     raise ValueError(f"{name} listed fewer tokens than {request} asks for. Ask for less.")
             if not request.top and not request.token_ids:
                 changes[f"{part}top_logprobs"] = None
@@ -197,6 +204,23 @@ def as_list(prompts: Any) -> list[Any]:
     raise bad("prompts", prompts, "a list of prompts, even if there is only one")
 
 
+def as_tokenizer(tokenizer: Any) -> Any:
+    """A tokenizer that is given by its folder or hub name, loaded."""
+    if not isinstance(tokenizer, str | os.PathLike):
+        return tokenizer
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
+    except Exception as error:  # the hub and each tokenizer have error types of their own
+        raise unloadable("tokenizer", tokenizer, error) from error
+
+
+def unloadable(what: str, name: object, error: Exception) -> ValueError:
+    cause = str(error).strip().partition("\n")[0].rstrip(".")
+    return ValueError(f"Cannot load the {what} {name!r}: {cause}. Give a {what}'s folder or hub name.")
+
+
 def _request(logprobs: object) -> LogprobRequest:
     if not isinstance(logprobs, LogprobRequest):
         raise bad("logprobs", logprobs, "a LogprobRequest, such as LogprobRequest(top=5)")
@@ -205,19 +229,11 @@ def _request(logprobs: object) -> LogprobRequest:
 
 def _scored(sequence: object, result: Rollout) -> Rollout:
     """`result` reports on a prompt. Make the tokens that were to be scored its completion."""
-    start, mask = (
-        (len(sequence.prompt_token_ids), sequence.loss_mask) if isinstance(sequence, Rollout) else (1, [])
-    )
-    fields: dict[str, Any] = {
-        "loss_mask": list(mask),
-        "text": None,
-        "finish_reason": None,
-        "sampling_mask": None,
-    }
+    start = len(sequence.prompt_token_ids) if isinstance(sequence, Rollout) else 1
+    fields: dict[str, Any] = dict.fromkeys(["text", "finish_reason", "sampling_mask"])
+    fields["loss_mask"] = list(getattr(sequence, "loss_mask", []))
     for name in ("token_ids", "logprobs", "ranks", "decoded_tokens", "top_logprobs"):
         values = getattr(result, f"prompt_{name}")
         fields |= {name: values and values[start:], f"prompt_{name}": values and values[:start]}
-    extra = {key: value for key, value in result.extra.items() if key != "prompt_logprobs_mode"}
-    return dataclasses.replace(
-        result, sampling_params={}, logprobs_mode="raw_logprobs", extra=extra, **fields
-    )
+    fields["extra"] = {key: value for key, value in result.extra.items() if key != "prompt_logprobs_mode"}
+    return dataclasses.replace(result, sampling_params={}, logprobs_mode="raw_logprobs", **fields)

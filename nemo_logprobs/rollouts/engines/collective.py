@@ -33,10 +33,8 @@ class CollectiveEngine:
     ) -> None:
         if not dist.is_initialized():
             raise ValueError("There is no process group. Call init_process_group, or use the engine itself.")
-        if not 0 <= src < dist.get_world_size(group):
-            raise ValueError(
-                f"src is {src}. It must be a rank of the group, which has {dist.get_world_size(group)}."
-            )
+        if not 0 <= src < (size := dist.get_world_size(group)):
+            raise ValueError(f"src is {src}. It must be a rank of the group, which has {size}.")
         self._load, self._group, self._src = load, group, src
         self._engine: Engine | None = None
 
@@ -65,15 +63,13 @@ class CollectiveEngine:
         rank, size = dist.get_rank(self._group), dist.get_world_size(self._group)
         cause: BaseException | None = None
         try:
-            prompts = [
-                p if isinstance(p, Rollout) else checked(f"Prompt {i}", p)
-                for i, p in enumerate(as_list(prompts))
-            ]
+            given = enumerate(as_list(prompts))
+            prompts = [p if isinstance(p, Rollout) else checked(f"Prompt {at}", p) for at, p in given]
             params, counts = read_arguments(arguments, len(prompts))
             keywords = options | (params if method == "generate" else arguments)
             call: Any = pickle.dumps(((method, keywords), prompts, counts))
         except Exception as error:
-            cause, call = error, _portable(error, rank)
+            cause, call = error, _portable(error, f"rank {rank}")
         calls: Any = [None] * size if rank == self._src else None
         dist.gather_object(call, calls, group=self._group, group_dst=self._src)
         results: Any = None
@@ -81,10 +77,12 @@ class CollectiveEngine:
             try:
                 failure = next((call for call in calls if isinstance(call, Exception)), None)
                 results = [failure] * size if failure else self._run(list(map(pickle.loads, calls)), progress)
-            except Exception as error:
-                cause, results = error, [_portable(error, rank)] * size
+            except BaseException as error:  # Ctrl-C and sys.exit too: the others are waiting
+                cause, results = error, [_portable(error, f"rank {rank}, with every rank's prompts")] * size
         mine: list[Any] = [None]
         dist.scatter_object_list(mine, results, group=self._group, group_src=self._src)
+        if isinstance(cause, KeyboardInterrupt | SystemExit):
+            raise cause
         if isinstance(mine[0], Exception):
             raise mine[0] from cause
         return mine[0]
@@ -97,13 +95,12 @@ class CollectiveEngine:
             (method, keywords), alike = kinds[first], [call for call in calls if call[0] == kinds[first]]
             prompts, counts = ([item for call in alike for item in call[part]] for part in (1, 2))
             counted = {"n": counts} if method == "generate" else {}
-            streams[first] = iter(
-                getattr(self._engine, method)(prompts, progress=progress, **keywords, **counted)
-            )
+            run = getattr(self._engine, method)
+            streams[first] = iter(run(prompts, progress=progress, **keywords, **counted))
         return [list(itertools.islice(streams[kinds.index(kind)], sum(counts))) for kind, _, counts in calls]
 
 
-def _portable(error: Exception, rank: int) -> Exception:
+def _portable(error: BaseException, where: str) -> Exception:
     """An error of a built-in type, which is sure to unpickle."""
     kind = next((kind for kind in _KINDS if isinstance(error, kind)), None)
-    return kind(f"On rank {rank}: {error}") if kind else RuntimeError(f"On rank {rank}: {error!r}")
+    return kind(f"On {where}: {error}") if kind else RuntimeError(f"On {where}: {error!r}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
@@ -14,12 +15,13 @@ from ...policy.engines import V0_IS_GONE
 from ...policy.values import parse
 from ..formats import from_openai
 from ..prompts import is_chat
-from ..record import Rollout, bad, origin_value
-from ..request import DEFAULTS, Limits, LogprobRequest, whole
-from .base import Engine, Job
+from ..record import Rollout, bad, origin_value, token_ids
+from ..request import DEFAULTS, Limits, LogprobRequest, vllm_fields, whole
+from .base import Engine, Job, as_tokenizer
 
 _KEY = "VLLM_API_KEY"
 _PASSING = (408, 429, 500, 502, 503, 504)
+_BRIEF = 30  # the most seconds to wait for a route that samples nothing, or when the server says to wait
 
 
 class ServerEngine(Engine):
@@ -28,7 +30,7 @@ class ServerEngine(Engine):
     Args:
         url: Such as http://localhost:8000, with or without /v1. Redirects are not followed.
         model: Which of the server's models to use, if it has several.
-        tokenizer: Encodes text and chats. By default the server's /tokenize route does.
+        tokenizer: One, or its name, to encode text and chats. By default the server's /tokenize route does.
         api_key_env: The environment variable that holds the key. By default VLLM_API_KEY, if it is set.
         timeout: How many seconds the server may stay silent.
         retries: How often a request is sent again after a timeout, a lost connection or a passing error.
@@ -50,39 +52,44 @@ class ServerEngine(Engine):
     ) -> None:
         import urllib3
 
+        class Retry(urllib3.Retry):
+            def parse_retry_after(self, retry_after: str) -> float:
+                return min(super().parse_retry_after(retry_after), _BRIEF)
+
         if "@" in url or "?" in url:  # and so the address is not repeated in this message
-            raise ValueError(
-                f"The URL may not hold a password or a query. Put the key in {api_key_env or _KEY}."
-            )
+            raise ValueError(f"The URL may not hold a password or a query. Put the key in {_KEY}.")
         if (parts := urlsplit(url)).scheme not in ("http", "https") or not parts.hostname:
             raise bad("The URL", url, "an address such as http://localhost:8000")
-        if not 0 < timeout < math.inf:
+        if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
             raise bad("timeout", timeout, "a positive number of seconds")
         self._url, self._key_name, self._timeout = url.rstrip("/").removesuffix("/v1"), api_key_env, timeout
-        self._tokenizer, self._concurrency = tokenizer, whole("concurrency", concurrency, least=1)
-        retry = urllib3.Retry(
+        self._tokenizer, self._concurrency = (
+            as_tokenizer(tokenizer),
+            whole("concurrency", concurrency, least=1),
+        )
+        retry = Retry(
             total=whole("retries", retries, least=0),
             allowed_methods=None,
             status_forcelist=_PASSING,
             backoff_factor=0.5,
             raise_on_status=False,
-            respect_retry_after_header=False,  # which has no bound
         )
-        limit = urllib3.Timeout(connect=min(timeout, 10), read=timeout)
-        self._http = urllib3.PoolManager(maxsize=concurrency, retries=retry, timeout=limit)
+        self._http = urllib3.PoolManager(maxsize=concurrency, retries=retry)
 
         card = self._card(model)
-        self._model = card["id"]
-        lacks = ("token_ids for a prompt",)
-        self._limits = Limits(
-            name=f"The server at {self._url}", context=card.get("max_model_len"), lacks=lacks
-        )
+        self._model, context = card["id"], card.get("max_model_len")
         # An adapter's root is its own folder, and not a model that could be loaded.
         self._origin = {"model": (not card.get("parent") and card.get("root")) or card["id"]}
-        if card.get("owned_by") == "vllm" and (release := self._version()):
-            self._origin["engine_kind"] = "v1" if release >= V0_IS_GONE else None
-            logprobs_mode = logprobs_mode or self._find_mode(release)
-        self._origin["logprobs_mode"] = logprobs_mode and origin_value("logprobs_mode", logprobs_mode)
+        release = self._version() if card.get("owned_by") == "vllm" else None
+        # Such a server takes no notice of a field that its completions route lacks.
+        lacks = ("token_ids for a prompt", *["bad_words"] * bool(release and release <= (0, 9, 2)))
+        self._limits = Limits(name=f"The server at {self._url}", context=context, lacks=lacks)
+        mode = logprobs_mode or (release and self._find_mode(release))
+        self._origin["logprobs_mode"] = mode = mode and origin_value("logprobs_mode", mode)
+        if release and (release >= V0_IS_GONE or mode == "raw_logprobs"):
+            self._origin["engine_kind"] = "v1"
+        elif release and release < (0, 10) and mode == "processed_logprobs":  # which only V0 had then
+            self._origin["engine_kind"] = "v0"
 
     def close(self) -> None:
         super().close()
@@ -90,19 +97,11 @@ class ServerEngine(Engine):
 
     def _card(self, model: str | None) -> dict[str, Any]:
         data = self._call("/v1/models").get("data")
-        cards = (
-            [card for card in data if isinstance(card, dict) and "id" in card]
-            if isinstance(data, list)
-            else []
-        )
-        named = (
-            [card for key in ("id", "root") for card in cards if card.get(key) == model] if model else cards
-        )
+        cards = [c for c in data if isinstance(c, dict) and "id" in c] if isinstance(data, list) else []
+        named = [c for key in ("id", "root") for c in cards if c.get(key) == model] if model else cards
         if not named or (model is None and len(cards) > 1):
             served = ", ".join(repr(card["id"]) for card in cards) or "no model"
-            raise ValueError(
-                f"The model is {model!r}, but {self._url} serves {served}. Name one that it serves."
-            )
+            raise ValueError(f"The model is {model!r}, but {self._url} serves {served}. Name one of those.")
         return named[0]
 
     def _version(self) -> tuple[int, ...] | None:
@@ -134,8 +133,8 @@ class ServerEngine(Engine):
             return super()._encode(prompt, reply)
         body = {"messages": prompt, "add_generation_prompt": reply} if is_chat(prompt) else {"prompt": prompt}
         try:
-            return self._call("/tokenize", {"model": self._model, **body})["tokens"]
-        except (KeyError, ValueError) as error:
+            return token_ids("tokens", self._call("/tokenize", {"model": self._model, **body}).get("tokens"))
+        except ValueError as error:
             raise ValueError(f"/tokenize gave no tokens ({error}). Give token ids, or a tokenizer.") from None
 
     def _sample(self, jobs: list[Job], request: LogprobRequest) -> list[Rollout]:
@@ -145,57 +144,52 @@ class ServerEngine(Engine):
             return [rollout for _, rollout in sorted(done)]
 
     def _complete(self, job: Job, request: LogprobRequest) -> Rollout:
-        body = {"model": self._model, "prompt": job.prompt, "n": 1, **job.params}
-        body |= {"logprobs": request.top or len(request.token_ids)}
+        body = {"model": self._model, "prompt": job.prompt, "n": 1, **job.params, **vllm_fields(request)}
         body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
-        if request.prompt:
-            body["prompt_logprobs"] = request.top
-        if request.token_ids:
-            body["logprob_token_ids"] = request.token_ids
         if (schema := body.pop("json_schema", None)) is not None:
-            body["response_format"] = {
-                "type": "json_schema",
-                "json_schema": {"name": "reply", "schema": schema},
-            }
+            named = {"name": "reply", "schema": schema}
+            body["response_format"] = {"type": "json_schema", "json_schema": named}
         rollouts = from_openai(self._call("/v1/completions", body), prompt_token_ids=job.prompt)
         if len(rollouts) != 1:
-            raise ValueError(
-                f"{self._url} gave {len(rollouts)} choices, where one was asked for. Check the server."
-            )
+            raise ValueError(f"{self._url} gave {len(rollouts)} choices, and not one. Check the server.")
         return rollouts[0]
 
     def _call(self, route: str, body: object = None) -> dict[str, Any]:
         """The server's JSON. An OSError says that it is unwell, a ValueError that it refuses."""
-        from urllib3 import exceptions
+        from urllib3 import Timeout, exceptions
 
         url, name = self._url + route, self._key_name or _KEY
         key = os.environ.get(name, "").strip()
         if not re.fullmatch(r"[!-~]+" if self._key_name else r"[!-~]*", key):
-            raise ValueError(
-                "The key's environment variable is unset, or has spaces or the like. Set it to the key."
-            )
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
+            # Without its name, which may be the key itself, given by mistake.
+            raise ValueError("The key's variable is unset, or has spaces or the like. Set it to the key.")
+        wait = self._timeout if route == "/v1/completions" else min(self._timeout, _BRIEF)
         try:
             reply = self._http.request(
-                "GET" if body is None else "POST", url, json=body, headers=headers, redirect=False
+                "GET" if body is None else "POST",
+                url,
+                json=body,
+                headers={"Authorization": f"Bearer {key}"} if key else {},
+                timeout=Timeout(connect=min(wait, 10), read=wait),
+                redirect=False,
             )
         except exceptions.HTTPError as error:
-            cause = getattr(error, "reason", error)
-            if isinstance(cause, exceptions.ReadTimeoutError):
-                raise TimeoutError(f"{url} was silent for {self._timeout:g} s. Raise the timeout.") from None
-            problem = str(cause).replace(key, "<key>") if key else cause
-            raise ConnectionError(
-                f"Cannot reach {url}: {problem}. Check the URL, and that it is up."
-            ) from None
+            if isinstance(cause := getattr(error, "reason", error), exceptions.ReadTimeoutError):
+                remedy = "Raise the timeout." if wait == self._timeout else "Check the server."
+                raise TimeoutError(f"{url} was silent for {wait:g} s. {remedy}") from None
+            problem = f"Cannot reach {url}: {_without(key, str(cause))}"
+            raise ConnectionError(f"{problem}. Check the URL, and that it is up.") from None
         text = reply.data.decode(errors="replace")
-        try:
-            if reply.status == 200 and isinstance(value := json.loads(text), dict):
+        with contextlib.suppress(ValueError, RecursionError):
+            if reply.status == 200 and isinstance(value := json.loads(text), dict) and not value.get("error"):
                 return value
-        except (ValueError, RecursionError):
-            pass
-        text = " ".join((text.replace(key, "<key>") if key else text).split())[:500]
-        remedy = (
-            f"Set {name} to its key." if reply.status in (401, 403) else "Check the URL and the server's log."
-        )
+        remedies = dict.fromkeys([401, 403], f"Set {name} to its key.") | {429: "Lower the concurrency."}
+        remedy = remedies.get(reply.status, "Check the URL and the server's log.")
         kind = ConnectionError if reply.status in _PASSING else ValueError
-        raise kind(f"{url} answered {reply.status}, with {text or 'nothing'}. {remedy}")
+        raise kind(f"{url} answered {reply.status}, with {_without(key, text) or 'nothing'}. {remedy}")
+
+
+def _without(key: str, text: str) -> str:
+    """The start of a server's message, on one line, less the key however JSON or a URL has escaped it."""
+    spelled = "".join(rf"(?:\\?{re.escape(char)}|(?:\\u00|%)(?i:{ord(char):x}))" for char in key)
+    return " ".join((re.sub(spelled, "<key>", text) if key else text).split())[:500]

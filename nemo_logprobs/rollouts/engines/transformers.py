@@ -15,7 +15,7 @@ from ...policy.values import EDITS
 from ..formats import columns
 from ..record import Logprob, Rollout, as_logprob, bad, origin_value
 from ..request import Limits, LogprobRequest
-from .base import Engine, Job
+from .base import Engine, Job, as_tokenizer, unloadable
 
 _LACKS = ("json_schema", *(name for name in EDITS if name not in ENGINES["transformers"].edits))
 
@@ -25,13 +25,13 @@ class TransformersEngine(Engine):
 
     Args:
         model: A folder, a hub name, or a loaded model. Code that comes with a checkpoint is never run.
-        tokenizer: For a loaded model, which without one takes only token ids.
+        tokenizer: One, or its name. A loaded model without one takes only token ids.
         dtype: By default the checkpoint's on a GPU, and float32 on a CPU.
         device: By default a GPU if there is one.
         logprobs_mode: "processed_logprobs" are of the distribution drawn from, "raw_logprobs" the model's.
     """
 
-    _batch_size = 16
+    _batch_size, _drawn_to_score = 16, 0
 
     def __init__(
         self,
@@ -47,10 +47,11 @@ class TransformersEngine(Engine):
         if logprobs_mode not in ENGINES["transformers"].modes:
             raise bad("logprobs_mode", logprobs_mode, "processed_logprobs or raw_logprobs")
         if isinstance(model, str | os.PathLike):
-            model, tokenizer = _load(os.fspath(model), tokenizer, dtype, device)
+            model = _load(os.fspath(model), dtype, device)
+            tokenizer = model.name_or_path if tokenizer is None else tokenizer
         elif dtype or device:
             raise ValueError("dtype and device are for a model given by name. Move a loaded one yourself.")
-        self._model, self._tokenizer, config = model, tokenizer, model.config.get_text_config()
+        self._model, self._tokenizer, config = model, as_tokenizer(tokenizer), model.config.get_text_config()
         self._limits = Limits(
             name="transformers",
             context=getattr(config, "max_position_embeddings", None),
@@ -64,7 +65,7 @@ class TransformersEngine(Engine):
             "engine_kind": "transformers",
             "engine_version": transformers.__version__,
             "logprobs_mode": logprobs_mode,
-            "eos_token_id": end_ids(model.generation_config.eos_token_id, tokenizer),
+            "eos_token_id": end_ids(model.generation_config.eos_token_id, self._tokenizer),
         }
 
     def close(self) -> None:
@@ -172,9 +173,8 @@ class _Draws:
                 drawn = scores[row].softmax(-1).multinomial(1, generator=generator)
                 token = int(drawn if self.params["temperature"] else scores[row].argmax())
                 self.steps[row].append(self.engine._step(reported[row], token, self.request))
-                self.reasons[row] = (
-                    "stop" if token in self.stops or self._said_stop(self.steps[row]) else None
-                )
+                if token in self.stops or self._said_stop(self.steps[row]):
+                    self.reasons[row] = "stop"
             forced[row, token] = 0
         return forced
 
@@ -212,17 +212,19 @@ def _processors(
 
 def end_ids(configured: Any, tokenizer: Any) -> list[int] | None:
     """The ids that end a text: the generation config's, and the tokenizer's."""
-    ids = [
-        *(configured if isinstance(configured, list) else [configured]),
-        getattr(tokenizer, "eos_token_id", None),
-    ]
+    ids = configured if isinstance(configured, list) else [configured]
+    ids = [*ids, getattr(tokenizer, "eos_token_id", None)]
     return sorted({id_ for id_ in ids if id_ is not None}) or None
 
 
-def _load(name: str, tokenizer: Any, dtype: Any, device: Any) -> tuple[Any, Any]:
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+def _load(name: str, dtype: Any, device: Any) -> Any:
+    from transformers import AutoModelForCausalLM
 
-    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.empty(0, device=device).device
+    except (AssertionError, RuntimeError):
+        raise bad("device", device, "one that torch can use here, such as 'cpu'") from None
     dtype = origin_value("dtype", str(dtype)) if dtype else "float32" if device.type == "cpu" else "auto"
     try:
         if name.startswith(("/", ".", "~")) and not os.path.isdir(name := os.path.expanduser(name)):
@@ -232,12 +234,6 @@ def _load(name: str, tokenizer: Any, dtype: Any, device: Any) -> tuple[Any, Any]
         )
         if loading["missing_keys"]:
             raise ValueError(f"it lacks weights, such as {min(loading['missing_keys'])}")
-        tokenizer = (
-            AutoTokenizer.from_pretrained(name, trust_remote_code=False) if tokenizer is None else tokenizer
-        )
     except Exception as error:  # the hub, safetensors and each architecture have error types of their own
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise ValueError(
-            f"Cannot load the model {name!r}: {cause}. Give a causal language model's folder or hub name."
-        ) from error
-    return model.to(device), tokenizer
+        raise unloadable("causal language model", name, error) from error
+    return model.to(device)

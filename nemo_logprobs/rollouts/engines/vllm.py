@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import gc
 import importlib.metadata
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
-from ..formats import from_vllm, unranked
+from ..formats import from_vllm
 from ..record import Rollout, origin_value
-from ..request import Limits, LogprobRequest
+from ..request import Limits, LogprobRequest, vllm_fields
 from .base import Engine, Job
 from .transformers import TransformersEngine, end_ids
 
@@ -103,17 +104,16 @@ class VLLMEngine(Engine):
         if "return_sampling_mask" in known:
             options.setdefault("return_sampling_mask", kept_sets and mode in (None, "processed_logprobs"))
         self._owns_group = not torch.distributed.is_initialized()
-        self._adopt(vllm.LLM(self._name, **options))
+        with _apart_from_the_trainer(options):
+            self._adopt(vllm.LLM(self._name, **options))
         if mode not in (None, self._origin["logprobs_mode"]):
             raise ValueError(f"{self._limits.name} has only {self._origin['logprobs_mode']}. Ask for those.")
 
     def _fall_back(self, reason: str) -> None:
         message = f"vLLM cannot be used, so these rollouts come from transformers. {reason}"
         warnings.warn(message, RuntimeWarning, stacklevel=5)
-        shared = {name: self._options.get(name) for name in ("dtype", "logprobs_mode")}
-        self._substitute = TransformersEngine(
-            self._name, **{k: v for k, v in shared.items() if v not in (None, "auto")}
-        )
+        shared = {k: v for k in ("dtype", "logprobs_mode") if (v := self._options.get(k)) and v != "auto"}
+        self._substitute = TransformersEngine(self._name, **shared)
         self._substitute._origin["extra"] = {"fallback": reason}
 
     def _adopt(self, llm: Any) -> None:
@@ -151,7 +151,7 @@ class VLLMEngine(Engine):
         except getattr(getattr(vllm, "exceptions", None), "VLLMClientError", ValueError) as error:
             raise ValueError(f"{self._limits.name} refuses the request: {error}") from error
         rollouts = [rollout for output in outputs for rollout in from_vllm(output)]
-        return list(map(unranked, rollouts)) if request.token_ids else rollouts
+        return list(map(_unranked, rollouts)) if request.token_ids else rollouts
 
     def _score(self, jobs: list[Job], request: LogprobRequest) -> list[Rollout]:
         # Only V1 has kept sets, and its prompt logprobs take no notice of the top_k that they need.
@@ -159,14 +159,39 @@ class VLLMEngine(Engine):
         return self._sample([Job(job.prompt, job.params | extra) for job in jobs], request)
 
 
+@contextlib.contextmanager
+def _apart_from_the_trainer(options: Mapping[str, Any]) -> Iterator[None]:
+    """While vLLM loads. It takes any process group that it finds for its own, and waits for all its ranks."""
+    wanted = {}
+    if options.get("distributed_executor_backend") != "external_launcher":
+        wanted["TORCHELASTIC_USE_AGENT_STORE"] = "False"  # or it waits for torchrun to host its store
+        if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+            if "0" in map(os.environ.get, ["VLLM_USE_V1", "VLLM_ENABLE_V1_MULTIPROCESSING"]):
+                raise ValueError(
+                    "V0, and V1 without multiprocessing, would wait for this group's other ranks. "
+                    "Use V1 with it, or a server, or sample before init_process_group."
+                )
+            wanted |= {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_USE_V1": "1"}  # a fork has the group
+    before = {name: os.environ[name] for name in wanted if name in os.environ}
+    os.environ.update(wanted)
+    try:
+        yield
+    finally:
+        for name in wanted:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _unranked(rollout: Rollout) -> Rollout:
+    """Without the ranks, which vLLM fills with places in the list when it lists chosen tokens."""
+    lists = [[entry._replace(rank=None) for entry in listed] for listed in rollout.top_logprobs or []]
+    return dataclasses.replace(rollout, ranks=None, top_logprobs=lists or None)
+
+
 def _params(params: Mapping[str, Any], request: LogprobRequest) -> Any:
     from vllm import sampling_params
 
-    fields = dict(params, logprobs=request.top or len(request.token_ids))
-    if request.prompt:
-        fields["prompt_logprobs"] = request.top
-    if request.token_ids:
-        fields["logprob_token_ids"] = list(request.token_ids)
+    fields = {**params, **vllm_fields(request)}
     if (schema := fields.pop("json_schema", None)) is not None:
         if hasattr(sampling_params, "StructuredOutputsParams"):
             fields["structured_outputs"] = sampling_params.StructuredOutputsParams(json=schema)
