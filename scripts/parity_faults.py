@@ -212,7 +212,9 @@ def _moved(first: Iterable[Tensor], second: Iterable[Tensor], by: float = MOVE) 
 def check(rollouts: list[Rollout], model: ShardedModel) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         plan = make_plan("rollouts", enumerate(rollouts, 1), Path(folder, "plan"), {})
-        return summarise(plan, examine(plan, model), 1, "cpu", None).to_dict()
+        outcome = examine(plan, model)
+        assert outcome is not None
+        return summarise(plan, outcome, 1, "cpu", None).to_dict()
 
 
 @torch.no_grad()

@@ -55,9 +55,9 @@ def load_model(name: str, dtype: str) -> Any:
 
 
 @torch.no_grad()
-def from_vllm(name: str) -> Recording:
-    """A recording of vLLM. Its logits are a trainer's: one plain pass over each rollout."""
-    rollouts = list(read_rollouts(ROOT / VLLM[name]))
+def from_vllm(name: str, setting: str | None = None) -> Recording:
+    """vLLM's, or one setting of it. Its logits are a trainer's: a plain pass over each rollout."""
+    rollouts = [one for one in read_rollouts(ROOT / VLLM[name]) if setting in (None, one.extra["setting"])]
     model = load_model(str(rollouts[0].model), str(rollouts[0].dtype))
     logits = [
         model(

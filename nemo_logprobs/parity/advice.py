@@ -7,7 +7,7 @@ from .plan import Plan
 from .sketch import IDLE
 
 _PROCESSED = "Set {logprobs_mode} to processed_logprobs, on vLLM 0.10.2 or later."
-_SCORE = "Score with the sampler's {temperature}, {top_k} and {top_p}, as token_logprobs does."
+_SCORE = "Make the trainer apply the sampler's {active}, as token_logprobs does."
 
 _CAUSES = {
     # What the logprobs are, the remedy for a sampler, and the remedy for a trainer.
@@ -79,7 +79,7 @@ _SUSPICIONS = {
     ),
     "impossible_draws": (
         "Many tokens are ones that the stated filters would drop.",
-        "Check that {temperature}, {top_k} and {top_p} reached the engine.",
+        "Check that the engine had these settings: {active}.",
     ),
 }
 
@@ -87,6 +87,7 @@ _SUSPICIONS = {
 def advise(plan: Plan, side: str, finding: Finding) -> tuple[str, str | None]:
     """The summary and the remedy."""
     cause, remarks, keys = finding.cause, finding.remarks, plan.keys | {"side": side}
+    keys["active"] = _joined([keys[name] for name in IDLE if name in plan.active] or ["settings"])
     if cause == "none":
         return "No fault was found.", None
     if cause == "unexplained":
@@ -103,8 +104,12 @@ def advise(plan: Plan, side: str, finding: Finding) -> tuple[str, str | None]:
         summary, remedy = _other_numbers(side, finding)
     summary = " ".join([summary, *(REMARKS[name] for name in remarks if name in REMARKS)])
     if "no_model" in remarks:
-        remedy += " With --model, both sides are checked against it and the numbers are fitted."
+        remedy += " To be sure which side is at fault, and to fit the numbers, check with the model."
     return summary, remedy.format(**keys)
+
+
+def _joined(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 def _other_numbers(side: str, finding: Finding) -> tuple[str, str]:
@@ -117,8 +122,7 @@ def _other_numbers(side: str, finding: Finding) -> tuple[str, str]:
             name: "off" if name != "temperature" and x == IDLE[name] else f"{x:g}"
             for name, x in values.items()
         }
-        *first, last = (f"{key.format(name)} {word}" for name, word in words.items())
-        return f"{', '.join(first)} and {last}" if first else last
+        return _joined([f"{key.format(name)} {word}" for name, word in words.items()])
 
     declared = {name: finding.declared[name] for name in finding.fitted}
     summary = f"The {side}'s logprobs have {listed(dict(finding.fitted))}"

@@ -176,9 +176,7 @@ def _check(
     outcome = examine(plan, ShardedModel(loaded, device, group, shard_body), progress)
     if outcome is None:
         return None
-    return summarise(
-        plan, outcome, group.size() if group else 1, device.type, _decoder(plan.model)
-    )
+    return summarise(plan, outcome, group.size() if group else 1, device.type, _decoder(plan.model))
 
 
 def _decoder(model: str) -> Decode | None:

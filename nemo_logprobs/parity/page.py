@@ -25,9 +25,9 @@ header { border-left: 6px solid var(--verdict) }
 h1 { margin: 0; font-size: 20px; font-weight: 600 } h1 b { color: var(--verdict) }
 h2 { margin: 0 0 4px; font-size: 15px } p { margin: 6px 0 0 } ul { margin: 0; padding-left: 18px }
 small, th, .legend { color: var(--soft); font-size: 13px; font-weight: 400 }
-.warning b { color: var(--inconclusive) }
+.warning b { color: var(--inconclusive) } .narrow { max-width: 420px }
 .figures { display: grid; gap: 12px; grid-template-columns: repeat(auto-fit, minmax(min(300px, 100%), 1fr)) }
-.legend { min-height: 38px } .legend span { margin-right: 10px; white-space: nowrap; color: var(--series) }
+.legend { min-height: 42px } .legend span { margin-right: 10px; white-space: nowrap; color: var(--series) }
 .sampler { --series: var(--sampler) } .unfiltered { --series: var(--unfiltered) }
 .direct { --series: var(--direct) }
 svg { width: 100%; display: block } svg text { fill: var(--soft); font-size: 11.5px }
@@ -128,7 +128,7 @@ def _worst(report: dict[str, Any]) -> str:
             f"<code>{_text(one['context'])}<mark>{_text(one['token'])}</mark></code>",
             *(str(one[key]) for key in ("line", "index", "token_id")),
             *(f"{one[key]:.5f}" for key in ("recorded", "computed")),
-            f"{one['computed'] - one['recorded']:+.3g}",
+            f"{one['computed'] - one['recorded']:+.5f}",
         ]
         for one in tokens
     ]
@@ -159,4 +159,5 @@ def _settings(report: dict[str, Any]) -> str:
 def _metrics(report: dict[str, Any]) -> str:
     metrics = report["trainer"]["metrics"] if report["trainer"] else {}
     rows = [[f"<code>{name}</code>", "inf" if x is None else f"{x:.5g}"] for name, x in metrics.items()]
-    return _section("What a trainer would log", _table(["metric", "value"], rows)) if rows else ""
+    table = _table(["metric", "value"], rows)
+    return _section("What a trainer would log", f'<div class="narrow">{table}</div>') if rows else ""

@@ -79,6 +79,7 @@ class Plan:
         None  # as a cause: what some logprobs are declared to leave out of the sampling
     )
     keys: dict[str, str] = dataclasses.field(default_factory=dict)  # the user's names for the settings
+    active: set[str] = dataclasses.field(default_factory=set)  # those of them that some rollout turns on
     notes: list[str] = dataclasses.field(default_factory=list)
 
     def note(self, text: str) -> None:
@@ -105,7 +106,7 @@ def make_plan(
     """Read every numbered rollout. `overrides` supplies or replaces the keys that say what produced them."""
     plan, first_line = Plan(source=source, spool=spool), None
     for name in (*_SHORT, "logprobs_mode"):
-        plan.keys[name] = config.key(name) if config else "sampling_params." * (name in _SHORT) + name
+        plan.keys[name] = config.key(name) if config else name
     first_with = functools.lru_cache(_REMEMBERED)(lambda _: line)
     with open(spool, "wb") as file:
         for line, rollout in rollouts:
@@ -177,6 +178,7 @@ def _select(plan: Plan, rollout: Rollout, trainer_config: TrainerConfig | None) 
         edits=config.edits,
         reports_edits=config.reports_edits,
     )
+    plan.active |= {name for name in OFF if getattr(config.drawn, name) not in (None, 0, OFF[name])}
     if not setting.reports_drawn:
         plan.declared_gap = "raw_logprobs" if config.reported == Sampling() else "unfiltered"
     start, kept = len(rollout.prompt_token_ids), rollout.sampling_mask

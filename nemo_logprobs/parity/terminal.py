@@ -46,6 +46,8 @@ def scope(report: dict[str, Any], entry: dict[str, Any]) -> str:
     count, total = len(entry["settings"]), len(report["settings"])
     if total == 1 or not count:
         return ""
+    if count == total:
+        return ", in every setting"
     return f", in {'; '.join(entry['settings'])}" if count <= 2 else f", in {count} of {total} settings"
 
 
@@ -83,9 +85,10 @@ def facts(report: dict[str, Any]) -> Iterator[str]:
         )
     side, (first, *_) = worst(report)
     if abs(first["computed"] - first["recorded"]) > TOLERANCE:
+        text = f", {first['token']!r} after {first['context'][-20:]!r}" if report["model"] else ""
         yield (
-            f"Worst: line {first['line']}, token_ids[{first['index']}] = {first['token_id']}, "
-            f"{first['token']!r} after {first['context'][-20:]!r}: {side} {first['recorded']:.5f}, "
+            f"Worst: line {first['line']}, token_ids[{first['index']}] = {first['token_id']}{text}: "
+            f"{side} {first['recorded']:.5f}, "
             f"{'ours' if report['model'] else 'trainer'} {first['computed']:.5f}."
         )
     counts = {

@@ -1,0 +1,37 @@
+"""A seeded slice of the fault suite, on real models and real recordings."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+
+from nemo_logprobs.parity import check_parity
+from nemo_logprobs.rollouts import read_rollouts
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def suite(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    return importlib.import_module("parity_faults")
+
+
+def test_every_fault_in_float32(suite):
+    results = list(suite.run(suite.from_transformers("distilgpt2", "float32", 2, seed=1), seed=1))
+    assert len(results) >= 14 and suite.tabulate(results)
+
+
+def test_vllm_in_bfloat16(suite):
+    recording = suite.from_vllm("v1-bfloat16", setting="t07_p09")
+    faults = ("clean", "raw logprobs", "filter missing", "temperature twice", "another top-p", "shift by one")
+    results = list(suite.run(recording, 1, lambda case: case.fault in faults))
+    assert {result["fault"] for result in results} == set(faults) and suite.tabulate(results)
+
+
+def test_vllms_kept_sets_are_replayed():
+    rollouts = read_rollouts(ROOT / "tests" / "data" / "v1_kept_sets_bfloat16.jsonl.gz")
+    report = check_parity(one for one in rollouts if "min_p" in one.sampling_params).to_dict()
+    kept = report["kept_sets"]
+    assert (report["verdict"], report["outside"], kept["tokens"]) == ("match", 0, report["tokens"])
+    assert kept["mean_abs_error"] < kept["recomputed_mean_abs_error"]
