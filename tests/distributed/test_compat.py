@@ -1,13 +1,13 @@
 """The adapters keep their projects' signatures and conventions."""
 
 import inspect
-import itertools
 import math
 import re
 
 import pytest
 import torch
 import torch.distributed as dist
+from megatron_groups import megatron_groups
 from test_mixin_parallel import grid, zigzag
 from torch.distributed.tensor import DTensor, Shard
 
@@ -142,31 +142,26 @@ def test_nemo_rl_bad_input_raises_on_every_rank(pool, size, message):
 
 
 def beside_megatron(_):
-    from megatron.core import parallel_state, tensor_parallel
+    from megatron.core import tensor_parallel
 
     whole, ids = make_batch()
-    parallel_state.destroy_model_parallel()
     with pytest.raises(ValueError, match="initialize_model_parallel"):
         megatron.vocab_parallel_cross_entropy(whole, ids)
 
     # Megatron's smoothing is right only on one rank, so that is the standard for both sizes.
     results = {}
-    for tp_size, smoothing in itertools.product((1, 2), (0.0, 0.1)):
-        if not smoothing:
-            parallel_state.destroy_model_parallel()
-            parallel_state.initialize_model_parallel(tensor_model_parallel_size=tp_size)
-        rank = parallel_state.get_tensor_model_parallel_rank()
-        mine = whole.chunk(tp_size, 2)[rank]
-        ours = megatron.vocab_parallel_cross_entropy(mine, ids, smoothing)
-        if tp_size == 1 or not smoothing:
-            theirs = tensor_parallel.vocab_parallel_cross_entropy(mine.clone(), ids, smoothing)
-            results[smoothing] = theirs, gradient(theirs, whole)
-        theirs, their_gradient = results[smoothing]
-        torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=1e-5)
-        torch.testing.assert_close(
-            gradient(ours, mine), their_gradient.chunk(tp_size, 2)[rank], rtol=0, atol=1e-5
-        )
-    parallel_state.destroy_model_parallel()
+    for tp_size in (1, 2):
+        with megatron_groups(tp_size) as group:
+            mine = whole.chunk(tp_size, 2)[group.rank()]
+            for smoothing in (0.0, 0.1):
+                ours = megatron.vocab_parallel_cross_entropy(mine, ids, smoothing)
+                if tp_size == 1 or not smoothing:
+                    theirs = tensor_parallel.vocab_parallel_cross_entropy(mine.clone(), ids, smoothing)
+                    results[smoothing] = theirs, gradient(theirs, whole)
+                theirs, their_gradient = results[smoothing]
+                torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=1e-5)
+                own = their_gradient.chunk(tp_size, 2)[group.rank()]
+                torch.testing.assert_close(gradient(ours, mine), own, rtol=0, atol=1e-5)
 
 
 @pytest.mark.sizes(2)

@@ -83,7 +83,8 @@ def check_token_logprobs(group, engine, placements, vocab_size, plain, options):
     mine = Sampling(temperature=rows(sampling.temperature), top_k=4, top_p=0.9)
     options = {"entropy": True, "unfiltered": True, "backend": engine["backend"], **options}
     out = token_logprobs(logits, rows(case.targets), mine, **options)
-    torch.autograd.backward([getattr(out, name) for name in FLOATS], [rows(x) for x in upstream.values()])
+    floats = [getattr(out, name) for name in FLOATS]
+    (gradient,) = torch.autograd.grad(floats, logits, [rows(x) for x in upstream.values()])
 
     outputs = {}
     for name in (*FLOATS, "in_support", "num_kept"):
@@ -93,10 +94,8 @@ def check_token_logprobs(group, engine, placements, vocab_size, plain, options):
             x = DTensor.from_local(x.detach(), mesh, of_rows(placements), shape=(3, 2), stride=(2, 1))
         assert (x.shape, x.placements) == ((3, 2), of_rows(placements)), name
         outputs[name] = gather(x)
-    assert logits.grad.placements == logits.placements
-    compare_token_logprobs(
-        Case("", case.logits, case.targets, sampling), outputs, gather(logits.grad), upstream
-    )
+    assert gradient.placements == logits.placements
+    compare_token_logprobs(Case("", case.logits, case.targets, sampling), outputs, gather(gradient), upstream)
 
 
 def check_log_softmax(group, engine, placements, vocab_size):
@@ -105,9 +104,9 @@ def check_log_softmax(group, engine, placements, vocab_size):
     logits = spread(case.logits, mesh, placements).requires_grad_()
     targets = spread(case.targets, mesh, of_rows(placements))
     out = log_softmax(logits, SAMPLING, targets=targets, backend=engine["backend"])
-    out.backward(spread(upstream, mesh, placements))
-    assert out.placements == logits.grad.placements == logits.placements
-    compare_log_softmax(case, gather(out), gather(logits.grad), upstream)
+    (gradient,) = torch.autograd.grad(out, logits, spread(upstream, mesh, placements))
+    assert out.placements == gradient.placements == logits.placements
+    compare_log_softmax(case, gather(out), gather(gradient), upstream)
 
 
 @pytest.mark.parametrize("plain", [True, False], ids=["plain-targets", "dtensor-targets"])
@@ -156,9 +155,9 @@ def check_nemo_rl_operation(group):
     upstream = torch.randn(case.logits.shape, generator=generator)
     logits = spread(case.logits, mesh, [Shard(2)]).requires_grad_()
     out = _compute_distributed_log_softmax_with_sampling(logits, group, top_k=9, top_p=0.8)
-    out.backward(spread(upstream, mesh, [Shard(2)]))
+    (gradient,) = torch.autograd.grad(out, logits, spread(upstream, mesh, [Shard(2)]))
     case = Case("", case.logits, case.targets, Sampling(top_k=9, top_p=0.8))
-    compare_log_softmax(case, gather(out), gather(logits.grad), upstream, with_targets=False)
+    compare_log_softmax(case, gather(out), gather(gradient), upstream, with_targets=False)
 
 
 def test_nemo_rl_operation(pool, size):

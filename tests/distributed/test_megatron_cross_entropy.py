@@ -2,17 +2,20 @@
 
 import pytest
 import torch
+from megatron_groups import megatron_groups
 
 from nemo_logprobs import Sampling, reference, token_logprobs
 from nemo_logprobs.conformance.shards import Shards
 
 
-def both_losses(group, sampling):
-    from megatron.core import parallel_state, tensor_parallel
+def in_megatrons_group(world, sampling):
+    with megatron_groups(world.size()) as group:
+        return both_losses(group, sampling)
 
-    if not parallel_state.is_initialized():
-        parallel_state.initialize_model_parallel(tensor_model_parallel_size=group.size())
-    group = parallel_state.get_tensor_model_parallel_group()
+
+def both_losses(group, sampling):
+    from megatron.core import tensor_parallel
+
     generator, shards = torch.Generator().manual_seed(0), Shards(840, group)
     whole, upstream = 3 * torch.randn(6, 840, generator=generator), torch.randn(3, 2, generator=generator)
     targets = whole.topk(2).indices[:, 1]
@@ -29,6 +32,6 @@ def both_losses(group, sampling):
 
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(temperature=0.7, top_p=0.9)], ids=["raw", "top-p"])
 def test_agrees_with_megatron(pool, sampling):
-    for ours, theirs, our_gradient, their_gradient in pool.run(pool.size, both_losses, sampling):
+    for ours, theirs, our_gradient, their_gradient in pool.run(pool.size, in_megatrons_group, sampling):
         torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=1e-5)
         torch.testing.assert_close(our_gradient, their_gradient, rtol=0, atol=1e-5)

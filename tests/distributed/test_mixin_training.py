@@ -14,6 +14,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from megatron_groups import megatron_groups
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -51,7 +52,7 @@ def assert_same(ours, theirs):
 @contextlib.contextmanager
 def gpt_model(tp_size):
     """With the same weights at any size. Megatron asks for a GPU in two places that don't need one."""
-    from megatron.core import parallel_state, tensor_parallel
+    from megatron.core import tensor_parallel
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
     from megatron.core.transformer import TransformerConfig
@@ -66,20 +67,16 @@ def gpt_model(tp_size):
         hidden_dropout=0,
         attention_dropout=0,
     )
-    parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(tensor_model_parallel_size=tp_size)
-    try:
-        with (
-            mock.patch("torch.cuda.current_device", lambda: "cpu"),
-            mock.patch.object(tensor_parallel.get_cuda_rng_tracker(), "fork", contextlib.nullcontext),
-        ):
-            torch.manual_seed(0)
-            model = GPTModel(
-                config, get_gpt_layer_local_spec(), 64, 8, share_embeddings_and_output_weights=True
-            )
-            yield model, parallel_state.get_tensor_model_parallel_group()
-    finally:
-        parallel_state.destroy_model_parallel()
+    with (
+        megatron_groups(tp_size) as group,
+        mock.patch("torch.cuda.current_device", lambda: "cpu"),
+        mock.patch.object(tensor_parallel.get_cuda_rng_tracker(), "fork", contextlib.nullcontext),
+    ):
+        torch.manual_seed(0)
+        yield (
+            GPTModel(config, get_gpt_layer_local_spec(), 64, 8, share_embeddings_and_output_weights=True),
+            group,
+        )
 
 
 def train_gpt(_, fused):

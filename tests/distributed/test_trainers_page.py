@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from megatron_groups import megatron_groups
 from snippets import blocks, run_snippets
 
 from nemo_logprobs import Sampling, reference, token_logprobs
@@ -40,9 +41,7 @@ def run_diffs(_):
         exec("\n".join(line[1:] for line in next(diffs).splitlines() if line.startswith("+")), names)
         return names
 
-    parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(tensor_model_parallel_size=1)
-    try:
+    with megatron_groups(1):
         expect(-run(logits=ROWS, labels=TARGETS)["loss"], 0.7)
         config = SimpleNamespace(top_k=-1, top_p=0.9)
         verl = run(rollout_config=config, mpu=parallel_state, logits_bak=ROWS, label=TARGETS, ret={})
@@ -50,8 +49,6 @@ def run_diffs(_):
         expect(run(logits_rmpad=ROWS, input_ids_rmpad_rolled=TARGETS)["log_probs"], 1)
         slime = SimpleNamespace(rollout_top_k=-1, rollout_top_p=0.9)
         expect(run(args=slime, full_tokens=TARGETS, with_entropy=True)["log_prob_full"], 1)
-    finally:
-        parallel_state.destroy_model_parallel()
     trl = SimpleNamespace(args=SimpleNamespace(temperature=0.7, top_p=0.9, top_k=0, use_vllm=True))
     expect(run(self=trl, completion_ids=TARGETS)["logps"], 0.7)
     scope = {"model": SimpleNamespace, "model_inputs": {"logits": LOGITS}, "labels": IDS, "logits_to_keep": 3}
