@@ -19,7 +19,7 @@ from . import kernels, selfcheck
 from .arguments import Arguments, Call, parse, require_enough_tokens
 from .cutoff import Plan
 from .dtensor import Layout
-from .exchange import column_digests, device_for, first_problem, problem_of, text_digest
+from .exchange import column_digests, device_for, first_problem, problem_of, sets_digest, text_digest
 from .kept import NO_TOKEN
 from .sampling import EXPECTED, IGNORE_INDEX, OFF, in_range
 from .shard import lay_out
@@ -141,15 +141,13 @@ def _listed(call: Call) -> Tensor:
     """The LISTED fields."""
     fields = call.targets.new_zeros(len(LISTED))
     if call.kept is not None:
-        ids = call.kept.ids.long()
-        digested = torch.cat([call.kept.offsets + 1, ids])
+        fields[0], ids = sets_digest(call.kept), call.kept.ids
         fields[3] = ((call.kept.counts == 0) & (call.targets != IGNORE_INDEX)).sum()
     elif call.ids is not None:
-        digested = call.ids.flatten()
-        ids = digested.masked_fill((digested == IGNORE_INDEX) | (digested == NO_TOKEN), 0)
+        fields[0] = column_digests(call.ids.view(-1, 1))[0]
+        ids = call.ids.masked_fill((call.ids == IGNORE_INDEX) | (call.ids == NO_TOKEN), 0).flatten()
     else:
         return fields
-    fields[0] = column_digests(digested[:, None])[0]
     if len(ids):
         fields[1:3] = torch.stack(ids.aminmax())
     return fields

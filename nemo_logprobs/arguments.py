@@ -97,13 +97,16 @@ def vocabulary_group(group: Any, layout: Layout | None) -> dist.ProcessGroup | N
 def parse(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | None) -> Call:
     logits, targets, ids, sampling = given.logits, given.targets, given.ids, given.sampling
     # These come first, since moving rows is a collective that no rank may miss.
-    head = None if given.head is None else given.head.local(layout)
-    if layout is not None:
-        logits, targets = logits.to_local(), layout.local_rows("targets", targets)
-        ids = layout.local_rows("ids", ids)
-        if isinstance(sampling, Sampling):
-            local = {name: layout.local_rows(name, getattr(sampling, name)) for name in OFF}
-            sampling = dataclasses.replace(sampling, **local)
+    head = None if given.head is None else given.head.gathered(layout)
+    try:
+        if layout is not None:
+            logits, targets = logits.to_local(), layout.local_rows("targets", targets)
+            ids = layout.local_rows("ids", ids)
+            if isinstance(sampling, Sampling):
+                local = {name: layout.local_rows(name, getattr(sampling, name)) for name in OFF}
+                sampling = dataclasses.replace(sampling, **local)
+    finally:  # a bad head is the cause of whatever is wrong with its logits
+        head = None if head is None else head.local(layout)
 
     if (
         not isinstance(logits, Tensor)

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .kept import KeptSets
+
 
 @contextlib.contextmanager
 def together(
@@ -76,6 +78,12 @@ def column_digests(table: Tensor) -> Tensor:
     for multiplier in (0x5851F42D4C957F2D, 0x14057B7EF767814F):
         mixed = (mixed ^ (mixed >> 31)) * multiplier
     return (mixed ^ (mixed >> 31)).sum(0)
+
+
+def sets_digest(kept: KeptSets) -> Tensor:
+    """Taken in parts, since the ids can be many and a digest needs several copies of its input."""
+    parts = [kept.offsets + 1, *kept.ids.split(1 << 17 if kept.ids.is_cpu else 1 << 21)]
+    return column_digests(torch.stack([column_digests(part.long()[:, None]) for part in parts]))[0]
 
 
 def device_for(group: dist.ProcessGroup, logits: Any) -> torch.device:

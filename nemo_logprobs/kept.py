@@ -17,6 +17,8 @@ from torch import Tensor
 from .sampling import is_integer
 from .shard import MAX_VOCAB
 
+FORMAT_VERSION = 1  # of a pickle
+
 NO_TOKEN = -1
 """Fills the unused places of a table of ids."""
 
@@ -26,8 +28,8 @@ class KeptSets:
 
     Make one with a `from_` method. Each copies its input, and keeps the ids' order and repeats.
 
-    Malformed input raises a ValueError: at once in a single process, and otherwise at first use. So a call
-    that is given the sets raises on all its ranks together, even if only one of them had bad data.
+    Malformed input raises a ValueError: at once in a single process, and otherwise when the sets are first
+    read. It survives indexing, `cat` and `to`, so that a call raises it on all its ranks together.
     """
 
     _parts: tuple[Tensor, Tensor] | str  # the ids and the offsets, or what was wrong with them
@@ -62,6 +64,9 @@ class KeptSets:
     def cat(cls, parts: Iterable[KeptSets]) -> KeptSets:
         """The rows of each part in turn."""
         parts = list(parts) or [KeptSets()]
+        for part in parts:
+            if isinstance(part, KeptSets) and isinstance(part._parts, str):
+                return part
         if not all(isinstance(part, KeptSets) for part in parts) or len({p.device for p in parts}) > 1:
             raise ValueError(f"The parts are {reprlib.repr(parts)}. They must be KeptSets on one device.")
         return assemble(torch.cat([p.ids for p in parts]), torch.cat([p.counts for p in parts]))
@@ -105,12 +110,19 @@ class KeptSets:
     @overload
     def __getitem__(self, rows: slice | Tensor | Sequence[int]) -> KeptSets: ...
     def __getitem__(self, rows: Any) -> Any:
-        """One row's ids, or the sets of some rows: a slice, row numbers, or a mask shaped like the rows."""
-        rows = torch.as_tensor(
-            range(len(self))[rows] if isinstance(rows, slice) else rows, device=self.device
-        )
-        rows = rows if rows.numel() else rows.long()
-        rows = rows.flatten() if rows.dim() or rows.dtype == torch.bool else rows
+        """One row's ids, or the sets of a slice, of row numbers, or of a bool mask shaped like the rows."""
+        if isinstance(self._parts, str) and not isinstance(rows, int):
+            return self
+        if isinstance(rows, tuple):
+            raise IndexError("KeptSets has one dimension. For [B, S] rows, index it with a [B, S] bool mask.")
+        rows = range(len(self))[rows] if isinstance(rows, slice) else rows
+        rows = torch.as_tensor(rows, device=self.device)
+        if rows.dtype != torch.bool and rows.dim() > 1:
+            raise IndexError(
+                f"The index is {rows.dtype} of shape {tuple(rows.shape)}. Flatten it if it holds row "
+                "numbers, or pass index.bool() if it is a mask."
+            )
+        rows = rows.flatten() if rows.dtype == torch.bool else rows if rows.numel() else rows.long()
         starts, counts = self.offsets[:-1][rows], self.counts[rows]
         if not starts.dim():
             return self.ids[starts : starts + counts]
@@ -123,8 +135,15 @@ class KeptSets:
             return NotImplemented
         return all(map(torch.equal, self._sound(), other.to(self.device)._sound()))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return KeptSets.from_offsets, self._sound()  # public names only, so that any later release reads it
+    def __getstate__(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, "ids": self.ids, "offsets": self.offsets}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (version := state.get("format_version")) != FORMAT_VERSION:
+            raise ValueError(
+                f"These KeptSets have format version {version}. Upgrade nemo-logprobs to read them."
+            )
+        self._parts = state["ids"], state["offsets"]
 
     def __repr__(self) -> str:
         if isinstance(self._parts, str):
@@ -176,6 +195,8 @@ def _from_lists(lists: Any) -> tuple[Tensor, Tensor]:
             [] if ids is None else ids.tolist() if hasattr(ids, "tolist") else ids for ids in lists
         ]
         counts = torch.tensor([len(ids) for ids in sets], dtype=torch.int64, device="cpu")
+        if any(isinstance(first, bool) for ids in sets for first in itertools.islice(ids, 1)):
+            raise TypeError("they are a mask")
         ids = array.array("q", itertools.chain.from_iterable(sets))
     except (TypeError, OverflowError) as error:
         raise ValueError(
@@ -225,8 +246,9 @@ def _flat(name: str, value: Any) -> Tensor:
 def _integers(name: str, value: Any) -> Tensor:
     """As int64, from a tensor, an array, nested lists, or base64 of little-endian int32."""
     try:
-        if isinstance(value, str):
-            data = bytearray(base64.b64decode("".join(value.split()), validate=True))
+        if isinstance(value, str | bytes):
+            text = value.encode() if isinstance(value, str) else value
+            data = bytearray(base64.b64decode(b"".join(text.split()), validate=True))
             value = torch.frombuffer(data, dtype=torch.int32) if data else []
         tensor = value if isinstance(value, Tensor) else torch.tensor(value, device="cpu")
         if tensor.numel() and not is_integer(tensor.dtype):

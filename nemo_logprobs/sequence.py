@@ -45,13 +45,17 @@ class Alignment:
         return torch.cat([values.flatten(), values.new_full((1,), fill)])[self.places]
 
     @torch._disable_dynamo
-    def sets(self, kept: Any) -> KeptSets:
-        """From a set for each token, or for each one in the mask, to one for each row."""
+    def sets(self, kept: Any, input_ids: Any, logits: Any) -> KeptSets:
+        """From a set for each token of `input_ids`, or for each one in the mask, to one for each row."""
         require_sets(kept)
-        kept, tokens = kept.to(self.ids.device), self.ids.numel()
-        numbers = torch.arange(tokens, device=self.ids.device)
-        if len(kept) != tokens:
-            if len(kept) != (masked := int(self.mask.sum())):
+        kept, tokens = kept.to(self.ids.device), input_ids.numel()
+        numbers = torch.arange(tokens, device=self.ids.device).view(input_ids.shape)
+        split = tokens != self.ids.numel()  # a DTensor, whose other sequences' masks are not known here
+        if len(kept) == tokens and split:
+            whole = type(input_ids).from_local(numbers, input_ids.device_mesh)
+            numbers = whole.redistribute(placements=_by_batch(input_ids, logits)).to_local()
+        elif len(kept) != tokens:
+            if len(kept) != (masked := tokens if split else int(self.mask.sum())):
                 raise ValueError(
                     f"kept has {len(kept):,} sets. Give one for each of the {tokens:,} tokens in input_ids"
                     f"{'' if masked == tokens else f', or for each of the {masked:,} in token_mask'}, in "
@@ -59,7 +63,7 @@ class Alignment:
                 )
             numbers = self.mask.flatten().cumsum(0) - 1
         empty = KeptSets.from_lists([[]]).to(kept.device)
-        return KeptSets.cat([kept, empty])[self.take(numbers, len(kept))]
+        return KeptSets.cat([kept, empty])[self.take(numbers, len(kept)).flatten()]
 
     def history(self) -> History:
         """What precedes each row's target. Each run of the mask is the output of one request."""

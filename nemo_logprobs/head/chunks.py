@@ -9,7 +9,7 @@ rank's own, since its one collective comes at the end.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,12 +22,15 @@ from ..guards import first_order
 from ..kernels.contract import Kernels
 from ..kernels.keys import FORMATS
 from ..kernels.listed import Listed, Listing, find_kept, list_columns, take
+from ..kernels.state import BLOCK
 from ..ops import SAVED, Results
 from ..sampling import IGNORE_INDEX
+from .inputs import Head
 from .products import Gradients, Projection, occupied
 
 CHUNKS, FEWEST_ROWS = 32, 512  # by default, a chunk is a 32nd of the scored rows, or 512 of them
 SPARSE_SHARE, SPARSE_FLOOR = 128, 64  # a chunk is sparse if its rows average a 128th of a shard, or 64 tokens
+JOINED, LISTED_BYTES = 8, 64  # the most chunks that go as one; the scratch for a listed token
 
 Edit = Callable[[Tensor, Tensor], tuple[Tensor, Callable[[Tensor], None]]]
 """From a chunk's logits and row numbers to an edited copy, and what chains its gradient in place."""
@@ -61,8 +64,7 @@ class _FusedHead(torch.autograd.Function):
         results = _ignored(call)
         for numbers, replayed in _cut(call, widest, edit is not None):
             part = call.select(numbers) if replayed else dataclasses.replace(call, kept=None).select(numbers)
-            most = len(numbers) * max(widest // SPARSE_SHARE, SPARSE_FLOOR)
-            out, chunk = _score(part, projection, numbers, edit, most, trains)
+            out, chunk = _score(part, projection, numbers, edit, _most_tokens(numbers, widest), trains)
             for whole, values in zip(results, out, strict=True):
                 whole[numbers] = values.to(whole.dtype)
             chunks += [chunk] if trains else []
@@ -105,32 +107,44 @@ def _ignored(call: Call) -> Results:
     return results._replace(in_support=~results.in_support)
 
 
-def _cut(call: Call, widest: int, edited: bool) -> list[tuple[Tensor, bool]]:
-    """Each chunk's row numbers, and whether its rows are the replayed kind."""
-    assert call.head is not None
-    scored, budget = call.targets != IGNORE_INDEX, call.head.max_scratch_bytes
+def _most_tokens(numbers: Tensor, widest: int) -> int:
+    """That a sparse chunk may keep."""
+    return len(numbers) * max(widest // SPARSE_SHARE, SPARSE_FLOOR)
+
+
+def _chunk_rows(call: Call, head: Head, widest: int, edited: bool) -> int:
+    budget = head.max_scratch_bytes
     if budget is None:
-        size = max(int(scored.sum()) // CHUNKS, FEWEST_ROWS)
-    else:
-        # A cap's gradient can't overwrite the logits, and edits work on a copy.
-        each, compute = call.logits.dtype.itemsize, FORMATS[call.logits.dtype].compute.itemsize
-        row_bytes = max(widest, 1) * (
-            each * (1 if call.head.softcap is None else 2) + edited * (each + compute)
+        return max(int((call.targets != IGNORE_INDEX).sum()) // CHUNKS, FEWEST_ROWS)
+    # A cap's gradient can't overwrite the logits, and edits work on a copy.
+    each, compute = call.logits.dtype.itemsize, FORMATS[call.logits.dtype].compute.itemsize
+    row_bytes = max(widest, 1) * (each * (1 if head.softcap is None else 2) + edited * (each + compute))
+    if budget < widest * each:
+        raise ValueError(
+            f"max_scratch_bytes is {budget:,}, but one row of logits takes {widest * each:,} bytes. Allow "
+            f"some hundreds of rows, such as {row_bytes * FEWEST_ROWS:,} bytes, or pass None."
         )
-        if budget < widest * each:
-            raise ValueError(
-                f"max_scratch_bytes is {budget:,}, but one row of logits takes {widest * each:,} bytes. "
-                f"Allow some hundreds of rows, such as {row_bytes * FEWEST_ROWS:,} bytes, or pass None."
-            )
-        size = max(budget // row_bytes, 1)
-    replayed = torch.zeros_like(scored) if call.kept is None else scored & (call.kept.counts > 0)
-    kinds = (replayed.nonzero()[:, 0], True), ((scored & ~replayed).nonzero()[:, 0], False)
-    return [
-        (numbers, kind)
-        for rows, kind in kinds
-        if len(rows)
-        for numbers in rows.tensor_split(-(-len(rows) // size))
-    ]
+    return max(budget // row_bytes, 1)
+
+
+def _cut(call: Call, widest: int, edited: bool) -> Iterator[tuple[Tensor, bool]]:
+    """Each chunk's row numbers, and whether its rows are replayed. No chunk has both kinds."""
+    assert call.head is not None
+    size, scored = _chunk_rows(call, call.head, widest, edited), call.targets != IGNORE_INDEX
+    counts = torch.zeros_like(call.targets) if call.kept is None else call.kept.counts * scored
+
+    def evenly(numbers: Tensor, most: int) -> Sequence[Tensor]:
+        return numbers.tensor_split(-(-len(numbers) // most)) if len(numbers) else ()
+
+    # Rows that need no logits take far less memory, so several chunks of them may go as one.
+    needs_logits = edited or call.plan.unfiltered or call.plan.token_rank
+    row_bytes = 6 * call.head.hidden.shape[-1] + BLOCK * LISTED_BYTES
+    for group in evenly(counts.nonzero()[:, 0], size * JOINED):
+        tokens = int(counts[group].sum())
+        fits = len(group) * row_bytes + tokens * LISTED_BYTES <= size * widest * call.logits.dtype.itemsize
+        joined = fits and not needs_logits and tokens <= _most_tokens(group, widest)
+        yield from ((numbers, True) for numbers in ([group] if joined else evenly(group, size)))
+    yield from ((numbers, False) for numbers in evenly((scored & (counts == 0)).nonzero()[:, 0], size))
 
 
 def _score(

@@ -91,8 +91,17 @@ class Head:
         whole_number("max_scratch_bytes", self.max_scratch_bytes, 1, bits=63)
         require_choice("reduce_hidden_grad", self.reduce_hidden_grad, (False, True))
 
+    def gathered(self, layout: Layout | None) -> Head:
+        """With DTensors laid out as the logits need. These are collectives, so nothing raises before them."""
+        hidden, weight, bias = self.hidden, self.weight, self.bias
+        if layout is not None and is_dtensor(hidden) and hidden.device_mesh == layout.mesh:
+            hidden = hidden.redistribute(placements=layout.row_placements)
+        if layout is not None and is_dtensor(bias) and bias.device_mesh == layout.mesh and bias.dim():
+            bias = bias.redistribute(placements=weight.placements)
+        return dataclasses.replace(self, hidden=hidden, bias=bias)
+
     def local(self, layout: Layout | None) -> Head:
-        """Plain tensors of one dtype, from which the gradients flow back to the given ones."""
+        """After `gathered`: plain tensors of one dtype, whose gradients flow back to the given ones."""
         self.validate()
         tensors = [self.hidden, self.weight, self.bias] if layout is None else self._shards(layout)
         hidden, weight, bias = (None if each is None else each.to(_dtype(each)) for each in tensors)
@@ -112,16 +121,16 @@ class Head:
         from torch.distributed.tensor import Partial
 
         hidden, weight, bias, rows = self.hidden, self.weight, self.bias, layout.row_placements
-        if is_dtensor(hidden):  # this gathers a sequence-parallel one, and its backward scatters
+        if is_dtensor(hidden):
             unsummed = [own.is_shard() and not self.reduce_hidden_grad for own in weight.placements]
             of_grad = [Partial() if partial else row for row, partial in zip(rows, unsummed, strict=True)]
-            hidden = hidden.redistribute(placements=rows).to_local(grad_placements=of_grad)
+            hidden = hidden.to_local(grad_placements=of_grad)
         # Ranks that hold different rows each have one term of the weight's gradient.
         of_grad = [
             Partial() if row.is_shard() else own for row, own in zip(rows, weight.placements, strict=True)
         ]
         if bias is not None:
-            bias = bias.redistribute(placements=weight.placements).to_local(grad_placements=of_grad)
+            bias = bias.to_local(grad_placements=of_grad)
         return [hidden, weight.to_local(grad_placements=of_grad), bias]
 
 

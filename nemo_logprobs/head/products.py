@@ -38,8 +38,9 @@ class Projection:
         """[rows, columns], in memory that the next call uses again."""
         if len(hidden) > len(self._buffer):
             self._buffer = self.weight.new_empty((0, len(self.weight)))  # so that the two don't coexist
-            self._buffer = prefer_huge_pages(self.weight.new_empty((len(hidden), len(self.weight))))
-        out = self._buffer[: len(hidden)]
+            stride = -(-len(self.weight) // 8) * 8  # cuBLAS's fast kernels need aligned rows
+            self._buffer = prefer_huge_pages(self.weight.new_empty((len(hidden), stride)))
+        out = self._buffer[: len(hidden), : len(self.weight)]
         if self.bias is None:
             return self._cap(torch.mm(hidden, self.weight.T, out=out))
         return self._cap(torch.addmm(self.bias, hidden, self.weight.T, out=out))
@@ -54,7 +55,8 @@ class Projection:
         if self.bias is not None:
             dots += self.bias[column]
         values = self.weight.new_full(listing.columns.shape, -math.inf)
-        return values.put_(slots, self._cap(dots.to(values.dtype)))
+        values.view(-1)[slots] = self._cap(dots.to(values.dtype))
+        return values
 
     def uncap(self, grad: Tensor, logits: Tensor) -> Tensor:
         """Turns the gradient of capped logits into that of the product. It overwrites both."""

@@ -17,7 +17,7 @@ from ..agreement import agree
 from ..arguments import Arguments, parse, require_placed, vocabulary_group
 from ..dtensor import Layout, is_dtensor
 from ..edits import Edits, score_edited, validate
-from ..exchange import together
+from ..exchange import sets_digest, together
 from ..head.inputs import Head
 from ..kept import KeptSets
 from ..logprobs import score, score_arguments
@@ -125,35 +125,29 @@ class SamplingLogprobsMixin:
 
         with together(cp if check else None, "context-parallel", logits, facts):
             with together(tp if check else None, "vocabulary", logits, facts):
-                if head is not None:
-                    head.validate()
-                elif (bias is None, softcap, max_scratch_bytes, reduce_hidden_grad) != (
-                    True,
-                    None,
-                    None,
-                    True,
-                ):
-                    raise ValueError(
-                        "bias, softcap, max_scratch_bytes and reduce_hidden_grad describe the LM head, so "
-                        "they need its weight. Pass that with the hidden states, or leave them out."
+                try:  # first, since it may take collectives
+                    rows = align(
+                        logits,
+                        input_ids,
+                        token_mask=token_mask,
+                        cu_seqlens=cu_seqlens,
+                        cp_group=cp_group,
+                        seq_index=seq_index,
+                        check=check,
                     )
-                rows = align(
-                    logits,
-                    input_ids,
-                    token_mask=token_mask,
-                    cu_seqlens=cu_seqlens,
-                    cp_group=cp_group,
-                    seq_index=seq_index,
-                    check=check,
-                )
-                sampling, edits, divided_by = _distribution(self, distribution, reference, tempered)
+                finally:
+                    _validate_head(head, reduce_hidden_grad, bias, softcap, max_scratch_bytes)
+                replays = kept is not None and not reference
+                sampling, edits, divided_by = _distribution(self, distribution, reference, tempered, replays)
                 if edits and token_mask is None:
                     raise ValueError(
                         f"The generation config edits the logits ({_changes(edits)}), which depends on where "
                         "each output starts. Pass token_mask, with 1 at the sampled tokens."
                     )
                 facts |= rows.facts | {"the settings": (sampling, edits, divided_by), "dtype": logits.dtype}
-                sets = None if kept is None or reference else rows.sets(kept)
+                sets = rows.sets(kept, input_ids, logits) if kept is not None and replays else None
+                if kept is not None and replays and check:
+                    facts["kept"] = sets_digest(kept)
             given = Arguments(
                 operation="token_logprobs" if head is None else "linear_token_logprobs",
                 logits=logits,
@@ -179,8 +173,18 @@ class SamplingLogprobsMixin:
         return sampling.top_k, sampling.top_p
 
 
+def _validate_head(head: Head | None, reduce_hidden_grad: Any, *others: Any) -> None:
+    if head is not None:
+        head.validate()
+    elif reduce_hidden_grad is not True or any(other is not None for other in others):
+        raise ValueError(
+            "bias, softcap, max_scratch_bytes and reduce_hidden_grad describe the LM head, so they need its "
+            "weight. Pass that with the hidden states, or leave them out."
+        )
+
+
 def _distribution(
-    worker: SamplingLogprobsMixin, distribution: str, reference: bool, tempered: bool
+    worker: SamplingLogprobsMixin, distribution: str, reference: bool, tempered: bool, replays: bool = False
 ) -> tuple[Sampling, Edits, float]:
     """The settings for the logits as they were given, and the temperature that those are divided by."""
     if distribution not in ("reported", "drawn"):
@@ -204,6 +208,12 @@ def _distribution(
     sampling, edits = loaded.drawn, loaded.edits
     if distribution == "reported":
         sampling, edits = loaded.reported, edits if loaded.reports_edits else Edits()
+        if replays and loaded.reported != loaded.drawn:
+            raise ValueError(
+                f"kept was given, but the engine's logprobs ({loaded.logprobs_mode}) are not of the "
+                "distribution that those sets filter. Set logprobs_mode to processed_logprobs, or pass "
+                "distribution='drawn'."
+            )
         _warn_once(worker, loaded)
 
     divided_by = (configured_temperature(generation) or loaded.drawn.temperature or 1.0) if tempered else 1.0

@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 import re
+from unittest import mock
 
 import interpreter
 import pytest
@@ -15,7 +16,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.nn.functional import linear
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nemo_logprobs import KeptSets, Sampling, linear_token_logprobs, token_logprobs
+from nemo_logprobs import KeptSets, Sampling, linear_token_logprobs, replay, token_logprobs
 from nemo_logprobs.conformance import DTYPES, SHARDINGS
 from nemo_logprobs.conformance.compare import expect
 from nemo_logprobs.conformance.shards import Shards
@@ -167,16 +168,33 @@ def test_a_chunk_is_dense_only_if_it_must_be():
     assert products(*head, targets, kept=some_sets(targets, [20]), **budget) == [[], []]
 
 
+def test_chunks_of_replayed_rows_are_joined_under_deterministic_algorithms():
+    hidden, weight, _, targets = make_head((16,))
+    weight, kept = weight.repeat(30, 1), some_sets(targets, [5])
+    torch.use_deterministic_algorithms(True)
+    try:
+        with mock.patch.object(replay, "score_sets", wraps=replay.score_sets) as scored:
+            budget = weight.nbytes // HIDDEN
+            out = linear_token_logprobs(
+                hidden, weight.requires_grad_(), targets, kept=kept, max_scratch_bytes=budget
+            )
+        out.logprobs.sum().backward()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert scored.call_count == 2
+    assert torch.equal(out.logprobs, token_logprobs(linear(hidden, weight), targets, kept=kept).logprobs)
+
+
 def test_a_16_bit_weight_sums_its_gradient_in_float32():
-    """A bfloat16 sum of 600 equal terms would stop growing after 256 of them."""
+    """A bfloat16 sum of 400 equal terms would stop growing after 256 of them."""
     hidden, weight, _, targets = make_head((1,))
     for sampling in (Sampling(top_k=3), Sampling()):
         leaf, gradients = weight.bfloat16().requires_grad_(), []
-        for rows in (1, 600):
+        for rows in (1, 400):
             given = hidden.bfloat16().expand(rows, -1), leaf, targets.expand(rows), sampling
             out = linear_token_logprobs(*given, max_scratch_bytes=VOCAB * 2)
             gradients += torch.autograd.grad(out.logprobs.sum(), leaf)
-        torch.testing.assert_close(gradients[1] / 600, gradients[0], rtol=2**-6, atol=1e-30)
+        torch.testing.assert_close(gradients[1] / 400, gradients[0], rtol=2**-6, atol=1e-30)
 
 
 def gradients_on_threads(_, threads):
@@ -293,6 +311,11 @@ def bad_placements(group):
         given = type(spread(weight, mesh, [Replicate()] * 2)).from_local(weight, mesh, placements)
         with pytest.raises(ValueError, match=r"Shard\(0\) on at most one mesh dimension"):
             linear_token_logprobs(hidden, given, targets)
+    split = [spread(x, mesh, [Replicate(), Shard(0)]) for x in (hidden, weight, targets)]
+    with pytest.raises(
+        ValueError, match="rank 1 of the vocabulary group: softcap is 0"
+    ):  # After the gathers.
+        linear_token_logprobs(*split, softcap=0 if mesh.get_local_rank(1) == 1 else None)
     with pytest.raises(ValueError, match="hidden is a DTensor, but weight is not"):
         linear_token_logprobs(spread(hidden, mesh, [Replicate()] * 2), weight, targets)
 

@@ -179,6 +179,13 @@ def split_by_batch(_, generation):
         out = worker.compute_logprobs(logits, given[0], token_mask=given[1], vocab_size=VOCAB).logprobs
         assert out.placements == placements and torch.equal(out.full_tensor(), expected)
 
+    options = {"kept": some_sets(torch.ones_like(mask)), "vocab_size": VOCAB}
+    expected = worker.compute_logprobs(hidden @ head, ids, token_mask=mask, **options).logprobs
+    out = worker.compute_logprobs(logits, given[0], token_mask=given[1], **options).logprobs
+    assert torch.equal(out.full_tensor(), expected)
+    with pytest.raises(ValueError, match="each of the 42 tokens in input_ids, in"):
+        worker.compute_logprobs(logits, given[0], token_mask=given[1], kept=some_sets(own_mask))
+
 
 @CONFIGS
 def test_results_follow_dtensor_ids(pool, size, generation):
@@ -249,6 +256,17 @@ def call_with_fault(_, message, culprits):
         Worker(arguments.pop("generation", FILTERS)).compute_logprobs(**arguments)
     Worker(FILTERS).compute_logprobs(**good)  # The groups are still in step.
     return str(caught.value)
+
+
+def differing_sets(_):
+    _, cp, tp = grid(2)
+    kept = KeptSets.from_lists([[1, 2 + cp.rank()]] * 8)
+    with pytest.raises(ValueError, match="context-parallel group disagree on kept"):
+        Worker(FILTERS).compute_logprobs(torch.zeros(2, 2, 8), IDS, group=tp, cp_group=cp, kept=kept)
+
+
+def test_context_parallel_ranks_need_the_same_sets(pool, size):
+    pool.run(pool.size, differing_sets)
 
 
 @pytest.mark.parametrize("culprits", [(3,), (2, 3)], ids=["one-rank", "one-vocabulary-group"])

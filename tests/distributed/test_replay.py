@@ -160,6 +160,10 @@ FAULTS = {
         token_logprobs,
         lambda: {"kept": KeptSets.from_offsets([0, 9, 3], [0, 2, 2, 4])},
     ),
+    "with the sum 2": (
+        token_logprobs,
+        lambda: {"kept": KeptSets.cat([GOOD, KeptSets.from_counts([1], [2])])[1:]},
+    ),
     "kept has 2 sets, but there are 3 rows": (token_logprobs, lambda: {"kept": GOOD[:2]}),
     "kept is of type list": (token_logprobs, lambda: {"kept": GOOD.to_lists()}),
     "kept holds the id 10": (token_logprobs, lambda: {"kept": KeptSets.from_lists([[0, 10], [], [3]])}),

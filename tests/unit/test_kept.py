@@ -1,6 +1,7 @@
 """KeptSets: its formats and operations, and worked examples of replaying it."""
 
 import base64
+import io
 import math
 import pickle
 
@@ -56,6 +57,22 @@ def test_sets_index_and_concatenate_as_lists_do(first, second, data):
     assert kept != KeptSets.from_lists([*first, *second, [8]])
 
 
+def test_saved_sets_carry_a_version():
+    kept, file = KeptSets.from_offsets(encoded([1, 2]).encode(), [0, 0, 2]), io.BytesIO()
+    torch.save(kept, file)
+    with torch.serialization.safe_globals([KeptSets]):
+        assert torch.load(io.BytesIO(file.getvalue())).to_lists() == [[], [1, 2]]
+    assert kept.__getstate__().keys() == {"format_version", "ids", "offsets"}
+    with pytest.raises(ValueError, match="format version 2"):
+        kept.__setstate__(kept.__getstate__() | {"format_version": 2})
+
+
+@pytest.mark.parametrize("index", [(0, 1), torch.tensor([[0, 1]])], ids=["position", "integer-mask"])
+def test_an_index_that_could_mean_two_things_is_refused(index):
+    with pytest.raises(IndexError, match="mask"):
+        KeptSets.from_lists([[1], [2]])[index]
+
+
 def test_sets_own_their_memory():
     ids = torch.tensor([1, 2], dtype=torch.int32)
     kept = KeptSets.from_counts(ids, [2])
@@ -82,6 +99,7 @@ def test_sets_own_their_memory():
         ("one list of integer ids for each row", "lists", ([1, 2],)),
         ("one list of integer ids for each row", "lists", ([[[1], [2]]],)),
         ("one list of integer ids for each row", "lists", ([[1.5]],)),
+        ("they are a mask", "lists", (torch.tensor([[True, False]]),)),
         ("the id -100", "padded", ([[1, -100]],)),
         ("have the shape", "padded", ([1, 2],)),
     ],

@@ -432,3 +432,10 @@ def test_each_token_is_scored_against_its_own_set(edits):
 
     anchors = [worker.compute_logprobs(logits, ids, reference=True, kept=kept) for kept in (every, None)]
     assert torch.equal(anchors[0].logprobs, anchors[1].logprobs)
+
+
+def test_sets_are_refused_where_the_engines_logprobs_are_raw():
+    (logits, ids, _), kept = batch(), KeptSets.from_lists([[0, 1]] * 48)
+    with pytest.raises(ValueError, match="processed_logprobs, or pass distribution='drawn'"):
+        Worker(FILTERS).compute_logprobs(logits, ids, kept=kept)
+    assert Worker(FILTERS).compute_logprobs(logits, ids, kept=kept, distribution="drawn").num_kept.max() == 2
