@@ -94,7 +94,7 @@ class VLLMEngine(Engine):
     def _load(self, kept_sets: bool) -> None:
         if not installed():
             raise ImportError(_MISSING, name="vllm")
-        import vllm
+        import vllm.envs
 
         known = {field.name for field in dataclasses.fields(vllm.EngineArgs)}
         options = dict(self._options)
@@ -104,7 +104,7 @@ class VLLMEngine(Engine):
         if "return_sampling_mask" in known:
             options.setdefault("return_sampling_mask", kept_sets and mode in (None, "processed_logprobs"))
         self._owns_group = not torch.distributed.is_initialized()
-        with _apart_from_the_trainer(options):
+        with _apart_from_the_trainer(options, has_v0=hasattr(vllm.envs, "VLLM_USE_V1")):
             self._adopt(vllm.LLM(self._name, **options))
         if mode not in (None, self._origin["logprobs_mode"]):
             raise ValueError(f"{self._limits.name} has only {self._origin['logprobs_mode']}. Ask for those.")
@@ -160,25 +160,26 @@ class VLLMEngine(Engine):
 
 
 @contextlib.contextmanager
-def _apart_from_the_trainer(options: Mapping[str, Any]) -> Iterator[None]:
+def _apart_from_the_trainer(options: Mapping[str, Any], has_v0: bool) -> Iterator[None]:
     """While vLLM loads. It takes any process group that it finds for its own, and waits for all its ranks."""
     wanted = {}
     if options.get("distributed_executor_backend") != "external_launcher":
         wanted["TORCHELASTIC_USE_AGENT_STORE"] = "False"  # or it waits for torchrun to host its store
         if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
-            if "0" in map(os.environ.get, ["VLLM_USE_V1", "VLLM_ENABLE_V1_MULTIPROCESSING"]):
+            wanted |= dict.fromkeys(["VLLM_ENABLE_V1_MULTIPROCESSING", *["VLLM_USE_V1"] * has_v0], "1")
+            if "0" in map(os.environ.get, wanted):
                 raise ValueError(
                     "V0, and V1 without multiprocessing, would wait for this group's other ranks. "
                     "Use V1 with it, or a server, or sample before init_process_group."
                 )
-            wanted |= {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_USE_V1": "1"}  # a fork has the group
+            wanted["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # a fork would inherit the group
     before = {name: os.environ[name] for name in wanted if name in os.environ}
     os.environ.update(wanted)
     try:
         yield
     finally:
         for name in wanted:
-            del os.environ[name]
+            os.environ.pop(name, None)
         os.environ.update(before)
 
 
