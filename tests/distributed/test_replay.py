@@ -220,11 +220,14 @@ def on_dtensors(group, placements):
     own = spread(torch.arange(6).view(3, 2), mesh, rows).to_local()
     sets, top = kept_sets(whole, case.sampling, targets=case.targets), top_logprobs(whole, 3, case.sampling)
     targets, ids = spread(case.targets, mesh, rows), spread(top.ids, mesh, [Replicate()] * 2)
-    assert kept_sets(logits, case.sampling, targets=targets) == sets[own]
+    assert kept_sets(logits, case.sampling, targets=targets) == sets[own.flatten()]
     assert torch.equal(top_logprobs(logits, 3, case.sampling).ids, top.ids.view(6, 3)[own])
 
     replayed = token_logprobs(whole, case.targets, kept=sets).logprobs
-    pairs = [(token_logprobs(logits, targets, kept=kept).logprobs, replayed) for kept in (sets, sets[own])]
+    pairs = [
+        (token_logprobs(logits, targets, kept=kept).logprobs, replayed)
+        for kept in (sets, sets[own.flatten()])
+    ]
     for ours, theirs in [*pairs, (gather_logprobs(logits, ids, case.sampling), top.logprobs)]:
         assert torch.equal(ours.full_tensor(), theirs)
         (gradient,) = torch.autograd.grad(ours.full_tensor().exp().sum(), logits)
