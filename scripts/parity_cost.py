@@ -1,7 +1,7 @@
 """What the parity checker costs, as a multiple of the model's forward pass, and its memory on a longer file.
 
     python scripts/parity_cost.py time tests/data/v1_bfloat16.jsonl.gz
-    python scripts/parity_cost.py memory tests/data/v1_bfloat16.jsonl.gz
+    python scripts/parity_cost.py memory tests/data/v1_raw_float32.jsonl
 
 The exit status is 1 if a target is missed.
 """

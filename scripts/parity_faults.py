@@ -1,6 +1,6 @@
 """Inject seeded faults into real recordings, and count how often the parity checker names them.
 
-    python scripts/parity_faults.py --seed 1 --skip v0
+    python scripts/parity_faults.py --seed 1 --only v1 distilgpt2-float32
 
 The model runs once for each recording, and its logits serve every fault. Each case is a line of JSON on
 stderr. The exit status is 1 if a target is missed.
@@ -289,17 +289,16 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--seed", type=int, default=1, help="of the faults, and of transformers' recordings")
-    parser.add_argument("--only", default="", metavar="TEXT", help="the recordings whose names contain this")
-    parser.add_argument("--skip", metavar="TEXT", help="leave out those whose names contain this")
+    parser.add_argument("--only", nargs="+", default=[""], help="the recordings whose names contain these")
     args, results = parser.parse_args(), []
     for name, record in recordings(args.seed):
-        if args.only not in name or (args.skip and args.skip in name):
+        if not any(text in name for text in args.only):
             continue
         for result in run(record(), args.seed):
             results.append(result)
             print(json.dumps(result), file=sys.stderr)
     if not results:
-        parser.error(f"no recording's name contains {args.only!r}")
+        parser.error(f"no recording's name contains any of {args.only}")
     return 0 if tabulate(results) else 1
 
 

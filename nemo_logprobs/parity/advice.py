@@ -7,6 +7,7 @@ from .plan import Plan
 from .sketch import IDLE
 
 _PROCESSED = "Set {logprobs_mode} to processed_logprobs, on vLLM 0.10.2 or later."
+_RESTATE = "State {logprobs_mode} as processed_logprobs, or pass --logprobs-mode."
 _SCORE = "Make the trainer apply the sampler's {active}, as token_logprobs does."
 
 _CAUSES = {
@@ -114,8 +115,13 @@ def _joined(words: list[str]) -> str:
 
 def _other_numbers(side: str, finding: Finding) -> tuple[str, str]:
     """The remedy names each setting in braces, for the user's key."""
+    if "no_model" in finding.remarks:
+        return f"The trainer's logprobs seem to have another {finding.cause} than the sampler's.", _SCORE
+    if not finding.fitted and "processed" in finding.remarks:
+        return f"The {side}'s logprobs include the edits.", _RESTATE
     if not finding.fitted:
-        return f"The {side}'s logprobs seem to have another {finding.cause} than the sampler's.", _SCORE
+        edits = "logit_bias, allowed_token_ids, bad_words or min_tokens"
+        return f"The {side}'s logprobs leave out the stated edits.", f"Check that the {side} applies {edits}."
 
     def listed(values: dict, key: str = "{}") -> str:
         words = {
@@ -127,7 +133,7 @@ def _other_numbers(side: str, finding: Finding) -> tuple[str, str]:
     declared = {name: finding.declared[name] for name in finding.fitted}
     summary = f"The {side}'s logprobs have {listed(dict(finding.fitted))}"
     if "processed" in finding.remarks:
-        return f"{summary}.", "State {logprobs_mode} as processed_logprobs, or pass --logprobs-mode."
+        return f"{summary}.", _RESTATE
     summary, wanted = f"{summary}, where the settings say {listed(declared)}.", listed(declared, "{{{}}} =")
     if "twice" in finding.remarks:
         return summary, "Divide the logits by {temperature} once: the model or the worker may do so already."

@@ -35,10 +35,6 @@ class _Account:
     gain: float  # the best rival's lead over the declared settings, in nats
     fits: bool
 
-    @property
-    def cost(self) -> float:
-        return self.evidence.score(self.hypothesis) + ALARM * (self.hypothesis.cause != "none")
-
 
 def diagnose(
     table: Table, side: str, noises: Sequence[Noise], lenient: bool, defaults: Mapping[str, float]
@@ -78,12 +74,18 @@ def _accounts(table: Table, side: str, noise: Noise, defaults: Mapping[str, floa
         return [whole]
     alarm = ALARM + math.log(len(groups))  # for looking in several places
     parts = [_account(evidence, defaults, alarm) for evidence in evidences]
-    better = sum(part.cost for part in parts) < whole.cost and any(
-        p.hypothesis.cause != "none" for p in parts
-    )
-    if whole.hypothesis.cause == "none" and not all(part.fits for part in parts):
-        return parts if whole.fits or any(part.fits for part in parts) else [whole]
-    return parts if better and (whole.fits or any(part.fits for part in parts)) else [whole]
+    if not (whole.fits or any(part.fits for part in parts)):
+        return [whole]
+    named = any(part.hypothesis.cause != "none" for part in parts)
+    # Each group measures its own noise, so both stories are told in the groups' terms.
+    together = sum(evidence.loss(rule) for evidence in evidences) + _price(rule)
+    apart = sum(part.evidence.loss(part.hypothesis) + _price(part.hypothesis) for part in parts)
+    hidden = rule.cause == "none" and not all(part.fits for part in parts)
+    return parts if (named and apart < together) or hidden else [whole]
+
+
+def _price(hypothesis: Hypothesis) -> float:
+    return hypothesis.cost + ALARM * (hypothesis.cause != "none")
 
 
 def _account(evidence: Evidence, defaults: Mapping[str, float] | None, alarm: float) -> _Account:
@@ -113,9 +115,8 @@ def _finding(account: _Account, expected: Noise, defaults: Mapping[str, float], 
     if hypothesis.cause == "none":
         return Finding(cause="none", evidence=account.gain)
 
-    apart = (evidence.predict(hypothesis).logprobs[:, 1] - table["reported"]).abs() > 10 * Noise(
-        "float32"
-    ).unit(table)
+    distance = (evidence.predict(hypothesis).logprobs[:, 1] - table["reported"]).abs()
+    apart = distance > 10 * Noise("float32").unit(table)
     affected = table["label"][apart] if apart.any() and not hypothesis.shift else table["label"]
     row = (table["label"] == affected.mode().values).nonzero()[0, 0]
     declared = {name: _plain(name, table[name][row].item()) for name in IDLE}

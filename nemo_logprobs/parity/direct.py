@@ -38,17 +38,15 @@ def _differ(table: Table, noise: Noise) -> bool:
     gaps, trainer = _gaps(table, noise), table["trainer"]
     if noise.exact:
         return bool((gaps.abs() > FLOAT32_NOISE).any())
-    uncertain = (trainer < -1e-3) | (table["sampler"] < -1e-3)
-    gaps, likely = (
-        gaps[uncertain & ~gaps.isnan()],
-        (trainer + table["sampler"])[uncertain & ~gaps.isnan()] > -1,
-    )
+    wild = (trainer - table["sampler"]).abs() > WILD * noise.unit(table)
+    uncertain = (trainer.minimum(table["sampler"]) < -1e-3) & ~gaps.isnan()
+    likely, gaps = gaps[uncertain & (trainer + table["sampler"] > -1)], gaps[uncertain]
     # Rounding has no direction. A filter raises every logprob, and a temperature raises the likely ones only.
-    counts = [(gaps > 1).sum(), (gaps < -1).sum(), (gaps[likely] > 0.25).sum(), (gaps[likely] < -0.25).sum()]
-    tests = [surprise(max(pair), sum(pair), 0.6) for pair in (counts[:2], counts[2:])]
-    tests += [surprise((gaps.abs() > MOST_NOISE).sum(), len(gaps), 0.5)]
+    signs = [((gaps > 1).sum(), (gaps < -1).sum()), ((likely > 0.25).sum(), (likely < -0.25).sum())]
+    tests = [surprise(max(up, down), up + down, 0.6) for up, down in signs]
     tests += [
-        surprise(((trainer - table["sampler"]).abs() > WILD * noise.unit(table)).sum(), len(trainer), 0.01)
+        surprise((gaps.abs() > MOST_NOISE).sum(), len(gaps), 0.5),
+        surprise(wild.sum(), len(wild), 0.01),
     ]
     return bool(max(tests) > ALARM + math.log(len(tests)))
 

@@ -47,9 +47,8 @@ def search(evidence: Evidence, null: Hypothesis, defaults: Mapping[str, float]) 
 
     if not settled():
         starts = [Hypothesis("none")]
-        if any(
-            h.cause == "unfiltered" and (gross or evidence.loss(h) < evidence.loss(null)) for h in candidates
-        ):
+        unfiltered = [h for h in candidates if h.cause == "unfiltered"]
+        if any(gross or evidence.loss(h) < evidence.loss(null) for h in unfiltered):
             starts.append(Hypothesis("none", NO_FILTER | NO_PENALTY))
         starts += [Hypothesis("none", {"recompute": 1})] * bool(evidence.table["kept_size"].any())
         for start in starts:
@@ -147,9 +146,8 @@ def _descend(evidence: Evidence, best: Hypothesis) -> Hypothesis:
             break
         scale = residuals[live].abs().median().clamp(min=1)
         weights = (1 + (residuals[live] / scale).square()).rsqrt()[:, None]
-        move = (
-            torch.linalg.pinv(slopes[live] * weights, rtol=1e-6) @ (residuals[live, None] * weights).double()
-        )
+        inverse = torch.linalg.pinv(slopes[live] * weights, rtol=1e-6)
+        move = inverse @ (residuals[live, None] * weights).double()
         moved = zip(names, (values - move[:, 0]).tolist(), strict=True)
         current = current.fit({name: min(max(x, _LEAST.get(name, -100)), 100) for name, x in moved})
         best = min(best, current, key=evidence.loss)
@@ -162,9 +160,8 @@ def _rounded(evidence: Evidence, best: Hypothesis) -> Hypothesis:
     """Each number with as few digits as the data allow, and none that does not earn its cost."""
 
     def as_good(other: Hypothesis, nats: float) -> bool:
-        return evidence.loss(other) <= evidence.loss(best) + nats or (
-            evidence.noise.exact and evidence.fits(other)
-        )
+        exact = evidence.noise.exact and evidence.fits(other)
+        return exact or evidence.loss(other) <= evidence.loss(best) + nats
 
     for name in best.fitted:
         value = best.change[name]

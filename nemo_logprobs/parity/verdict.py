@@ -139,4 +139,4 @@ def _without_fault(plan: Plan, tally: Tally, sides: list[str]) -> tuple[Verdict,
         return "match", f"{rounding}: no fault fits better, and their bias is below {MARGIN}."
     whose = "the sampler's and the trainer's logprobs" if len(sides) > 1 else "the sampler's logprob"
     largest = max(TOLERANCE, *(tally.all.errors[side].largest for side in sides))
-    return "match", f"Every compared token is within {largest:.1g} of {whose}."
+    return "match", f"Every compared token is within {largest:.2g} of {whose}."

@@ -122,6 +122,7 @@ def paths(tmp_path_factory):
             good | {"logprobs": [logprobs[0], None, -50, *logprobs[3:]], "loss_mask": [1, 0, 0] + [1] * 17}
         ],
         "few allowed": [good | {"sampling_params": {"allowed_token_ids": sorted(set(good["token_ids"]))}}],
+        "bias left out": [good | {"sampling_params": PARAMS | {"logit_bias": {"7": 9}}}],
         "foreign set": [good | {"sampling_mask": [[5, 101]] * 20}],
         "outside": [good | {"sampling_params": {"top_k": 1}}],
         "near top_p": [at_the_edge(model, "top_p", 5e-6)],
@@ -209,6 +210,7 @@ def test_masked_tokens_are_context_only(tiny):
 def test_edits_are_compared(tiny):
     assert (tiny["edits"]["verdict"], tiny["edits"]["tokens"]) == ("match", 44)
     assert tiny["edits"]["settings"][0]["setting"] == "T=1 freq=0.5 logit_bias min_tokens=3"
+    assert "leave out the stated edits" in tiny["bias left out"]["reason"]
     assert tiny["edits left out"]["verdict"] == tiny["few allowed"]["verdict"] == "mismatch"
 
 
