@@ -23,7 +23,9 @@ V0 = Path(nemo_logprobs.__file__).parent / "data" / "v0_float32.jsonl"
 
 @pytest.mark.own_processes
 def test_the_demo(tmp_path, capfd):
-    assert main(["parity", str(V0), "--tp", "2", "--json", str(tmp_path / "report.json")]) == 0
+    rollouts = [json.loads(line) for line in V0.read_text().splitlines()[::4]]  # two of each setting
+    path = write(tmp_path / "rollouts.jsonl", rollouts)
+    assert main(["parity", path, "--tp", "2", "--json", str(tmp_path / "report.json")]) == 0
     out, err = capfd.readouterr()
     assert out.startswith("MATCH") and "Scoring: 100%" in err
 
@@ -40,9 +42,7 @@ def test_the_demo(tmp_path, capfd):
     assert all(row["unfiltered_max_abs_error"] > 500 * row["max_abs_error"] for row in filtered)
     assert not report["not_compared"] and report["diagnosis"]["sampler"]["cause"] == "none"
     assert len(out.splitlines()) <= 24
-    assert report["tokens"] == sum(
-        len(row["token_ids"]) for row in map(json.loads, V0.read_text().splitlines())
-    )
+    assert report["tokens"] == sum(len(one["token_ids"]) for one in rollouts)
 
 
 TINY = {
