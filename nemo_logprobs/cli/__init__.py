@@ -9,6 +9,8 @@ import sys
 import traceback
 from collections.abc import Sequence
 
+from ..text import printable
+
 _COMMANDS = {
     "parity": "check a sampler's recorded logprobs against a sharded model",
     "record": "sample from vLLM, a server or transformers, and write a rollout file",
@@ -51,11 +53,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = f"unexpected {type(error).__name__}: {error}"
     print("nemo-logprobs: error:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
     return 2
-
-
-def printable(text: str) -> str:
-    """Text with its control characters spelled out, so that a file's contents cannot steer the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:

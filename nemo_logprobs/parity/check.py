@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from .. import launch
-from ..policy.checkpoint import Checkpoint, _tokenizer
+from ..policy.checkpoint import Checkpoint
 from ..policy.values import Setting
 from ..rollouts.reader import numbered
 from ..rollouts.record import Rollout, from_json, origin_value, to_json
@@ -182,7 +182,6 @@ def _check(
 def _decoder(model: str) -> Decode | None:
     """The checkpoint's tokenizer, if it has one."""
     with contextlib.suppress(ValueError):
-        if path := Checkpoint(Setting(model, "the model"))._file("tokenizer.json"):
-            tokenizer = _tokenizer(path, path.stat().st_mtime_ns)
+        if tokenizer := Checkpoint(Setting(model, "the model")).tokenizer():
             return lambda ids: tokenizer.decode(ids, skip_special_tokens=False)
     return None

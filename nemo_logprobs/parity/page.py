@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from ..text import printable
 from . import charts, terminal
 
 _STYLE = """
@@ -66,7 +67,7 @@ def render(report: dict[str, Any], pictures: dict[str, Any]) -> str:
 
 
 def _text(text: str) -> str:
-    return html.escape(terminal.inert(text))
+    return html.escape(printable(text))
 
 
 def _each(tag: str, items: Iterable[str]) -> str:

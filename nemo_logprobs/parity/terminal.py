@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+from ..text import printable
 from .noise import TOLERANCE
 
 WIDTH, MAX_SETTINGS, MAX_FAULTS, MAX_NOTES = 110, 9, 3, 2
@@ -21,18 +22,13 @@ def render(report: dict[str, Any]) -> list[str]:
         lines += _wrap(f"Remedy: {entry['remedy']}", "  ")
     for warning in report["warnings"]:
         lines += _wrap(f"Warning: {warning}", "  ")
-    lines += ["", inert(ran(report)), *map(inert, _table(report)), ""]
+    lines += ["", printable(ran(report)), *map(printable, _table(report)), ""]
     notes = remarks(report)
     for fact in [*facts(report), *notes[:MAX_NOTES]]:
         lines += _wrap(fact, "")
     if len(notes) > MAX_NOTES or len(faults(report)) > MAX_FAULTS:
         lines.append("There are further notes or findings, which --json and --html give.")
     return lines if lines[-1] else lines[:-1]
-
-
-def inert(text: str) -> str:
-    """Text from the file or the tokenizer, with its control characters spelled out."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def faults(report: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
@@ -128,7 +124,7 @@ def _table(report: dict[str, Any]) -> Iterator[str]:
     if len(rows) > MAX_SETTINGS:
         rows = sorted(rows, key=lambda row: -row["mean_abs_error"])[: MAX_SETTINGS - 1]
     rows = rows + [{**report, "setting": "all"}] * (len(report["settings"]) > 1)
-    names = [textwrap.shorten(inert(row["setting"]), 38, placeholder=" ...") for row in rows]
+    names = [textwrap.shorten(printable(row["setting"]), 38, placeholder=" ...") for row in rows]
     width = max(len("setting"), *map(len, names))
     yield " " * (width + 15) + "".join(f"{heading:>19}" for heading in shown.values())
     yield f"{'setting':{width}} {'tokens':>6} outside" + f"{'mean |e|':>10}{'max':>9}" * len(shown)
@@ -142,5 +138,5 @@ def _table(report: dict[str, Any]) -> Iterator[str]:
 
 def _wrap(text: str, indent: str) -> list[str]:
     return textwrap.wrap(
-        inert(text), WIDTH, initial_indent=indent, subsequent_indent=indent + "  ", break_on_hyphens=False
+        printable(text), WIDTH, initial_indent=indent, subsequent_indent=indent + "  ", break_on_hyphens=False
     )

@@ -43,13 +43,18 @@ class Checkpoint:
             raise ValueError(f"The bad word {word!r} has no tokens in {self.model.value}. Remove it.")
         return [bare, spaced] if len(spaced) == len(bare) and spaced[0] != bare[0] else [bare]
 
+    def tokenizer(self) -> Any | None:
+        """The `tokenizers.Tokenizer` in its tokenizer.json, if it has one."""
+        path = self._file("tokenizer.json")
+        return path and _tokenizer(path, path.stat().st_mtime_ns)
+
     def _encode(self, text: str) -> list[int]:
-        if (path := self._file("tokenizer.json")) is None:
+        if (tokenizer := self.tokenizer()) is None:
             raise ValueError(
                 f"{self.model.origin} is {self.model.value!r}, which has no tokenizer.json. "
                 "Give bad_words as lists of token ids, or name a checkpoint that has one."
             )
-        return _tokenizer(path, path.stat().st_mtime_ns).encode(text, add_special_tokens=False).ids
+        return tokenizer.encode(text, add_special_tokens=False).ids
 
     def _json(self, name: str) -> Node:
         if name not in self._read:
