@@ -28,6 +28,11 @@ def test_pages_that_stand_alone(page, leaf):
     assert run_snippets(page)[leaf].grad.any()
 
 
+def test_the_readmes_commands_are_those_that_the_checkers_tests_run():
+    (ours,), (tested,) = blocks("README.md", "sh"), blocks("docs/parity.md", "sh")
+    assert set(ours.splitlines()) <= set(tested.splitlines())
+
+
 def test_the_mixins_page():
     model = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 9, bias=False))
     ids, mask = torch.tensor([[1, 2, 3]]), torch.tensor([[False, True, True]])
