@@ -33,6 +33,7 @@ REMARKS = {
     "labels": "Each token is scored with a neighbouring position's logits.",
     "processed": "They describe the draws, though the engine is stated to leave that out.",
     "coarser": "What is left over is the size of bfloat16's rounding.",
+    "perhaps_raw": "They may lack the temperature as well: only the model can tell.",
     "colder": "The trainer's is the lower, as when it is applied twice.",
     "hotter": "The trainer's is the higher, as when it is left out.",
 }
@@ -53,6 +54,10 @@ _SUSPICIONS = {
     "isolated": (
         "Only a few tokens are off, and the rest agree.",
         "Look at the worst tokens: were they edited, encoded again, or forced by a stop or a tool?",
+    ),
+    "positive": (
+        "Many are above 0, as no logprob is.",
+        "Record logprobs: not logits, probabilities, or the cross-entropy, which is their negative.",
     ),
     "zeros": (
         "The wrong ones are exactly 0.",

@@ -84,6 +84,7 @@ def _rows(one: Comparison) -> Table:
     tokens = torch.tensor([*one.ids, 0])[near]
     rows = {
         "line": torch.full_like(positions, one.line),
+        "rollout": torch.full_like(positions, one.rollout),
         "label": torch.full_like(positions, one.setting.label),
         "repeated": torch.full(positions.shape, one.repeated),
         "index": positions - one.prompt_length,

@@ -15,7 +15,6 @@ import torch.distributed as dist
 
 from .. import launch
 from ..policy.checkpoint import Checkpoint
-from ..policy.values import Setting
 from ..rollouts.reader import numbered
 from ..rollouts.record import Rollout, from_json, origin_value, to_json
 from .engine import TrainerConfig
@@ -172,16 +171,23 @@ def _check(
     if loaded is None:
         if progress:
             print(f"Loading {plan.model!a}", file=sys.stderr)
-        loaded = load(plan.model, getattr(torch, plan.dtype or "float32"), device)
-    outcome = examine(plan, ShardedModel(loaded, device, group, shard_body), progress)
-    if outcome is None:
+        try:
+            loaded = load(plan.model, getattr(torch, plan.dtype or "float32"), device)
+        except ValueError as error:
+            if plan.model_line is None:
+                raise
+            raise plan.error(plan.model_line, error) from error
+    elif (dtype := str(loaded.dtype).removeprefix("torch.")) != (plan.dtype or "float32"):
+        plan.note(f"The model that was passed runs in {dtype}, not in {plan.dtype or 'float32'}.")
+    model = ShardedModel(loaded, device, group, shard_body)
+    if (outcome := examine(plan, model, progress)) is None:
         return None
-    return summarise(plan, outcome, group.size() if group else 1, device.type, _decoder(plan.model))
+    return summarise(plan, outcome, group.size() if group else 1, device.type, _decoder(model.checkpoint))
 
 
-def _decoder(model: str) -> Decode | None:
+def _decoder(checkpoint: Checkpoint | None) -> Decode | None:
     """The checkpoint's tokenizer, if it has one."""
     with contextlib.suppress(ValueError):
-        if tokenizer := Checkpoint(Setting(model, "the model")).tokenizer():
+        if checkpoint and (tokenizer := checkpoint.tokenizer()):
             return lambda ids: tokenizer.decode(ids, skip_special_tokens=False)
     return None

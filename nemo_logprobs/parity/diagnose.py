@@ -6,6 +6,8 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
+from torch import Tensor
+
 from .hypotheses import DECLARED, DRAWN, FAMILY, RECOMPUTED, Evidence, Hypothesis
 from .noise import ALARM, FLOAT32_NOISE, Noise
 from .search import search
@@ -157,6 +159,11 @@ def _plain(name: str, value: float) -> float:
     return int(value) if name == "top_k" else float(f"{value:.6g}")
 
 
+def positive(logprobs: Tensor) -> bool:
+    """Whether many are above 0, so that they are no logprobs."""
+    return bool((logprobs > 1e-3).sum() > len(logprobs) / 10)
+
+
 def _suspicion(evidence: Evidence) -> str | None:
     """What the errors look like, when no hypothesis fits."""
     table = evidence.table
@@ -169,6 +176,7 @@ def _suspicion(evidence: Evidence) -> str | None:
         table | {"target_logits": table["logits"][:, :1].expand(-1, 3)}, evidence.side, evidence.noise
     )
     looks = {
+        "positive": positive(recorded),
         "isolated": wrong.sum() <= max(len(wrong) // 50, 1),
         "zeros": (recorded[wrong] == 0).float().mean() > 0.9,
         "likeliest": likeliest.fits(Hypothesis("none")),

@@ -6,10 +6,10 @@ import math
 
 from torch import Tensor
 
-from .diagnose import Finding
+from .diagnose import Finding, positive
 from .hypotheses import MOST_NOISE, WILD
 from .noise import ALARM, FLOAT32_NOISE, Noise, surprise
-from .table import Table, take
+from .table import SIDES, Table, take
 
 
 def compare(table: Table | None, noise: Noise) -> dict[str, list[Finding]]:
@@ -58,12 +58,21 @@ def _explain(table: Table, noise: Noise) -> tuple[str, Finding]:
             cause=cause, labels=labels, tokens=count, fitted=fitted, remarks=("no_model", *remarks)
         )
 
+    for side in SIDES:
+        if positive(table[side]):
+            return side, found("unexplained", "positive")
+
     coarse = Noise("bfloat16")
     for shift in (1, -1):
         moved = table["trainer_near"][:, 1 + shift]
         before, after = ((x - table["sampler"]).abs().nanmean() for x in (table["trainer"], moved))
         if (~moved.isnan()).sum() >= 3 and after < before / 4:
             return "trainer", found("shifted", shift=shift)
+
+    for side, other in (SIDES, SIDES[::-1]):  # no setting makes the rare tokens certain
+        rare = table[side][table[other] < -2]
+        if (rare == 0).sum() > len(rare) / 4:
+            return side, found("unexplained", "zeros")
 
     loose = _differ(table, coarse)
     if not table["reports_drawn"].all() and loose:
@@ -73,19 +82,40 @@ def _explain(table: Table, noise: Noise) -> tuple[str, Finding]:
     filtered = (table["top_k"] > 0) | (table["top_p"] < 1) | (table["min_p"] > 0)
     if filtered.any() and (sign := _one_sided(table, noise) or (loose and _one_sided(table, coarse))):
         side, other = ("trainer", "sampler") if sign < 0 else ("sampler", "trainer")
+        hotter = _beyond_the_filters(table, side, other)
         if (table[side] == 0).sum() > (table[other] == 0).sum() / 4 > 0:
-            return "trainer", found("filter")
-        return side, found("raw_logprobs" if (table["temperature"] == 1).all() else "unfiltered")
+            both = hotter and side == "trainer"  # only then is the other side's filter the stated one
+            return "trainer", found("temperature", "hotter") if both else found("filter")
+        if (table["temperature"] == 1).all() or (hotter and (table["temperature"] <= 1).all()):
+            return side, found("raw_logprobs")
+        return side, found("unfiltered", *["perhaps_raw"] * (hotter is None))
     if not loose:
-        return "trainer", found("unexplained", "dtype" if noise.exact else "weights")
+        errors = (table["trainer"] - table["sampler"]).abs() / coarse.unit(table)
+        small = noise.exact and (errors > MOST_NOISE).sum() <= 0.01 * len(errors)
+        return "trainer", found("unexplained", "dtype" if small else "weights")
 
     # A lower temperature raises the likely tokens and lowers the rare ones.
     gaps, mean = _gaps(table, coarse), (table["trainer"] + table["sampler"]) / 2
     likely, rare = gaps[(mean > -0.5) & (gaps != 0)], gaps[(mean < -2) & (gaps != 0)]
+    certain = (table["trainer"] == 0).any()
+    if (likely < 0).float().mean() > 0.8 and not certain and _beyond_the_filters(table, "trainer", "sampler"):
+        return "trainer", found("raw_logprobs")
     for remark, sign in (("colder", 1), ("hotter", -1)):
         if (sign * likely > 0).float().mean() > 0.8 and (sign * rare < 0).float().mean() > 0.6:
             return "trainer", found("temperature", remark)
     return "trainer", found("unexplained", "weights")
+
+
+def _beyond_the_filters(table: Table, side: str, other: str) -> bool | None:
+    """Whether `side` lies further below `other` than the filters could put it. None if that has no bound.
+
+    Top-p raises a logprob by -log(top_p) at most, and where one token is likely a wide top-k adds little.
+    """
+    wide = (table["top_k"] == 0) | (table["top_k"] >= 10)
+    bounded = wide & (table["top_p"] < 1) & (table["min_p"] == 0) & (table["temperature"] <= 1)
+    excess = (table[other] - table[side] + table["top_p"].log())[bounded & (table[other] > -0.5)]
+    excess = excess[~excess.isnan()]
+    return bool((excess > 0.1).float().mean() > 0.1) if len(excess) >= 20 else None
 
 
 def _one_sided(table: Table, noise: Noise) -> int:

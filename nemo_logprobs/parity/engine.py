@@ -12,6 +12,7 @@ from ..policy.settings import read_settings
 from ..policy.tree import Node
 from ..policy.values import parse
 from ..rollouts.record import Rollout, origin_value
+from ..sampling import OFF, setting
 
 
 class TrainerConfig:
@@ -49,6 +50,16 @@ class TrainerConfig:
         if (key := tuple(getattr(rollout, name) for name in names)) not in self._loaded:
             self._loaded = {key: load_sampling(self.source, **dict(zip(names, key, strict=True)))}
         return self._loaded[key]
+
+    def overruled(self, rollout: Rollout, stated: SamplingConfig) -> list[str]:
+        """A note, if the rollout's own settings are not the config's."""
+        try:
+            drawn = self.load(rollout).drawn
+        except ValueError as error:
+            return [f"The config's settings are not compared with the rollouts': {error}"]
+        keys = [self.key(name) for name in OFF if setting(drawn, name) != setting(stated.drawn, name)]
+        note = f"The rollouts' sampling_params are used, and differ from the config's {', '.join(keys)}."
+        return [note] if keys else []
 
 
 def read_engine(rollout: Rollout, trainer: TrainerConfig | None = None) -> tuple[SamplingConfig, list[str]]:
@@ -100,7 +111,8 @@ def read_engine(rollout: Rollout, trainer: TrainerConfig | None = None) -> tuple
                 "The engine is not stated, so logprobs are taken to be processed, with min-p first. "
                 "If they are not, pass --engine-kind or --logprobs-mode."
             )
-    return config, [*([note] if note else []), *config.notes]
+    overruled = trainer.overruled(rollout, config) if trainer else []
+    return config, [*overruled, *([note] if note else []), *config.notes]
 
 
 def _matters(config: SamplingConfig) -> bool:

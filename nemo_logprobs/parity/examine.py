@@ -11,7 +11,6 @@ import torch
 
 from ..edits import validate
 from ..policy.checkpoint import Checkpoint
-from ..policy.values import Setting
 from .batches import Batch, batches
 from .diagnose import Finding, diagnose
 from .direct import compare
@@ -68,7 +67,7 @@ def examine(plan: Plan, model: ShardedModel, progress: bool = False) -> Outcome 
             findings[side] = [Finding(cause="none")]
             if table is not None and tally.all.sums[f"{side}_inexact"]:
                 lenient = side == "trainer" or plan.dtype is None
-                findings[side] = diagnose(table, side, noises, lenient, _defaults(plan))
+                findings[side] = diagnose(table, side, noises, lenient, _defaults(model.checkpoint))
     return Outcome(tally, findings)
 
 
@@ -104,11 +103,12 @@ def _add(plan: Plan, batch: Batch, model: ShardedModel, tally: Tally) -> Iterato
             table, own = take(batch.rows, span), logits[span.start - start : span.stop - start]
             rows = Rows(own, model.place, setting, batch.history.select(span), table["token"].to(own.device))
             table = score(rows, table, batch.kept(span), tally.noise)
-            if len(broken := table["line"][~table["unfiltered"].isfinite()]):
+            if (broken := ~table["unfiltered"].isfinite()).any():
                 raise plan.error(
-                    int(broken[0]),
+                    int(table["line"][broken][0]),
                     "The model gives a token a logprob that is not finite. Check its weights, and that its "
                     "dtype does not overflow.",
+                    int(table["rollout"][broken][0]),
                 )
             groups = tally.add(table, batch.comparisons)
             chosen = (torch.stack(list(groups.values())).amax(0) >= 0).nonzero()[:, 0]
@@ -122,7 +122,7 @@ def _check_fit(plan: Plan, comparison: Comparison, model: ShardedModel) -> None:
     try:
         validate(comparison.setting.edits, model.vocab_size)
     except ValueError as error:
-        raise plan.error(comparison.line, error) from None
+        raise plan.error(comparison.line, error, comparison.rollout) from None
     largest = max(max(ids) for ids in (comparison.ids, *(comparison.kept or ())) if ids)
     if largest >= model.vocab_size:
         problem = f"Token id {largest} is beyond the model's vocabulary of {model.vocab_size}"
@@ -130,14 +130,15 @@ def _check_fit(plan: Plan, comparison: Comparison, model: ShardedModel) -> None:
         problem = f"Its {len(comparison.ids)} tokens exceed the model's context of {model.max_length}"
     else:
         return
-    raise plan.error(comparison.line, f"{problem}. Is {plan.model!r} the sampler's model?")
+    raise plan.error(
+        comparison.line, f"{problem}. Is {plan.model!r} the sampler's model?", comparison.rollout
+    )
 
 
-def _defaults(plan: Plan) -> dict[str, float]:
+def _defaults(checkpoint: Checkpoint | None) -> dict[str, float]:
     """The sampling settings in the checkpoint's generation_config.json."""
-    checkpoint = Checkpoint(Setting(plan.model, "the model"))
     try:
-        found = {name: checkpoint.setting(name) for name in IDLE}
-    except ValueError:  # as for a model that was made in memory: there are none to suspect
+        found = {name: checkpoint.setting(name) for name in IDLE} if checkpoint else {}
+    except ValueError:  # as when a loaded model's folder is gone: there are none to suspect
         return {}
     return {name: setting.value for name, setting in found.items() if setting and setting.value}

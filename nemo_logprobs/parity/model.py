@@ -14,6 +14,9 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
+from ..policy.checkpoint import Checkpoint
+from ..policy.values import Setting
+
 
 def load(name: str, dtype: torch.dtype, device: torch.device) -> Any:
     """The whole model on the host, to run on `device`. Code that comes with a checkpoint is never run."""
@@ -63,6 +66,8 @@ class ShardedModel:
         if self.head is None:
             raise ValueError(f"{type(model).__name__} has no output head. Pass a causal language model.")
         config = model.config.get_text_config()
+        name = model.name_or_path  # empty for a model that was made in memory
+        self.checkpoint = Checkpoint(Setting(name, "the model")) if name else None
         self.dtype: torch.dtype = model.dtype
         self.vocab_size: int = config.vocab_size
         self.max_length: int | None = getattr(config, "max_position_embeddings", None)

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..text import printable
 from . import charts, terminal
+from .plan import locate
 
 _STYLE = """
 :root { color-scheme: light dark; --page: #f6f7f9; --card: #fff; --ink: #1b1f27; --soft: #5a6272;
@@ -127,7 +128,8 @@ def _worst(report: dict[str, Any]) -> str:
     rows = [
         [
             f"<code>{_text(one['context'])}<mark>{_text(one['token'])}</mark></code>",
-            *(str(one[key]) for key in ("line", "index", "token_id")),
+            locate(one["line"], one["rollout"]),
+            *(str(one[key]) for key in ("index", "token_id")),
             *(f"{one[key]:.5f}" for key in ("recorded", "computed")),
             f"{one['computed'] - one['recorded']:+.5f}",
         ]

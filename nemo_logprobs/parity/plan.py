@@ -50,6 +50,7 @@ class Comparison:
     """One rollout's share of the work. A position is an index into `ids`."""
 
     line: int
+    rollout: int  # its number in the input, from 1: a JSON array may have them all on one line
     setting: Setting
     ids: list[int]  # the prompt and the completion, up to the last token compared
     prompt_length: int
@@ -68,6 +69,7 @@ class Plan:
     source: str
     spool: Path
     model: str | None = None
+    model_line: int | None = None  # where the input names it, if no argument does
     dtype: str | None = None
     labels: dict[str, int] = dataclasses.field(default_factory=dict)  # the tokens of each
     not_compared: dict[str, collections.Counter] = dataclasses.field(default_factory=dict)  # by reason
@@ -75,9 +77,9 @@ class Plan:
     missing: int = 0
     trainer_missing: int = 0
     has_trainer: bool = False
-    declared_gap: str | None = (
-        None  # as a cause: what some logprobs are declared to leave out of the sampling
-    )
+    without_trainer: int = 0  # compared tokens in rollouts that have no trainer_logprobs
+    strays: int = 0  # compared tokens that their own kept sets lack
+    declared_gap: str | None = None  # as a cause: what some logprobs are declared to leave out
     keys: dict[str, str] = dataclasses.field(default_factory=dict)  # the user's names for the settings
     active: set[str] = dataclasses.field(default_factory=set)  # those of them that some rollout turns on
     notes: list[str] = dataclasses.field(default_factory=list)
@@ -91,8 +93,13 @@ class Plan:
             while file.peek(1):
                 yield pickle.load(file)
 
-    def error(self, line: int, problem: object) -> ValueError:
-        return ValueError(f"{self.source}, line {line}: {problem}")
+    def error(self, line: int, problem: object, rollout: int = 0) -> ValueError:
+        return ValueError(f"{self.source}, line {locate(line, rollout)}: {problem}")
+
+
+def locate(line: int, rollout: int) -> str:
+    """The line, and where several rollouts share lines, which of them is meant."""
+    return f"{line} (rollout {rollout})" if rollout > line else str(line)
 
 
 def make_plan(
@@ -107,9 +114,10 @@ def make_plan(
     plan, first_line = Plan(source=source, spool=spool), None
     for name in (*_SHORT, "logprobs_mode"):
         plan.keys[name] = config.key(name) if config else name
-    first_with = functools.lru_cache(_REMEMBERED)(lambda _: line)
+    first_with = functools.lru_cache(_REMEMBERED)(lambda _: number)
     with open(spool, "wb") as file:
-        for line, rollout in rollouts:
+        for number, (line, rollout) in enumerate(rollouts, 1):
+            named = rollout.model is not None and "model" not in overrides
             rollout = _overridden(plan, rollout, overrides)
             rollout = config.fill(rollout) if config else rollout
             if (fields := _select(plan, rollout, config)) is None:
@@ -117,24 +125,29 @@ def make_plan(
             origin = {"model": rollout.model if use_model else None, "dtype": rollout.dtype}
             if first_line is None:
                 first_line, plan.model, plan.dtype = line, origin["model"], origin["dtype"]
+                plan.model_line = line if named else None
             for name, value in origin.items():
                 if value != getattr(plan, name):
                     raise plan.error(
                         line,
                         f"{name} is {value!r}, but on line {first_line} it is {getattr(plan, name)!r}. "
                         f"Split the file, or pass --{name}.",
+                        number,
                     )
             if plan.model is None and rollout.trainer_logprobs is None:
                 remedy = "Add that key, or pass --model" if use_model else "Leave out --no-model"
-                raise plan.error(line, f"There is no model, and no trainer_logprobs to compare. {remedy}.")
-            repeated = first_with(hash((fields["setting"].label, *fields["ids"]))) != line
-            pickle.dump(Comparison(line=line, repeated=repeated, **fields), file)
+                problem = f"There is no model, and no trainer_logprobs to compare. {remedy}."
+                raise plan.error(line, problem, number)
+            repeated = first_with(hash((fields["setting"].label, *fields["ids"]))) != number
+            pickle.dump(Comparison(line=line, rollout=number, repeated=repeated, **fields), file)
 
     if first_line is None:
         counts = {"masked by loss_mask": plan.masked, "without a logprob": plan.missing}
         counts |= {f"left out ({reason})": count["tokens"] for reason, count in plan.not_compared.items()}
         account = "; ".join(f"{count:,} {why}" for why, count in counts.items() if count)
         raise ValueError(f"{source}: nothing compared. Its completion tokens: {account or 'none'}.")
+    if plan.has_trainer and plan.without_trainer:
+        plan.note(f"The trainer is not checked on {plan.without_trainer:,} tokens: no trainer_logprobs.")
     return plan
 
 
@@ -163,6 +176,8 @@ def _select(plan: Plan, rollout: Rollout, trainer_config: TrainerConfig | None) 
     if trainer is not None:
         plan.has_trainer = True
         plan.trainer_missing += sum(trainer[i] is None for i in sampled)
+    else:
+        plan.without_trainer += len(compared)
     if not compared:
         return None
 
@@ -182,6 +197,7 @@ def _select(plan: Plan, rollout: Rollout, trainer_config: TrainerConfig | None) 
     if not setting.reports_drawn:
         plan.declared_gap = "raw_logprobs" if config.reported == Sampling() else "unfiltered"
     start, kept = len(rollout.prompt_token_ids), rollout.sampling_mask
+    plan.strays += sum(rollout.token_ids[i] not in kept[i] for i in compared if kept and kept[i])
     return {
         "setting": setting,
         "ids": rollout.prompt_token_ids + rollout.token_ids[: compared[-1] + 1],

@@ -42,11 +42,12 @@ class Errors:
     largest: float = 0.0
     clustered: Tensor = dataclasses.field(default_factory=lambda: torch.zeros(3, dtype=torch.float64))
 
-    def add(self, errors: Tensor, lines: Tensor) -> None:
+    def add(self, errors: Tensor, rollouts: Tensor) -> None:
         # JSON has no -inf, so the error of a token that the edits mask is written as vLLM's server would.
-        errors, lines = errors[~errors.isnan()].double().clamp(min=NO_LOGPROB), lines[~errors.isnan()]
+        known = ~errors.isnan()
+        errors, rollouts = errors[known].double().clamp(min=NO_LOGPROB), rollouts[known]
         if len(errors):
-            group = lines.unique(return_inverse=True)[1]
+            group = rollouts.unique(return_inverse=True)[1]
             sums, sizes = group.bincount(errors), group.bincount().double()
             self.count += len(errors)
             self.total += errors.sum().item()
@@ -78,6 +79,13 @@ class Totals:
     sums: collections.Counter = dataclasses.field(default_factory=collections.Counter)
 
 
+def _certainties(rows: Table) -> Table:
+    """Top-p and min-p keep a near-certain token alone, which makes its logprob exactly 0, not almost."""
+    reach = ((1 - rows["top_p"]) / 20).maximum(rows["min_p"] / 2) * rows["reports_drawn"]
+    almost = rows["sampler"] > -reach
+    return {"certain": almost & (rows["sampler"] > -1e-6), "almost": almost & (rows["sampler"] <= -1e-6)}
+
+
 class Tally:
     """`add` takes the table of some rows that share a setting. Columns that it lacks are passed over."""
 
@@ -106,18 +114,20 @@ class Tally:
             curves["unfiltered"] = rows["unfiltered"] - rows["sampler"]
             for name, column in (("replayed", "reported"), ("recomputed", "recomputed")):
                 curves[name] = (rows[column] - rows["sampler"]).where(rows["kept_size"] > 0, math.nan)
+        else:
+            sums |= _certainties(rows)
 
         for totals in (self.all, self.settings[label]):
             totals.sums.update({name: column.sum().item() for name, column in sums.items()})
             for name, curve in curves.items():
-                totals.errors[name].add(curve, rows["line"])
+                totals.errors[name].add(curve, rows["rollout"])
         self._add_pictures(
             rows, {name: curves[name] for name in ("sampler", "unfiltered", "direct") if name in curves}
         )
         self._add_metrics(rows)
-        by_line = {one.line: one for one in comparisons}
+        by_number = {one.rollout: one for one in comparisons}
         for side, error in errors.items():
-            self._add_worst(rows, side, error, by_line)
+            self._add_worst(rows, side, error, by_number)
         return self._choose(rows, label, suspects)
 
     def keep(self, rows: Table) -> None:
@@ -134,10 +144,10 @@ class Tally:
 
     def _suspects(self, rows: Table, errors: Tensor) -> Tensor:
         """The rows of the rollouts that are beyond rounding, each on its own evidence."""
-        size, lines = errors.abs() / self.noise.unit(rows), rows["line"]
-        suspect = count_by(lines, size > (FLOAT32_NOISE if self.noise.exact else _ABSURD)) > 0
+        size, rollouts = errors.abs() / self.noise.unit(rows), rows["rollout"]
+        suspect = count_by(rollouts, size > (FLOAT32_NOISE if self.noise.exact else _ABSURD)) > 0
         if not self.noise.exact:
-            gross = surprise(count_by(lines, size > _GROSS), count_by(lines, ~size.isnan()), 0.01)
+            gross = surprise(count_by(rollouts, size > _GROSS), count_by(rollouts, ~size.isnan()), 0.01)
             suspect |= gross > ALARM + math.log(sum(self.sizes))
         return suspect & ~errors.isnan()
 
@@ -153,7 +163,7 @@ class Tally:
     def _choose(self, rows: Table, label: int, suspects: Table) -> Table:
         """Rollouts that are plainly wrong, as they come; and in 16 bits, an even sample of the others."""
         quota, sums = SAMPLE_ROWS // len(self.sizes), self.settings[label].sums
-        lucky = torch.rand(len(rows["line"]), generator=self._random) * self.sizes[label] < quota
+        lucky = torch.rand(len(rows["rollout"]), generator=self._random) * self.sizes[label] < quota
         groups = {}
         for side, suspect in suspects.items():
             before = sums[f"{side}_suspect"] - suspect.sum()
@@ -169,7 +179,7 @@ class Tally:
             counts = known.histc(RATIO_BINS, -RATIO_RANGE, RATIO_RANGE)
             self.histograms[name] = self.histograms.get(name, 0) + counts
             for at in place.unique().tolist():
-                self.positions[at].errors[name].add(curve[place == at], rows["line"][place == at])
+                self.positions[at].errors[name].add(curve[place == at], rows["rollout"][place == at])
         lucky = torch.rand(len(place), generator=self._random) * sum(self.sizes) < POINTS
         columns = [rows["sampler"], rows["trainer"], rows["sampler"] + rows["sampler_error"]]
         self.points += torch.stack(columns, 1)[lucky].tolist()
@@ -183,14 +193,15 @@ class Tally:
             del found["max_abs_error"], found["non_finite_rate"]
             self.metrics.update({name: count * mean for name, mean in found.items()})
 
-    def _add_worst(self, rows: Table, side: str, errors: Tensor, by_line: dict[int, Comparison]) -> None:
+    def _add_worst(self, rows: Table, side: str, errors: Tensor, by_number: dict[int, Comparison]) -> None:
         errors = errors.clamp(min=NO_LOGPROB)
         sizes, places = errors.abs().nan_to_num(-1).topk(min(WORST, len(errors)))
         found = []
         for size, row in zip(sizes[sizes >= 0].tolist(), places.tolist(), strict=False):
-            line, index, recorded = (rows[name][row].item() for name in ("line", "index", side))
-            ids, at = by_line[int(line)].ids, by_line[int(line)].prompt_length + int(index)
-            entry: dict[str, Any] = {"line": line, "index": index, "token_id": ids[at], "recorded": recorded}
+            one, index = by_number[int(rows["rollout"][row])], int(rows["index"][row])
+            ids, at, recorded = one.ids, one.prompt_length + index, rows[side][row].item()
+            entry: dict[str, Any] = {"line": one.line, "rollout": one.rollout, "index": index}
+            entry |= {"token_id": ids[at], "recorded": recorded}
             entry |= {"computed": recorded + errors[row].item(), "context": ids[max(at - _CONTEXT, 0) : at]}
-            found.append((size, -int(line), -int(index), entry))
+            found.append((size, -one.rollout, -index, entry))
         self.worst[side] = heapq.nlargest(WORST, self.worst[side] + found, key=lambda item: item[:3])

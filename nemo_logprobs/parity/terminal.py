@@ -8,6 +8,7 @@ from typing import Any
 
 from ..text import printable
 from .noise import TOLERANCE
+from .plan import locate
 
 WIDTH, MAX_SETTINGS, MAX_FAULTS, MAX_NOTES = 110, 9, 3, 2
 
@@ -83,7 +84,8 @@ def facts(report: dict[str, Any]) -> Iterator[str]:
     if abs(first["computed"] - first["recorded"]) > TOLERANCE:
         text = f", {first['token']!r} after {first['context'][-20:]!r}" if report["model"] else ""
         yield (
-            f"Worst: line {first['line']}, token_ids[{first['index']}] = {first['token_id']}{text}: "
+            f"Worst: line {locate(first['line'], first['rollout'])}, "
+            f"token_ids[{first['index']}] = {first['token_id']}{text}: "
             f"{side} {first['recorded']:.5f}, "
             f"{'ours' if report['model'] else 'trainer'} {first['computed']:.5f}."
         )

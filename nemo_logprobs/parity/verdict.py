@@ -43,6 +43,11 @@ def judge(plan: Plan, outcome: Outcome) -> Judgement:
     _blame_the_gap(plan, findings)
 
     warnings: list[str] = []
+    if plan.strays:
+        warnings.append(
+            f"{plan.strays:,} sampled tokens are not in their own sampling_mask, so those are not the sets "
+            "that they were drawn from. Check that each set stands at its own token."
+        )
     if findings["sampler"][0].cause == "none" and (finding := _implausible(tally)):
         findings["sampler"] = [finding]
     if any(found[0].cause != "none" for found in findings.values()):
@@ -55,7 +60,16 @@ def judge(plan: Plan, outcome: Outcome) -> Judgement:
             f"gradient taken from them is biased. Set {plan.keys['logprobs_mode']} to processed_logprobs, "
             "and score with the same settings."
         )
-    return Judgement(*_without_fault(plan, tally, measured), findings, warnings)
+    elif any(one.sums["almost"] >= max(10, one.sums["certain"]) for one in (*tally.settings, tally.all)):
+        warnings.append(
+            "Both sides' logprobs agree, but they seem to leave out the filters, which would make those of "
+            "near-certain tokens exactly 0. A policy gradient taken from them is then biased. Check with the "
+            f"model, and that {plan.keys['logprobs_mode']} is processed_logprobs."
+        )
+    verdict, reason = _without_fault(plan, tally, measured)
+    if left_out := sum(counts["tokens"] for counts in plan.not_compared.values()):
+        reason += f" Another {left_out:,} tokens were not compared."
+    return Judgement(verdict, reason, findings, warnings)
 
 
 def bias(errors: Errors) -> float:

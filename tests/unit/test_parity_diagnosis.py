@@ -306,6 +306,30 @@ def test_raw_logprobs_without_a_model(model, drawn):
     assert causes(report) == ("mismatch", "raw_logprobs", "none")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_raw_trainer_is_not_said_to_have_the_temperature(model, drawn, half, dtype):
+    rollouts = drawn["cool"] if dtype == "float32" else half
+    assert causes(check(rescored(model, rollouts, {}, "trainer_logprobs")))[2] == "raw_logprobs"
+    unbounded = rescored(model, drawn["all"], {"temperature": 0.75}, "trainer_logprobs")
+    assert "may lack the temperature" in check(changed(unbounded, dtype=dtype))["reason"]
+
+
+@pytest.mark.parametrize(
+    ("wrong", "words"), [(abs, "above 0"), (math.exp, "above 0"), (lambda _: 0, "exactly 0")]
+)
+def test_numbers_that_are_no_logprobs_without_a_model(drawn, wrong, words):
+    report = check([one | {"trainer_logprobs": list(map(wrong, one["logprobs"]))} for one in drawn["cool"]])
+    assert causes(report) == ("mismatch", "none", "unexplained") and words in report["reason"]
+
+
+def test_kept_sets_that_stand_at_other_tokens(model):
+    (one,) = draw(model, 3, {"top_k": 1})
+    sets = [[token] for token in one["token_ids"]]
+    assert not check([one | {"sampling_mask": sets}], model)["warnings"]
+    sets[1] = [sets[1][0] ^ 1]
+    assert "1 sampled tokens are not in" in check([one | {"sampling_mask": sets}], model)["warnings"][0]
+
+
 def test_the_metrics_are_those_of_the_whole_file(model, half):
     from nemo_logprobs.metrics import mismatch_metrics
 

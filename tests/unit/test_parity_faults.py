@@ -1,5 +1,6 @@
 """A seeded slice of the fault suite, on real models and real recordings."""
 
+import dataclasses
 import importlib
 from pathlib import Path
 
@@ -27,6 +28,16 @@ def test_vllm_in_bfloat16(suite):
     faults = ("clean", "raw logprobs", "filter missing", "temperature twice", "another top-p", "shift by one")
     results = list(suite.run(recording, 1, lambda case: case.fault in faults))
     assert {result["fault"] for result in results} == set(faults) and suite.tabulate(results)
+
+
+@pytest.mark.parametrize(("name", "warnings"), [("v1_raw_float32.jsonl", 1), ("v1_bfloat16.jsonl.gz", 0)])
+def test_both_sides_raw_and_stated_to_be_processed(name, warnings):
+    rollouts = [
+        dataclasses.replace(one, trainer_logprobs=one.logprobs, logprobs_mode="processed_logprobs")
+        for one in read_rollouts(ROOT / "tests" / "data" / name)
+    ]
+    report = check_parity(rollouts, use_model=False).to_dict()
+    assert (report["verdict"], len(report["warnings"])) == ("match", warnings)
 
 
 def test_vllms_kept_sets_are_replayed():

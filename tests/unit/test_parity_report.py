@@ -1,9 +1,12 @@
 """The checker's public names, its page and its summary, and the snippets in its docs."""
 
 import html.parser
+import http.server
 import inspect
+import json
 import re
 import shlex
+import threading
 from pathlib import Path
 
 import pytest
@@ -12,6 +15,7 @@ from tiny_models import PARAMS, changed, draw, rescored, tiny_model, write
 from nemo_logprobs import parity
 from nemo_logprobs.cli import main
 from nemo_logprobs.parity import ParityReport, assert_parity, check_parity
+from nemo_logprobs.policy import checkpoint
 
 DOCS = Path(__file__).parents[2] / "docs"
 MARKUP = '</code><script>alert(1)</script><img src="x">\x1b[2J\u202e'
@@ -109,6 +113,71 @@ def test_text_stays_text_and_the_page_needs_nothing(model, folder, tmp_path, use
     )
     assert all(line.isprintable() and len(line) <= 110 + len(str(folder)) for line in summary.split("\n"))
     assert summary.startswith("MISMATCH") and r"\x1b[2j\u202e" in summary.lower()
+
+
+def test_an_array_on_one_line_reads_like_lines(model, tmp_path):
+    rollouts = draw(model, 30) + draw(model, 5, prompt=(4, 5, 6)) + draw(model, 12)
+    rollouts[2]["logprobs"][9] -= 1
+    (array := tmp_path / "array.json").write_text(json.dumps(rollouts))
+    report, expected = check_parity(array, model=model), check_parity(rollouts, model=model).to_dict()
+    assert report.to_dict()["worst_tokens"] == changed(expected["worst_tokens"], line=1)
+    assert report.to_dict()["mean_error_interval"] == expected["mean_error_interval"]
+    assert "line 1 (rollout 3), token_ids[9]" in str(report)
+
+
+def test_an_unknown_model_is_refused_with_the_line_that_names_it(model, tmp_path):
+    rollouts = changed(draw(model, 2), model=str(tmp_path / "absent"))
+    with pytest.raises(ValueError, match=r"^rollouts, line 1: Cannot load the model"):
+        check_parity(rollouts)
+    with pytest.raises(ValueError, match=r"^Cannot load the model"):
+        check_parity(rollouts, model=tmp_path / "other")
+
+
+def test_a_model_made_in_memory_is_not_sought_on_the_hub(model, monkeypatch):
+    monkeypatch.setattr(checkpoint, "_download", lambda *names: pytest.fail(f"sought {names}"))
+    assert check_parity(rescored(model, draw(model, 5), {}), model=model).verdict == "mismatch"
+
+
+def test_what_is_left_out_or_overruled_is_said(model):
+    (one,) = changed(draw(model, 7), dtype="bfloat16")
+    rollouts = [one, one | {"trainer_logprobs": one["logprobs"]}, one | {"logprobs_mode": "raw_logits"}]
+    config = {"policy": {"generation": PARAMS | {"top_p": 0.5}}}
+    report = check_parity(rollouts, model=model, config=config).to_dict()
+    assert report["verdict"] == "match" and report["reason"].endswith("7 tokens were not compared.")
+    overruled, trainer, dtype = report["notes"]
+    assert "policy.generation.top_p" in overruled and "top_k" not in overruled
+    assert "not checked on 7 tokens" in trainer and "runs in float32, not in bfloat16" in dtype
+
+
+def test_a_server_is_sampled_and_checked(model, folder, tmp_path, monkeypatch):
+    class Server(http.server.BaseHTTPRequestHandler):
+        """It has a top-k of its own."""
+
+        def do_GET(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "null")
+            reply = {"data": [{"id": "policy", "root": str(folder)}], "tokens": [1, 3]}
+            if self.path == "/v1/completions":
+                (one,) = draw(model, 2, {"temperature": body["temperature"], "top_k": 3}, body["prompt"])
+                tokens = [f"token_id:{token}" for token in one["token_ids"]]
+                logprobs = {"tokens": tokens, "token_logprobs": one["logprobs"]}
+                reply = {"choices": [{"index": 0, "finish_reason": "stop", "logprobs": logprobs}]}
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+        do_POST = do_GET
+
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+    with http.server.HTTPServer(("127.0.0.1", 0), Server, bind_and_activate=False) as server:
+        server.request_queue_size = 32
+        server.server_bind()
+        server.server_activate()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        flags = f"--url http://127.0.0.1:{server.server_port} --temperature 0.7 --dtype float32"
+        status = main(["parity", *flags.split(), "--json", str(tmp_path / "report.json")])
+        server.shutdown()
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (status, report["tokens"], report["diagnosis"]["sampler"]["fitted"]) == (1, 32, {"top_k": 3})
 
 
 def test_many_settings_fit_one_screen(model):
