@@ -71,6 +71,10 @@ _SUSPICIONS = {
         "They are off in one direction, by more than rounding gives.",
         "Check for a constant or a length penalty added to them, and for a quantised engine.",
     ),
+    "strays": (
+        "They do not fit the file's kept sets, some of which lack their own tokens.",
+        "Correct sampling_mask, or leave it out so that the sets are recomputed.",
+    ),
     "masked": (
         "A sampled token is one that the stated edits forbid.",
         "Check that bad_words, allowed_token_ids and min_tokens reached the engine.",

@@ -39,6 +39,8 @@ def judge(plan: Plan, outcome: Outcome) -> Judgement:
     for side in measured:
         sound = all(findings[one][0].cause == "none" for one in ([side] if plan.model else findings))
         if sound and (finding := _from_totals(tally, side)):
+            if plan.strays and plan.model and finding.remarks == ("isolated",):
+                finding = dataclasses.replace(finding, remarks=("strays",))
             findings[side if plan.model else "trainer"] = [finding]
     _blame_the_gap(plan, findings)
 

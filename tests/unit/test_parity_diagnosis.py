@@ -322,12 +322,14 @@ def test_numbers_that_are_no_logprobs_without_a_model(drawn, wrong, words):
     assert causes(report) == ("mismatch", "none", "unexplained") and words in report["reason"]
 
 
-def test_kept_sets_that_stand_at_other_tokens(model):
+def test_kept_sets_that_stand_at_other_tokens(model, half):
     (one,) = draw(model, 3, {"top_k": 1})
     sets = [[token] for token in one["token_ids"]]
     assert not check([one | {"sampling_mask": sets}], model)["warnings"]
     sets[1] = [sets[1][0] ^ 1]
     assert "1 sampled tokens are not in" in check([one | {"sampling_mask": sets}], model)["warnings"][0]
+    foreign = [one | {"sampling_mask": [[token ^ 1] for token in one["token_ids"]]} for one in half[:4]]
+    assert "do not fit the file's kept sets" in check(foreign, model)["reason"]
 
 
 def test_the_metrics_are_those_of_the_whole_file(model, half):
