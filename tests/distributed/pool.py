@@ -11,6 +11,8 @@ import multiprocessing.connection
 import os
 import pathlib
 import pickle
+import socket
+import subprocess
 import sys
 import tempfile
 import time
@@ -21,6 +23,7 @@ import torch
 import torch.distributed as dist
 
 TIMEOUT = 300  # Seconds: enough for every rank to compile its kernels on a busy machine.
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 GRACE = 10  # How long the others may take once one rank has raised: they are probably waiting for it.
 
 
@@ -50,7 +53,7 @@ def unwrap(outcomes):
 
 
 def serve(rank, size, store, environment, pipe):
-    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
+    os.environ.update(environment, GLOO_SOCKET_IFNAME=LOOPBACK)
     torch.set_num_threads(1)
     if interpreter.is_on():
         interpreter.speed_up()
@@ -64,6 +67,21 @@ def serve(rank, size, store, environment, pipe):
         while True:
             size, function, args = pickle.loads(pipe.recv_bytes())
             pipe.send_bytes(pickle.dumps(attempt(function, groups[size], args)))
+
+
+def torchrun(*arguments, **variables):
+    """Runs a program on two ranks over loopback, and returns torchrun's status and their output."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command += [f"--master-port={port}", *arguments]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK} | variables
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            output, _ = process.communicate(timeout=TIMEOUT)
+        finally:
+            process.terminate()  # Unlike a kill, this lets torchrun end its ranks.
+    return process.returncode, output
 
 
 class Pool:

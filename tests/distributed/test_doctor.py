@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from pool import torchrun
 
 from nemo_logprobs.cli import doctor, main
 from nemo_logprobs.conformance import CASES
@@ -61,18 +62,8 @@ def test_wrong_results_are_named_and_fail_the_command(monkeypatch, capfd):
 
 def test_under_torchrun_one_report_covers_every_rank(tmp_path):
     (tmp_path / "run.py").write_text(ONE_BAD_RANK)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command += [f"--master-port={port}", tmp_path / "run.py"]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    del environment["PYTHONWARNINGS"]  # Here falling back is the point.
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as torchrun:
-        try:
-            report, _ = torchrun.communicate(timeout=300)
-        finally:
-            torchrun.terminate()  # Unlike a kill, this lets torchrun end its ranks.
-    assert torchrun.returncode != 0
+    status, report = torchrun(tmp_path / "run.py", PYTHONWARNINGS="")  # Here falling back is the point.
+    assert status != 0
     assert re.findall(r"^ranks +(.*)", report, re.M) == ["2, over gloo"]
     assert report.count("5 of 5 cases passed") == 4
     assert report.count("every rank falls back") == 1

@@ -4,15 +4,12 @@ import contextlib
 import io
 import json
 import math
-import os
 import pathlib
 import runpy
-import socket
-import subprocess
-import sys
 
 import pytest
 import torch
+from pool import torchrun
 from snippets import run_snippets
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -45,19 +42,9 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def log(checkpoint):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command += [f"--master-port={port}", SCRIPT, f"--model={checkpoint}", "--steps=3", f"--epochs={EPOCHS}"]
-    command += ["--prompts=4", "--group-size=64", "--lr=3e-3"]
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": ""}
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as torchrun:
-        try:
-            output, _ = torchrun.communicate(timeout=300)
-        finally:
-            torchrun.terminate()  # Unlike a kill, this lets torchrun end its ranks.
-    assert torchrun.returncode == 0, output
+    flags = [f"--model={checkpoint}", "--steps=3", f"--epochs={EPOCHS}", "--prompts=4", "--group-size=64"]
+    status, output = torchrun(SCRIPT, *flags, "--lr=3e-3", CUDA_VISIBLE_DEVICES="")
+    assert status == 0, output
     return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
 
 

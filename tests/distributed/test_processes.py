@@ -1,15 +1,11 @@
 """Behaviour that shows only in fresh processes."""
 
 import contextlib
-import os
 import pathlib
-import socket
-import subprocess
-import sys
 
 import pytest
 import torch
-from pool import Pool
+from pool import Pool, torchrun
 
 from nemo_logprobs import Sampling, token_logprobs
 
@@ -36,25 +32,8 @@ def test_ranks_compile_into_one_empty_cache_and_the_next_run_reuses_it(tmp_path)
 
 
 def test_the_suite_runs_under_torchrun():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    here = pathlib.Path(__file__).parent
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += [
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-        "-m",
-        "pytest",
-        "-q",
-        "-pno:cacheprovider",
-    ]
-    command += [here / "test_sharded_cases.py", here / "test_bad_input.py"]
-    command += ["-k", "torch- and (worked_example or not_one_vocabulary)"]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as torchrun:
-        try:
-            output, _ = torchrun.communicate(timeout=300)
-        finally:
-            torchrun.terminate()  # Unlike a kill, this lets torchrun end its ranks.
-    assert torchrun.returncode == 0, output
+    files = [pathlib.Path(__file__).with_name(f"test_{name}.py") for name in ("sharded_cases", "bad_input")]
+    some = "torch- and (worked_example or not_one_vocabulary)"
+    status, output = torchrun("-m", "pytest", "-q", "-pno:cacheprovider", *files, "-k", some)
+    assert status == 0, output
     assert output.count(" passed") == 2, output
