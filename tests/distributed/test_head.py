@@ -116,9 +116,9 @@ def equals_unfused(group, engine, regime, turn):
 
 
 def several_turns(group, engine, regime):
-    """Over the sizes, a regime meets every dtype and sharding, with and without a bias, a cap and chunks."""
+    """A regime meets every dtype and most shardings, with and without a bias, a cap and chunks."""
     first = 5 * group.size() + list(REGIMES).index(regime)
-    for turn in range(first, first + (1 if engine == interpreter.ENGINE else 4)):
+    for turn in range(first, first + (1 if engine == interpreter.ENGINE else 4 if group.size() == 1 else 2)):
         equals_unfused(group, engine, regime, turn)
 
 

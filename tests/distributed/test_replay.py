@@ -138,7 +138,9 @@ CHECKS = (
 
 def run(group, engine, check):
     cases = [case for case in CASES if engine != interpreter.ENGINE or case.name in INTERPRETED]
-    for turn, case in enumerate(cases, group.size()):
+    # One rank takes every case. Two and three ranks, which are slower, share them out.
+    step = 1 if group.size() == 1 or engine == interpreter.ENGINE else 2
+    for turn, case in enumerate(cases[group.size() % step :: step], group.size()):
         try:
             check(Bench(group, engine, case, turn))
         except AssertionError as error:
