@@ -20,6 +20,11 @@ def is_dtensor(value: object) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def moved(value: Any, placements: Any) -> Any:
+    """A DTensor, redistributed. On a grid, torch 2.7's backward fails if there was nothing to move."""
+    return value if value.placements == tuple(placements) else value.redistribute(placements=placements)
+
+
 class Layout:
     """Where the rows and the vocabulary of DTensor logits lie on their mesh."""
 
@@ -76,9 +81,7 @@ class Layout:
         return self.local_rows("rows", self._whole(every, [Replicate()] * self.mesh.ndim, rows)).flatten()
 
     def like_targets(self, local: Tensor, targets: DTensor) -> Tensor:
-        return self._whole(local, self.row_placements, targets.shape).redistribute(
-            self.mesh, targets.placements
-        )
+        return moved(self._whole(local, self.row_placements, targets.shape), targets.placements)
 
     def like_logits(self, local: Tensor) -> Tensor:
         return self._whole(local, self.logits.placements, self.logits.shape)

@@ -40,7 +40,10 @@ class Results(NamedTuple):
 
     def asked_for(self, plan: Plan) -> dict[str, Tensor]:
         wanted = (*_wanted(False, plan), True, True, plan.token_rank)
-        return {name: value for name, value, on in zip(self._fields, self, wanted, strict=True) if on}
+        return {name: value for name, value, on in zip(_FIELDS, self, wanted, strict=True) if on}
+
+
+_FIELDS = Results._fields  # torch 2.7 can't trace the attribute
 
 
 class Saved(NamedTuple):

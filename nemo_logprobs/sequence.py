@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .arguments import require_sets
-from .dtensor import is_dtensor
+from .dtensor import is_dtensor, moved
 from .edits import History
 from .kept import KeptSets
 from .result import TokenLogprobs
@@ -168,7 +168,7 @@ def like_ids(result: TokenLogprobs, input_ids: Any, logits: Any) -> TokenLogprob
 
     def placed(local: Tensor) -> Tensor:
         whole = type(input_ids).from_local(local, mesh, placements, shape=shape, stride=(shape[1], 1))
-        return whole.redistribute(mesh, input_ids.placements)
+        return moved(whole, input_ids.placements)
 
     return TokenLogprobs(**{name: placed(value) for name, value in vars(result).items() if value is not None})
 

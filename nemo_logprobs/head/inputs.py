@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dtensor import Layout, is_dtensor
+from ..dtensor import Layout, is_dtensor, moved
 from ..kernels.keys import FORMATS
 from ..validation import describe, is_dense, require_choice, whole_number
 
@@ -95,9 +95,9 @@ class Head:
         """With DTensors laid out as the logits need. These are collectives, so nothing raises before them."""
         hidden, weight, bias = self.hidden, self.weight, self.bias
         if layout is not None and is_dtensor(hidden) and hidden.device_mesh == layout.mesh:
-            hidden = hidden.redistribute(placements=layout.row_placements)
+            hidden = moved(hidden, layout.row_placements)
         if layout is not None and is_dtensor(bias) and bias.device_mesh == layout.mesh and bias.dim():
-            bias = bias.redistribute(placements=weight.placements)
+            bias = moved(bias, weight.placements)
         return dataclasses.replace(self, hidden=hidden, bias=bias)
 
     def local(self, layout: Layout | None) -> Head:

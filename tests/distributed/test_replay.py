@@ -232,7 +232,7 @@ def on_dtensors(group, placements):
     ]
     for ours, theirs in [*pairs, (gather_logprobs(logits, ids, case.sampling), top.logprobs)]:
         assert torch.equal(ours.full_tensor(), theirs)
-        (gradient,) = torch.autograd.grad(ours.full_tensor().exp().sum(), logits)
+        (gradient,) = torch.autograd.grad(ours.to_local().exp().sum(), logits)
         (expected,) = torch.autograd.grad(theirs.exp().sum(), whole, retain_graph=True)
         torch.testing.assert_close(gradient.full_tensor(), expected)
 
