@@ -63,8 +63,8 @@ step() {
 }
 
 if has pytest && has hypothesis; then
-  # The configuration's tests have no GPU part, and need an extra.
-  tests=(-m gpu -q --tb=short -p no:cacheprovider --ignore-glob='*/test_config*.py')
+  # The tests of configs and rollouts have no GPU part, and need extras.
+  tests=(-m gpu -q --tb=short -p no:cacheprovider --ignore-glob='*/test_config*.py' --ignore-glob='*/test_rollouts*.py')
   # Each worker compiles kernels, and starts four ranks of its own.
   if has xdist && (($(nproc) >= 8)); then tests+=(-n 4); fi
   step tests $test_limit -m pytest "${tests[@]}"
