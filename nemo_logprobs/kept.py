@@ -161,10 +161,9 @@ def assemble(ids: Tensor, counts: Tensor) -> KeptSets:
     return _holding((ids.int(), torch.nn.functional.pad(counts.cumsum(0), (1, 0))))
 
 
-def entries(kept: KeptSets) -> tuple[Tensor, Tensor]:
-    """The row of each of `kept.ids`, and its place in that row's set."""
-    row = torch.repeat_interleave(kept.counts, output_size=len(kept.ids))
-    return row, torch.arange(len(row), device=row.device) - kept.offsets[row]
+def rows_of(kept: KeptSets) -> Tensor:
+    """The row of each of `kept.ids`."""
+    return torch.repeat_interleave(kept.counts, output_size=len(kept.ids))
 
 
 def _holding(parts: tuple[Tensor, Tensor] | str) -> KeptSets:

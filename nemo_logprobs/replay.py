@@ -17,7 +17,7 @@ from torch import Tensor
 from . import ops
 from .arguments import Call
 from .guards import first_order
-from .kept import entries
+from .kept import rows_of
 from .kernels.contract import Kernels
 from .kernels.listed import ELSEWHERE, Listed, Listing, list_columns, put, take
 from .kernels.state import BROKEN
@@ -38,7 +38,7 @@ def lay_out_sets(call: Call) -> Replay:
     kept, targets, shard = call.kept, call.targets, call.shard
     assert kept is not None
     replayed = (kept.counts > 0) & (targets != IGNORE_INDEX)
-    row = entries(kept)[0]
+    row = rows_of(kept)
     ids = ((row << 32) + kept.ids).sort().values
     repeated = ids.diff(prepend=ids[:1] - 1) == 0
     ids &= 0xFFFFFFFF

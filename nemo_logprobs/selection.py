@@ -18,7 +18,7 @@ from . import ops
 from .arguments import Call
 from .cutoff import search
 from .guards import first_order
-from .kept import NO_TOKEN, KeptSets, assemble, entries
+from .kept import NO_TOKEN, KeptSets, assemble
 from .kernels import state as s
 from .kernels.keys import key_of
 from .kernels.listed import find_kept, put, take
@@ -53,7 +53,7 @@ def score_top(call: Call, n: int) -> tuple[Tensor, Tensor]:
     plan = call.plan.without_filters()._replace(top_k=True, keep_top_k_ties=False)
     greatest = find_sets(dataclasses.replace(call, settings=settings, plan=plan))
     ids = call.targets.new_full((len(greatest), n), NO_TOKEN)
-    ids[entries(greatest)] = greatest.ids.long()
+    ids[torch.arange(n, device=ids.device) < greatest.counts[:, None]] = greatest.ids.long()
     logprobs, keys = _Gather.apply(call.logits, call, ids)
     order = keys.argsort(dim=1, descending=True, stable=True)
     return ids.gather(1, order), logprobs.gather(1, order)

@@ -21,6 +21,7 @@ from .team import Absent
 REPLAYED = Sampling(top_k=20)
 MEMORY_ROWS = 16_384
 DENSE = ("dense", "dense-float32")
+UNFUSED = (*DENSE, "unfused-top-p")  # These hold the logits, so their memory is not measured.
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -115,8 +116,9 @@ def measure(device: torch.device, plan: Plan, memory_rows: int) -> Run:
         meters.check_peak_bytes(device)
         for dtype in plan.dtypes:
             case, entries = prepare(dtype, memory_rows, "Measuring memory")
-            for result in entries[3:]:  # Those before hold the logits, and their gradient too.
-                result.peak = case.peak(result)
+            for result in entries:
+                if result.contender not in UNFUSED:
+                    result.peak = case.peak(result)
     except Absent as reason:
         unavailable["peak memory"] = str(reason)
     return Run(

@@ -9,7 +9,7 @@ import json
 from .head import DENSE, MEMORY_ROWS, Result, Run
 from .records import FORMAT_VERSION
 from .report import hardware, number, table, verdict_table
-from .targets import Verdict
+from .targets import Verdict, outcome
 
 LEGEND = """\
 dense           linear and unfiltered cross_entropy; dense-float32 casts first, as transformers does
@@ -51,7 +51,7 @@ def evaluate(run: Run) -> list[Verdict]:
                 value=value,
                 relation=relation,
                 bound=bound,
-                outcome="met" if (value <= bound if relation == "<=" else value >= bound) else "missed",
+                outcome=outcome(value, relation, bound),
             )
             for target, value, relation, bound in found
         ]

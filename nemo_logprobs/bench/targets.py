@@ -27,7 +27,6 @@ def evaluate(results: list[Result]) -> list[Verdict]:
     verdicts = []
     for result in results:
         for target, value, relation, bound in _targets(result, results):
-            met = value is not None and (value <= bound if relation == "<=" else value >= bound)
             verdicts.append(
                 Verdict(
                     target=target,
@@ -38,10 +37,16 @@ def evaluate(results: list[Result]) -> list[Verdict]:
                     value=value,
                     relation=relation,
                     bound=bound,
-                    outcome="not measured" if value is None else "met" if met else "missed",
+                    outcome=outcome(value, relation, bound),
                 )
             )
     return verdicts
+
+
+def outcome(value: float | None, relation: str, bound: float) -> str:
+    if value is None:
+        return "not measured"
+    return "met" if (value <= bound if relation == "<=" else value >= bound) else "missed"
 
 
 def rival(result: Result, contender: str, results: list[Result]) -> Result | None:

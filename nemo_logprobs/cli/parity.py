@@ -18,7 +18,7 @@ from ..parity import check_parity
 from ..parity.check import choose_device
 from ..rollouts import Rollout
 from ..rollouts.record import ORIGIN
-from .record import add_sampling_arguments, sample, sampling_flags
+from .record import add_sampling_arguments, require_writable, sample, sampling_flags
 
 _STATUS = {"match": 0, "mismatch": 1, "inconclusive": 3}
 
@@ -85,12 +85,8 @@ def _check_flags(args: argparse.Namespace) -> None:
             with contextlib.suppress(OSError):
                 if path and (out.resolve() == Path(path).resolve() or out.samefile(path)):
                     raise ValueError(f"{flag} {out} would overwrite {what}. Choose another path.")
-        if out and (
-            out.is_dir()
-            or not out.parent.is_dir()
-            or not os.access(out if out.exists() else out.parent, os.W_OK)
-        ):
-            raise ValueError(f"{flag} {out} cannot be written. Give a file's path, in a folder that exists.")
+        if out:
+            require_writable(flag, out)
         taken[f"the {flag} report"] = out
 
 

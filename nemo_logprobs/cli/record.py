@@ -25,7 +25,7 @@ from ..rollouts.reader import read_values
 from ..rollouts.record import ORIGIN, origin_value
 from ..rollouts.request import DEFAULTS, read_arguments
 from ..sampling import OFF
-from . import printable
+from ..text import printable
 
 _FLAGS: dict[str, dict[str, Any]] = {
     "--engine": {
@@ -72,8 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     out = args.output
-    if out.is_dir() or not out.parent.is_dir() or not os.access(out if out.exists() else out.parent, os.W_OK):
-        raise ValueError(f"--output {out} cannot be written. Give a file's path, in a folder that exists.")
+    require_writable("--output", out)
     if out.exists() and not args.overwrite:
         raise FileExistsError(f"{out} exists. Choose another --output, or pass --overwrite.")
     if out.exists() and any(path and out.samefile(path) for path in (args.prompts, args.config)):
@@ -82,6 +81,11 @@ def run(args: argparse.Namespace) -> int:
     count = write_rollouts(out, sample(args, request), mode="w" if args.overwrite else "x")
     print(printable(f"Wrote {count} rollouts to {out}."))
     return 0
+
+
+def require_writable(flag: str, out: Path) -> None:
+    if out.is_dir() or not out.parent.is_dir() or not os.access(out if out.exists() else out.parent, os.W_OK):
+        raise ValueError(f"{flag} {out} cannot be written. Give a file's path, in a folder that exists.")
 
 
 def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:

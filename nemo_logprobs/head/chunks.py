@@ -82,9 +82,7 @@ class _FusedHead(torch.autograd.Function):
         hidden, weight, bias, broken, *saved = tensors
         head = dataclasses.replace(ctx.options, hidden=hidden, weight=weight, bias=bias)
         chunks: list[_Chunk] = tree_unflatten(saved, ctx.structure)
-        if (
-            grads[2] is not None or grads[3] is not None
-        ):  # an unfiltered output has a gradient for every token
+        if grads[2] is not None or grads[3] is not None:  # unfiltered, so every token has a gradient
             chunks = [chunk._replace(sparse=[]) for chunk in chunks]
         projection = Projection(head, ctx.shard.columns)
         totals = Gradients(head, projection, ctx.needs_input_grad[:3], _touched(chunks, weight))
@@ -153,8 +151,8 @@ def _score(
     """One chunk, whose rows `call` has. It is sparse if it keeps at `most` so many tokens."""
     hidden, light = projection.rows(numbers), edit is None
     if call.kept is not None:
+        light = light and len(call.kept.ids) <= most
         call = dataclasses.replace(call, plan=call.plan.without_filters())
-        light = light and call.kept is not None and len(call.kept.ids) <= most
         if light and not (call.plan.unfiltered or call.plan.token_rank):
             sets = replay.lay_out_sets(call)
             values = projection.sparse(hidden, sets.listing)

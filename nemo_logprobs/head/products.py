@@ -1,6 +1,6 @@
 """The head's products with the weight: dense for a chunk of rows, or sparse for listed tokens.
 
-Each sum is taken in an order that the inputs fix, with no atomics, so the results repeat bit for bit.
+Each sum is taken in an order that the inputs fix, so the results repeat bit for bit.
 """
 
 from __future__ import annotations

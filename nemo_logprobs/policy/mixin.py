@@ -146,7 +146,7 @@ class SamplingLogprobsMixin:
                     )
                 facts |= rows.facts | {"the settings": (sampling, edits, divided_by), "dtype": logits.dtype}
                 sets = rows.sets(kept, input_ids, logits) if kept is not None and replays else None
-                if kept is not None and replays and check:
+                if kept is not None and replays and check and (tp is not None or cp is not None):
                     facts["kept"] = sets_digest(kept)
             given = Arguments(
                 operation="token_logprobs" if head is None else "linear_token_logprobs",
