@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .sampling import is_integer
 from .shard import MAX_VOCAB
+from .validation import abridged
 
 FORMAT_VERSION = 1  # of a pickle
 
@@ -222,7 +223,7 @@ def _from_offsets(ids: Any, offsets: Any) -> tuple[Tensor, Tensor]:
             + remedy
         )
     if not len(offsets) or offsets[0] != 0 or offsets[-1] != len(ids):
-        raise ValueError(f"The kept sets' offsets are {_ends(offsets)}. {remedy}")
+        raise ValueError(f"The kept sets' offsets are {abridged(offsets)}. {remedy}")
     return ids, offsets.diff()
 
 
@@ -230,7 +231,7 @@ def _from_counts(ids: Any, counts: Any) -> tuple[Tensor, Tensor]:
     ids, counts = _flat("ids", ids), _integers("counts", counts).flatten()
     if bool(((counts < 0) | (counts > len(ids))).any()) or counts.sum() != len(ids):
         raise ValueError(
-            f"The kept sets' counts are {_ends(counts)}, with the sum {int(counts.sum())}. None may be "
+            f"The kept sets' counts are {abridged(counts)}, with the sum {int(counts.sum())}. None may be "
             f"negative, and they must add up to {len(ids)}, the number of ids."
         )
     return ids, counts
@@ -258,7 +259,3 @@ def _integers(name: str, value: Any) -> Tensor:
             "or base64 of int32."
         ) from None
     return tensor.long()
-
-
-def _ends(values: Tensor) -> str:
-    return str(values.tolist()) if len(values) <= 8 else f"[{int(values[0])}, ..., {int(values[-1])}]"

@@ -18,7 +18,7 @@ from .edits import History
 from .kept import KeptSets
 from .result import TokenLogprobs
 from .sampling import IGNORE_INDEX, is_integer
-from .validation import describe
+from .validation import abridged, describe
 
 
 @dataclasses.dataclass(frozen=True)
@@ -250,7 +250,7 @@ def _permutation(order: Any, device: torch.device, check: bool) -> Tensor:
     order = _integers("seq_index", order, 1, device)
     if check and not torch.equal(order.sort().values, torch.arange(len(order), device=device)):
         raise ValueError(
-            f"seq_index is {_listed(order)}. It must hold each position from 0 to {len(order) - 1} once: "
+            f"seq_index is {abridged(order)}. It must hold each position from 0 to {len(order) - 1} once: "
             "those of all ranks' rows, in rank order."
         )
     return order
@@ -291,12 +291,12 @@ def _require_packed(
         raise ValueError(f"The logits have a batch of {batch}. With cu_seqlens they must be packed into one.")
     if sequences < 1 or (check and (bounds[0] != 0 or bounds[-1] != total or bool((lengths < 0).any()))):
         raise ValueError(
-            f"cu_seqlens is {_listed(bounds)}. It must rise from 0 to {total}, the number of packed rows "
+            f"cu_seqlens is {abridged(bounds)}. It must rise from 0 to {total}, the number of packed rows "
             "over all context-parallel ranks. Pass the padded boundaries."
         )
     if check and bool((lengths % multiple).any()):
         raise ValueError(
-            f"cu_seqlens is {_listed(bounds)}, but the zigzag layout cuts each sequence in {multiple} equal "
+            f"cu_seqlens is {abridged(bounds)}, but the zigzag layout cuts each sequence in {multiple} equal "
             f"pieces. Pad each to a multiple of {multiple}, and pass the padded boundaries."
         )
     if len(ids) != sequences and ids.shape != (1, total):
@@ -311,8 +311,3 @@ def _require_packed(
                 f"token_mask is on at [{row}, {column}], but cu_seqlens gives that sequence only "
                 f"{int(lengths[row])} rows. Pass the boundaries that this batch was packed with."
             )
-
-
-def _listed(values: Tensor) -> str:
-    items = values.tolist()
-    return str(items if len(items) <= 12 else [*items[:6], "...", *items[-5:]]).replace("'", "")

@@ -15,7 +15,7 @@ from . import assembly, inputs, recorded
 from .compiled import compiling_for, in_new_process
 from .counted import Counts, counting
 from .records import SETTINGS, Case, Plan
-from .targets import Verdict
+from .targets import Verdict, outcome
 
 TARGET = "sm_90"
 
@@ -88,7 +88,7 @@ def evaluate(model: Model) -> Iterator[Verdict]:
                     value=value,
                     relation="<=",
                     bound=bound,
-                    outcome="met" if value <= bound else "missed",
+                    outcome=outcome(value, "<=", bound),
                 )
 
 

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from .. import launch
 from ..policy.checkpoint import Checkpoint
+from ..pretrained import evaluating
 from ..rollouts.reader import numbered
 from ..rollouts.record import Rollout, from_json, origin_value, to_json
 from .engine import TrainerConfig
@@ -73,7 +74,7 @@ def check_parity(
         if plan.model is None:
             return summarise(plan, examine_without_model(plan), 1, "cpu", None)
         if loaded is not None:
-            with _evaluating(loaded):
+            with evaluating(loaded):
                 return _present(_check(loaded.device, plan, progress, loaded))
         joining = tp is not None and dist.is_torchelastic_launched()
         ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if joining else tp or 1
@@ -135,17 +136,6 @@ def _numbered(rollouts: Rollouts) -> tuple[str, Iterator[tuple[int, Rollout]]]:
 
 def choose_device(ranks_here: int) -> str:
     return "cuda" if torch.cuda.device_count() >= ranks_here else "cpu"
-
-
-@contextlib.contextmanager
-def _evaluating(model: torch.nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
 
 
 def _check_on_ranks(device: torch.device, plan: Plan, progress: bool, torchrun: bool) -> ParityReport | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,28 +15,13 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 from ..policy.checkpoint import Checkpoint
 from ..policy.values import Setting
+from ..pretrained import load_model
 
 
 def load(name: str, dtype: torch.dtype, device: torch.device) -> Any:
-    """The whole model on the host, to run on `device`. Code that comes with a checkpoint is never run."""
+    """The whole model on the host, to run on `device`."""
     transformers.logging.disable_progress_bar()
-    try:
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, trust_remote_code=False, output_loading_info=True
-        )
-    except Exception as error:  # the hub, safetensors and each architecture have error types of their own
-        cause = str(error).strip().partition("\n")[0]
-        if name.startswith(("/", ".", "~")) and not os.path.isdir(name):
-            cause = "there is no such folder."
-        raise ValueError(
-            f"Cannot load the model {name!r}: {cause}\n"
-            "Pass --model with the folder or hub name of a causal language model that transformers supports."
-        ) from error
-    if missing := sorted(loading["missing_keys"]):
-        raise ValueError(
-            f"The checkpoint {name!r} lacks {len(missing)} of the model's weights, such as {missing[0]}, "
-            "and they would be random. Pass --model with a complete checkpoint."
-        )
+    model = load_model(name, dtype)
     if device.type == "cpu" and dtype != torch.float32:
         for layer in model.modules():
             if type(layer) is nn.Linear:

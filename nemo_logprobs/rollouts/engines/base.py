@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import copy
 import dataclasses
-import os
 import random
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -202,23 +201,6 @@ def as_list(prompts: Any) -> list[Any]:
         if not any(isinstance(prompt, int | Mapping) for prompt in prompts):
             return prompts
     raise bad("prompts", prompts, "a list of prompts, even if there is only one")
-
-
-def as_tokenizer(tokenizer: Any) -> Any:
-    """A tokenizer that is given by its folder or hub name, loaded."""
-    if not isinstance(tokenizer, str | os.PathLike):
-        return tokenizer
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
-    except Exception as error:  # the hub and each tokenizer have error types of their own
-        raise unloadable("tokenizer", tokenizer, error) from error
-
-
-def unloadable(what: str, name: object, error: Exception) -> ValueError:
-    cause = str(error).strip().partition("\n")[0].rstrip(".")
-    return ValueError(f"Cannot load the {what} {name!r}: {cause}. Give a {what}'s folder or hub name.")
 
 
 def _request(logprobs: object) -> LogprobRequest:

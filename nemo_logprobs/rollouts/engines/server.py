@@ -13,11 +13,12 @@ from urllib.parse import urlsplit
 
 from ...policy.engines import V0_IS_GONE
 from ...policy.values import parse
+from ...pretrained import as_tokenizer
 from ..formats import from_openai
 from ..prompts import is_chat
 from ..record import Rollout, bad, origin_value, token_ids
 from ..request import DEFAULTS, Limits, LogprobRequest, vllm_fields, whole
-from .base import Engine, Job, as_tokenizer
+from .base import Engine, Job
 
 _KEY = "VLLM_API_KEY"
 _PASSING = (408, 429, 500, 502, 503, 504)

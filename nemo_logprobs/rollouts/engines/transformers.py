@@ -12,10 +12,11 @@ from torch import Tensor
 
 from ...policy.engines import ENGINES
 from ...policy.values import EDITS
+from ...pretrained import as_tokenizer, evaluating, load_model
 from ..formats import columns
 from ..record import Logprob, Rollout, as_logprob, bad, origin_value
 from ..request import Limits, LogprobRequest
-from .base import Engine, Job, as_tokenizer, unloadable
+from .base import Engine, Job
 
 _LACKS = ("json_schema", *(name for name in EDITS if name not in ENGINES["transformers"].edits))
 
@@ -107,15 +108,13 @@ class TransformersEngine(Engine):
     def _plain_model(self) -> Iterator[Any]:
         """The model, for the while without dropout, gradients or its checkpoint's generation settings."""
         model = self._model
-        config, training = model.generation_config, [layer for layer in model.modules() if layer.training]
-        model.eval().generation_config = type(config)(do_sample=False, use_cache=True, pad_token_id=0)
+        config = model.generation_config
+        model.generation_config = type(config)(do_sample=False, use_cache=True, pad_token_id=0)
         try:
-            with torch.no_grad():
+            with evaluating(model):
                 yield model
         finally:
             model.generation_config = config
-            for layer in training:
-                layer.training = True
 
     def _prompt(self, ids: list[int], request: LogprobRequest) -> dict[str, Any]:
         if not request.prompt:
@@ -218,22 +217,10 @@ def end_ids(configured: Any, tokenizer: Any) -> list[int] | None:
 
 
 def _load(name: str, dtype: Any, device: Any) -> Any:
-    from transformers import AutoModelForCausalLM
-
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
         device = torch.empty(0, device=device).device
     except (AssertionError, RuntimeError):
         raise bad("device", device, "one that torch can use here, such as 'cpu'") from None
     dtype = origin_value("dtype", str(dtype)) if dtype else "float32" if device.type == "cpu" else "auto"
-    try:
-        if name.startswith(("/", ".", "~")) and not os.path.isdir(name := os.path.expanduser(name)):
-            raise FileNotFoundError("there is no such folder")
-        model, loading = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, trust_remote_code=False, output_loading_info=True
-        )
-        if loading["missing_keys"]:
-            raise ValueError(f"it lacks weights, such as {min(loading['missing_keys'])}")
-    except Exception as error:  # the hub, safetensors and each architecture have error types of their own
-        raise unloadable("causal language model", name, error) from error
-    return model.to(device)
+    return load_model(name, dtype).to(device)
