@@ -105,6 +105,7 @@ class Evidence:
         self.sketches = Sketches(table, noise.of_logits(table["largest"]) * (1 if noise.exact else 1.5))
         self.recorded = noise.level(table[f"{side}_near"]).float()
         self._losses: dict[str, float] = {}
+        self._latest: tuple[Hypothesis, Tensor] | None = None  # a search often asks twice in a row
 
     def predict(self, hypothesis: Hypothesis) -> Prediction:
         target = 1 + hypothesis.shift * hypothesis.labels
@@ -119,10 +120,12 @@ class Evidence:
 
     def residuals(self, hypothesis: Hypothesis) -> Tensor:
         """[rows, 3], in units of noise. NaN where a shift leaves nothing to compare."""
-        logprobs, slack = self.predict(hypothesis)
-        recorded = self.recorded[:, 1 + hypothesis.shift, None]
-        unit = self.unit + slack / FLOAT32_NOISE if self.noise.exact else self.unit
-        return (self.noise.level(logprobs) - recorded) / unit[:, None]
+        if self._latest is None or self._latest[0] != hypothesis:
+            logprobs, slack = self.predict(hypothesis)
+            recorded = self.recorded[:, 1 + hypothesis.shift, None]
+            unit = self.unit + slack / FLOAT32_NOISE if self.noise.exact else self.unit
+            self._latest = hypothesis, (self.noise.level(logprobs) - recorded) / unit[:, None]
+        return self._latest[1]
 
     def loss(self, hypothesis: Hypothesis) -> float:
         """The negative log-likelihood, under Student's t with outliers, so that no few tokens decide."""

@@ -148,10 +148,15 @@ def _descend(evidence: Evidence, best: Hypothesis) -> Hypothesis:
         weights = (1 + (residuals[live] / scale).square()).rsqrt()[:, None]
         inverse = torch.linalg.pinv(slopes[live] * weights, rtol=1e-6)
         move = inverse @ (residuals[live, None] * weights).double()
-        moved = zip(names, (values - move[:, 0]).tolist(), strict=True)
-        current = current.fit({name: min(max(x, _LEAST.get(name, -100)), 100) for name, x in moved})
+        least = values.new_tensor([_LEAST.get(name, -100) for name in names])
+        moved = (values - move[:, 0]).clamp(max=100).maximum(least)
+        current = current.fit(dict(zip(names, moved.tolist(), strict=True)))
         best = min(best, current, key=evidence.loss)
-        if move.abs().max() < (1e-6 if evidence.noise.exact else 1e-3):
+        if (moved - values).abs().max() < (1e-6 if evidence.noise.exact else 1e-3):
+            break
+        # Numbers that can't explain the errors would take every step, to creep toward a fit of no use.
+        creeping = (slopes[live] @ (moved - values)).abs().median() < 0.03 * scale
+        if evidence.noise.exact and creeping and best is not current:
             break
     return best
 
