@@ -5,6 +5,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 scripts/setup.sh test
+unset PYTHONDONTWRITEBYTECODE  # or each process that the tests start would compile its imports again
 if [[ ${1:-} == --vllm ]]; then
   tests/vllm/install.sh
   set -- tests/vllm "${@:2}"

@@ -1,15 +1,11 @@
-"""Where the tests run: a test that takes `engine` runs once for each backend and device below.
+"""Where the tests run: a test that takes `engine` runs once for each backend and device below."""
 
-Triton's interpreter is too slow for every variant of every test, so `@pytest.mark.interpreted(n)` gives it
-n of a test's variants, evenly spread and ending with the last. Set INTERPRET_ALL=1 to give it all of them.
-"""
-
-import collections
 import os
 
 import interpreter
 import pytest
 import torch
+import variants
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -35,6 +31,7 @@ os.environ["PYTHONWARNINGS"] = NO_FALLBACK
 def pytest_configure(config):
     config.addinivalue_line("filterwarnings", NO_FALLBACK)
     config.addinivalue_line("markers", "interpreted(n): how many variants run under Triton's interpreter")
+    config.addinivalue_line("markers", "rotated(name): by default each variant gets one value of this")
 
 
 def pytest_generate_tests(metafunc):
@@ -54,18 +51,9 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)  # Before -k, which must not change the sample.
 def pytest_collection_modifyitems(config, items):
-    variants = collections.defaultdict(list)
     for item in items:
         if not HAS_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
-        params = item.callspec.params if hasattr(item, "callspec") else {}
-        if params.get("engine") == interpreter.ENGINE and (marker := item.get_closest_marker("interpreted")):
-            variants[item.function, marker.args[0]].append(item)
-    if os.environ.get("INTERPRET_ALL") == "1":
-        return
-    left_out = set()
-    for (_, count), tests in variants.items():
-        sample = {tests[-1 - turn * (len(tests) - 1) // max(count - 1, 1)] for turn in range(count)}
-        left_out |= set(tests) - sample
+    left_out = variants.left_out(items)
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]

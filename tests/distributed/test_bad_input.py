@@ -148,6 +148,7 @@ def assert_refused(pool, size, engine, fault, culprits, **common):
 @pytest.mark.sizes(1, 3)
 @pytest.mark.parametrize("fault", [*BAD_ARGUMENTS, "unknown outside"])
 @pytest.mark.interpreted(2)
+@pytest.mark.rotated("size")
 def test_bad_argument_on_every_rank(pool, size, engine, fault):
     assert_refused(pool, size, engine, fault, range(size))
 
@@ -162,6 +163,7 @@ def test_bad_argument_to_log_softmax(pool, size, engine, fault):
 @pytest.mark.sizes(2, 3)
 @pytest.mark.parametrize("fault", [*BAD_ARGUMENTS, "unknown outside", *DISAGREEMENTS])
 @pytest.mark.interpreted(2)
+@pytest.mark.rotated("size")
 def test_one_rank_at_fault(pool, size, engine, fault):
     assert_refused(pool, size, engine, fault, [1])
 

@@ -125,6 +125,7 @@ def several_turns(group, engine, regime):
 @pytest.mark.sizes(1, 2, 3)
 @pytest.mark.parametrize("regime", REGIMES)
 @pytest.mark.interpreted(4)
+@pytest.mark.rotated("size")
 def test_equals_the_unfused_call(pool, size, engine, regime):
     pool.run(size, several_turns, engine, regime)
 

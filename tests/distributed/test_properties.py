@@ -8,6 +8,7 @@ import interpreter
 import torch
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
+from variants import thinned
 
 from nemo_logprobs import Sampling, token_logprobs
 from nemo_logprobs.conformance import CALLS, DTYPES, SHARDINGS, Case, check_case
@@ -75,8 +76,9 @@ def some(choices, engine):
 
 
 def examples(engine, count, interpreted):
+    most = interpreted if is_slow(engine) else count
     return settings(
-        max_examples=int(os.environ.get("EXAMPLES", interpreted if is_slow(engine) else count)),
+        max_examples=int(os.environ.get("EXAMPLES", thinned(max(most // 3, 2), most))),
         deadline=None,
         suppress_health_check=list(HealthCheck),
         report_multiple_bugs=False,

@@ -9,6 +9,7 @@ import pytest
 import torch
 from test_dtensor import GRIDS, make_case, make_mesh, of_rows, spread
 from torch.distributed.tensor import Replicate
+from variants import thinned
 
 from nemo_logprobs import KeptSets, gather_logprobs, kept_sets, reference, token_logprobs, top_logprobs
 from nemo_logprobs.conformance import CASES, DTYPES, SHARDINGS
@@ -139,7 +140,8 @@ CHECKS = (
 def run(group, engine, check):
     cases = [case for case in CASES if engine != interpreter.ENGINE or case.name in INTERPRETED]
     # One rank takes every case. Two and three ranks, which are slower, share them out.
-    step = 1 if group.size() == 1 or engine == interpreter.ENGINE else 2
+    step = 1 if group.size() == 1 else thinned(6, 2)
+    step = thinned(3, 1) if engine == interpreter.ENGINE else step
     for turn, case in enumerate(cases[group.size() % step :: step], group.size()):
         try:
             check(Bench(group, engine, case, turn))

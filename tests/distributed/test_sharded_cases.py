@@ -19,6 +19,7 @@ def check(group, name, options):
 
 
 @pytest.mark.parametrize("name", BY_NAME)
+@pytest.mark.rotated("size")
 def test_case(pool, size, engine, name):
     """Across the four sizes, a case meets four dtypes and four shardings.
 

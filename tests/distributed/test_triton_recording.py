@@ -6,6 +6,7 @@ from pathlib import Path
 import interpreter
 import pytest
 import torch
+from variants import thinned
 
 import nemo_logprobs
 from nemo_logprobs import token_logprobs
@@ -13,7 +14,7 @@ from nemo_logprobs.parity.noise import TOLERANCE
 from nemo_logprobs.policy import load_sampling
 
 RECORDING = Path(nemo_logprobs.__file__).parent / "data" / "v0_float32.jsonl"
-TOKENS = 24
+TOKENS = thinned(8, 24)
 
 
 @pytest.fixture(scope="module")

@@ -53,6 +53,7 @@ def assert_same(actual, expected):
         ("logprobs", {"entropy": True, "unfiltered": True}),
     ],
 )
+@pytest.mark.interpreted(2)
 def test_backward_through_one_output_alone(engine, name, options):
     logits, upstream = make_logits(engine), torch.tensor([0.5, 3.0, -2.0])
     out = score(logits, engine, **options)

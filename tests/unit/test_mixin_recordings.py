@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from variants import thinned
 
 import nemo_logprobs
 from nemo_logprobs import KeptSets
@@ -31,9 +32,10 @@ def logits_of():
 
 @pytest.mark.filterwarnings("ignore:.*raw_logprobs")
 @pytest.mark.parametrize("recording", RECORDINGS)
-def test_every_row_matches(logits_of, recording):
+def test_every_setting_matches(logits_of, recording):
     worker, errors = SamplingLogprobsMixin(), {}
-    for row in map(json.loads, RECORDINGS[recording].read_text().splitlines()):
+    lines = RECORDINGS[recording].read_text().splitlines()  # Each setting's lie together.
+    for row in map(json.loads, thinned(lines[:: max(len(lines) // 18, 1)], lines)):
         worker.cfg = {"generation": {**row["sampling_params"], "eos_token_id": row["eos_token_id"]}}
         worker.sampling_overrides = {
             key: row[key] for key in ("engine_kind", "engine_version", "logprobs_mode")

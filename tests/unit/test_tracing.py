@@ -78,6 +78,7 @@ def test_unchecked_replay_and_gather_need_no_value(backend, launches):
 
 
 @pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.rotated("dense")
 def test_opcheck(engine, dense):
     logits, targets = inputs(engine["device"], (1, 2), 64)
     settings = torch.tensor([[0.8, 20, 0.9, 0.01]] * 2, dtype=torch.float64, device=logits.device)

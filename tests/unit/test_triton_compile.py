@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from variants import thinned
 
 from nemo_logprobs import Sampling, log_softmax, token_logprobs
 from nemo_logprobs.bench import assembly
-from nemo_logprobs.bench.compiled import TARGETS, compiling_for, in_new_process
+from nemo_logprobs.bench.compiled import compiling_for, in_new_process
 
 FILTERS = {"top_k": 20, "top_p": 0.9}
 WIDTH = 50_257  # No multiple of 16, so most rows start off a vector's boundary.
@@ -56,19 +57,23 @@ LAYOUTS = {
 }
 ADJACENT = [name for name in LAYOUTS if name != "transposed"]
 
-# Compiling takes about ten seconds a line. Every target gets every kernel, and some target each variant.
-MATRIX = [
+# Compiling takes ten to thirty seconds a line. Every target gets every kernel, and some target each variant.
+ONE_OF_EACH_MAKER = [
+    ("sm_90", torch.bfloat16, plain, ADJACENT),
+    ("sm_90", torch.bfloat16, dense, [*ADJACENT, "transposed"]),
+    ("gfx942", torch.float16, other_options, ADJACENT),
+    ("gfx942", torch.float32, dense, ADJACENT),
+]
+THE_REST = [
     ("sm_80", torch.float16, plain, ADJACENT),
     ("sm_80", torch.float16, dense, ADJACENT),
-    ("sm_90", torch.bfloat16, plain, ADJACENT),
     ("sm_90", torch.bfloat16, other_options, ADJACENT),
-    ("sm_90", torch.bfloat16, dense, [*ADJACENT, "transposed"]),
     ("sm_90", torch.float32, plain, [*ADJACENT, "transposed"]),
     ("sm_100", torch.float32, other_options, ADJACENT),
     ("sm_100", torch.bfloat16, dense, ADJACENT),
     ("gfx942", torch.bfloat16, plain, ADJACENT),
-    ("gfx942", torch.float32, dense, ADJACENT),
 ]
+MATRIX = thinned(ONE_OF_EACH_MAKER, ONE_OF_EACH_MAKER + THE_REST)
 
 
 class Call(NamedTuple):
@@ -106,7 +111,7 @@ def compile_calls(target):
     return calls, {f.__name__ for f in functions if isinstance(f, JITFunction) and f.do_not_specialize}
 
 
-@pytest.fixture(scope="module", params=TARGETS)
+@pytest.fixture(scope="module", params=sorted({target for target, *_ in MATRIX}))
 def compiled(request):
     return in_new_process(compile_calls, request.param, interpret=False)
 
