@@ -82,7 +82,7 @@ def column_digests(table: Tensor) -> Tensor:
 
 def sets_digest(kept: KeptSets) -> Tensor:
     """Taken in parts, since the ids can be many and a digest needs several copies of its input."""
-    parts = [kept.offsets + 1, *kept.ids.split(1 << 17 if kept.ids.is_cpu else 1 << 21)]
+    parts = [kept.offsets + 1, *kept.ids.split(1 << 18)]
     return column_digests(torch.stack([column_digests(part.long()[:, None]) for part in parts]))[0]
 
 

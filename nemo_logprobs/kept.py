@@ -30,7 +30,7 @@ class KeptSets:
     Make one with a `from_` method. Each copies its input, and keeps the ids' order and repeats.
 
     Malformed input raises a ValueError: at once in a single process, and otherwise when the sets are first
-    read. It survives indexing, `cat` and `to`, so that a call raises it on all its ranks together.
+    read. It survives indexing, `cat`, `to` and pickling, so that a call raises it on all its ranks together.
     """
 
     _parts: tuple[Tensor, Tensor] | str  # the ids and the offsets, or what was wrong with them
@@ -137,6 +137,8 @@ class KeptSets:
         return all(map(torch.equal, self._sound(), other.to(self.device)._sound()))
 
     def __getstate__(self) -> dict[str, Any]:
+        if isinstance(self._parts, str):  # so that a broadcast ends, and the call raises on every rank
+            return {"format_version": FORMAT_VERSION, "problem": self._parts}
         return {"format_version": FORMAT_VERSION, "ids": self.ids, "offsets": self.offsets}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -144,7 +146,7 @@ class KeptSets:
             raise ValueError(
                 f"These KeptSets have format version {version}. Upgrade nemo-logprobs to read them."
             )
-        self._parts = state["ids"], state["offsets"]
+        self._parts = state.get("problem") or (state["ids"], state["offsets"])
 
     def __repr__(self) -> str:
         if isinstance(self._parts, str):
@@ -197,6 +199,8 @@ def _from_lists(lists: Any) -> tuple[Tensor, Tensor]:
         counts = torch.tensor([len(ids) for ids in sets], dtype=torch.int64, device="cpu")
         if any(isinstance(first, bool) for ids in sets for first in itertools.islice(ids, 1)):
             raise TypeError("they are a mask")
+        if any(isinstance(ids, bytes | bytearray) for ids in sets):
+            raise TypeError("they are bytes")
         ids = array.array("q", itertools.chain.from_iterable(sets))
     except (TypeError, OverflowError) as error:
         raise ValueError(

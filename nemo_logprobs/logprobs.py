@@ -16,7 +16,7 @@ from .dtensor import Layout, is_dtensor
 from .head.chunks import score_head
 from .head.inputs import Head
 from .kept import KeptSets
-from .result import TokenLogprobs, TopLogprobs
+from .result import TokenLogprobs, TopLogprobs, shaped
 from .sampling import Sampling
 
 Result = TypeVar("Result")
@@ -265,21 +265,21 @@ def _place(group: Any, vocab_start: Any, vocab_size: Any, backend: Any) -> dict[
 
 
 def _token_logprobs(given: Arguments, call: Call, layout: Layout | None) -> TokenLogprobs:
-    def shaped(flat: Tensor) -> Tensor:
-        local = flat.view(call.logits.shape[:-1])
+    def placed(flat: Tensor) -> Tensor:
+        local = shaped(flat, call.logits.shape[:-1])
         return layout.like_targets(local, given.targets) if layout and is_dtensor(given.targets) else local
 
-    return TokenLogprobs(**{name: shaped(value) for name, value in score(call).asked_for(call.plan).items()})
+    return TokenLogprobs(**{name: placed(value) for name, value in score(call).asked_for(call.plan).items()})
 
 
 def _top_logprobs(given: Arguments, call: Call, layout: Layout | None) -> TopLogprobs:
     assert call.n is not None
-    ids, logprobs = (flat.view(*call.logits.shape[:-1], call.n) for flat in selection.score_top(call, call.n))
+    ids, logprobs = (shaped(x, (*call.logits.shape[:-1], call.n)) for x in selection.score_top(call, call.n))
     return TopLogprobs(ids=ids, logprobs=logprobs)
 
 
 def _gather_logprobs(given: Arguments, call: Call, layout: Layout | None) -> Tensor:
-    local = selection.score_ids(call).view(*call.logits.shape[:-1], given.ids.shape[-1])
+    local = shaped(selection.score_ids(call), (*call.logits.shape[:-1], given.ids.shape[-1]))
     return layout.like_targets(local, given.ids) if layout and is_dtensor(given.ids) else local
 
 

@@ -17,12 +17,13 @@ from torch import Tensor
 from . import ops
 from .arguments import Call
 from .guards import first_order
-from .kept import rows_of
+from .kept import KeptSets, rows_of
 from .kernels.contract import Kernels
 from .kernels.listed import ELSEWHERE, Listed, Listing, list_columns, put, take
 from .kernels.state import BROKEN
 from .ops import SAVED, Results
 from .sampling import IGNORE_INDEX
+from .shard import Shard
 
 
 class Replay(NamedTuple):
@@ -33,23 +34,30 @@ class Replay(NamedTuple):
     member: Tensor  # whether each row's set has its target
 
 
+def list_sets(
+    kept: KeptSets, targets: Tensor, replayed: Tensor, shard: Shard
+) -> tuple[Listing, Tensor, Tensor]:
+    """This rank's part of the `replayed` rows' sets, and every set's rows and ids. It takes no collective."""
+    row = rows_of(kept)
+    ids = ((row << 32) + kept.ids).sort().values
+    repeated = ids.diff(prepend=ids[:1] - 1) == 0
+    ids &= 0xFFFFFFFF
+    columns = shard.columns_of(ids).where(replayed[row] & ~repeated, -1)
+    return list_columns(row, columns, shard.columns_of(targets).where(replayed, -1)), row, ids
+
+
 def lay_out_sets(call: Call) -> Replay:
     """Needs no value on the host. A row whose set has an id beyond the vocabulary comes out as broken."""
     kept, targets, shard = call.kept, call.targets, call.shard
     assert kept is not None
     replayed = (kept.counts > 0) & (targets != IGNORE_INDEX)
-    row = rows_of(kept)
-    ids = ((row << 32) + kept.ids).sort().values
-    repeated = ids.diff(prepend=ids[:1] - 1) == 0
-    ids &= 0xFFFFFFFF
+    listing, row, ids = list_sets(kept, targets, replayed, shard)
 
     def in_row(mask: Tensor) -> Tensor:
         return torch.zeros_like(targets).index_add_(0, row, mask.long()) > 0
 
     own_end = shard.start + shard.columns if shard.columns else 0
     end = call.vocab_size or shard.max(targets.new_full((1,), own_end))
-    columns = shard.columns_of(ids).where(replayed[row] & ~repeated, -1)
-    listing = list_columns(row, columns, shard.columns_of(targets).where(replayed, -1))
     known = listing.targets.masked_fill(in_row(ids >= end), ELSEWHERE).where(replayed, IGNORE_INDEX)
     return Replay(listing, known, in_row(ids == targets[row]))
 

@@ -3,10 +3,36 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
+from typing import TypeVar
 
+import torch
 from torch import Tensor
+from torch.utils._pytree import register_pytree_node
+
+Result = TypeVar("Result")
 
 
+def shaped(flat: Tensor, shape: Sequence[int]) -> Tensor:
+    """Numbers that nothing else holds, reshaped with no copy and as no view.
+
+    FSDP hooks a module's outputs, and a view loses its hooks when the user masks it in place.
+    """
+    return torch.ops.aten._unsafe_view(flat, list(shape))
+
+
+def _pytree(cls: type[Result]) -> type[Result]:
+    """FSDP finds the tensors in a module's output this way."""
+    register_pytree_node(
+        cls,
+        lambda result: (list(vars(result).values()), list(vars(result))),
+        lambda values, names: cls(**dict(zip(names, values, strict=True))),
+        serialized_type_name=f"nemo_logprobs.{cls.__name__}",
+    )
+    return cls
+
+
+@_pytree
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TokenLogprobs:
     """Each tensor is shaped like the targets, and is the same on every rank of the vocabulary group.
@@ -33,6 +59,7 @@ class TokenLogprobs:
     token_rank: Tensor | None = None
 
 
+@_pytree
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TopLogprobs:
     """Both are [..., n], likeliest first, and the same on every rank of the vocabulary group."""

@@ -16,7 +16,7 @@ from .arguments import require_sets
 from .dtensor import is_dtensor, moved
 from .edits import History
 from .kept import KeptSets
-from .result import TokenLogprobs
+from .result import TokenLogprobs, shaped
 from .sampling import IGNORE_INDEX, is_integer
 from .validation import abridged, describe
 
@@ -92,7 +92,7 @@ class Alignment:
 
     def _place(self, values: Tensor) -> Tensor:
         flat = values.new_zeros(self.ids.numel() + 1).scatter(0, self.places.flatten(), values.flatten())
-        return flat[:-1].view(self.ids.shape)
+        return shaped(flat[:-1], self.ids.shape)
 
 
 def context_group(cp_group: Any, logits: Any) -> dist.ProcessGroup | None:

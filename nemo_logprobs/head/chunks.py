@@ -40,7 +40,7 @@ class _Chunk(NamedTuple):
     """What backward needs of some rows. It has one of the two ways at least."""
 
     numbers: Tensor
-    dense: list[Tensor]  # what `replay.forward` saved
+    dense: list[Tensor]  # what `replay.forward` saved, but with the targets in place of any listed tokens
     sparse: list[Tensor]  # what `ops.forward` saved, then a Listing and its values
 
 
@@ -73,7 +73,7 @@ class _FusedHead(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight, bias, results.logprobs.isnan(), *saved)
         ctx.set_materialize_grads(False)
         ctx.options = dataclasses.replace(call.head, hidden=None, weight=None, bias=None)
-        ctx.backend, ctx.shard, ctx.edit = call.backend, call.shard, edit
+        ctx.backend, ctx.shard, ctx.edit, ctx.kept = call.backend, call.shard, edit, call.kept
         return tuple(results)
 
     @staticmethod
@@ -164,7 +164,7 @@ def _score(
     out, saved = replay.forward(scans, call)
     saved[0] = saved[0].new_empty(0)  # the index, which is cheaper to make again than to hold
     if call.kept is not None:
-        return out, _Chunk(numbers, saved, saved[SAVED:-1] if light else [])
+        return out, _Chunk(numbers, [*saved[: 2 * SAVED], call.targets], saved[SAVED:-1] if light else [])
     light = light and trains and int(out.num_kept.sum()) <= most
     return out, _Chunk(numbers, saved, [*saved, *_list_kept(scans, saved)] if light else [])
 
@@ -202,7 +202,12 @@ def _add_dense(
     edited, chain = (logits, None) if ctx.edit is None else ctx.edit(logits, chunk.numbers)
     scans = ops.bind(ctx.backend, ctx.shard, edited)
     scans.reindex()
-    grad = replay.backward(scans, chunk.dense, upstream, inplace=chain is not None or not projection.softcap)
+    saved = chunk.dense
+    if len(saved) > SAVED:  # large sets, listed, can take more memory than their logits
+        replayed = torch.ones_like(chunk.numbers, dtype=torch.bool)
+        listing = replay.list_sets(ctx.kept[chunk.numbers], saved[-1], replayed, ctx.shard)[0]
+        saved = [*saved[:-1], *listing, take(scans.logits, listing.row, listing.columns), replayed]
+    grad = replay.backward(scans, saved, upstream, inplace=chain is not None or not projection.softcap)
     if chain is not None:
         chain(grad)
     totals.add_dense(chunk.numbers, hidden, projection.uncap(grad.to(logits.dtype), logits))

@@ -120,6 +120,8 @@ class Listed(Scans):
         each = torch.where(targets[row] == IGNORE_INDEX, IGNORE_INDEX, ELSEWHERE)
         each[first] = targets
         peaks = self.pieces.index(each, settings[row], top_k=False)
+        # A list of nothing but -inf is an empty kept set, and no broken row.
+        peaks[:, s.TOP].clamp_(min=1 - self.format.infinity)
         return peaks[first].scatter_reduce_(0, row[:, None].expand_as(peaks), peaks, "amax")
 
     def sums(self, rows: Rows, key: Tensor, entropy: bool, unfiltered: bool) -> Tensor:

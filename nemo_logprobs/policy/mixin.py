@@ -145,6 +145,7 @@ class SamplingLogprobsMixin:
                         "each output starts. Pass token_mask, with 1 at the sampled tokens."
                     )
                 facts |= rows.facts | {"the settings": (sampling, edits, divided_by), "dtype": logits.dtype}
+                facts["softcap and bias"] = softcap and float(softcap), bias is None
                 sets = rows.sets(kept, input_ids, logits) if kept is not None and replays else None
                 if kept is not None and replays and check and (tp is not None or cp is not None):
                     facts["kept"] = sets_digest(kept)

@@ -12,9 +12,12 @@ import torch
 import torch.distributed as dist
 from test_dtensor import make_mesh, spread
 from test_traffic import Traffic
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.nn.functional import linear
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from nemo_logprobs import KeptSets, Sampling, linear_token_logprobs, replay, token_logprobs
 from nemo_logprobs.conformance import DTYPES, SHARDINGS
@@ -184,6 +187,38 @@ def test_chunks_of_replayed_rows_are_joined_under_deterministic_algorithms():
         torch.use_deterministic_algorithms(False)
     assert scored.call_count == 2
     assert torch.equal(out.logprobs, token_logprobs(linear(hidden, weight), targets, kept=kept).logprobs)
+
+
+def test_large_sets_are_not_held_again_until_backward():
+    hidden, weight, _, targets = make_head((64,))
+    kept, held = KeptSets.from_lists([range(VOCAB)] * 64), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: held.append(x) or x, lambda x: x):
+        linear_token_logprobs(hidden, weight.requires_grad_(), targets, kept=kept)
+    logits = 64 * VOCAB * 4
+    assert sum(x.nbytes for x in held) - hidden.nbytes - weight.nbytes < logits / 5
+
+
+class Head(torch.nn.Linear):
+    def forward(self, hidden, targets):
+        return linear_token_logprobs(hidden, self.weight, targets, FILTERS, bias=self.bias)
+
+
+def train_under_fsdp(group):
+    hidden, weight, bias, targets = make_head((2, 3))
+    heads = [Head(HIDDEN, VOCAB) for _ in range(2)]
+    for head in heads:
+        head.load_state_dict({"weight": weight, "bias": bias})
+    fully_shard(heads[1], mesh=DeviceMesh.from_group(group, "cpu"))
+    for head in heads:
+        out = head(hidden, targets)
+        assert any(leaf is out.logprobs for leaf in tree_leaves(out))  # Where older versions look.
+        out.logprobs.mul_(torch.tensor([1, 0, 1])).sum().backward()
+    torch.testing.assert_close(heads[1].weight.grad.full_tensor(), heads[0].weight.grad)
+
+
+@pytest.mark.sizes(2)
+def test_fsdp_trains_a_module_whose_result_is_masked_in_place(pool, size):
+    pool.run(size, train_under_fsdp)
 
 
 def test_a_16_bit_weight_sums_its_gradient_in_float32():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import pickle
 import random
 
 import interpreter
@@ -167,6 +168,10 @@ FAULTS = {
     "with the sum 2": (
         token_logprobs,
         lambda: {"kept": KeptSets.cat([GOOD, KeptSets.from_counts([1], [2])])[1:]},
+    ),
+    "offsets are [0, 3]": (
+        token_logprobs,
+        lambda: {"kept": pickle.loads(pickle.dumps(KeptSets.from_offsets([1, 2], [0, 3])))},
     ),
     "kept has 2 sets, but there are 3 rows": (token_logprobs, lambda: {"kept": GOOD[:2]}),
     "kept is of type list": (token_logprobs, lambda: {"kept": GOOD.to_lists()}),

@@ -100,6 +100,7 @@ def test_sets_own_their_memory():
         ("one list of integer ids for each row", "lists", ([[[1], [2]]],)),
         ("one list of integer ids for each row", "lists", ([[1.5]],)),
         ("they are a mask", "lists", (torch.tensor([[True, False]]),)),
+        ("they are bytes", "lists", ([b"AQAAAA=="],)),
         ("the id -100", "padded", ([[1, -100]],)),
         ("have the shape", "padded", ([1, 2],)),
     ],
@@ -140,6 +141,15 @@ def test_a_target_far_above_its_set(engine):
     assert (out.logprobs, out.num_kept, out.in_support, gradient) == (0, 2, False, [0] * 3)
     out, gradient = replay(engine, [3000, 0, -1], [1, 2], 0, outside="-inf")
     assert (out.logprobs, out.num_kept, out.in_support, gradient) == (-math.inf, 2, False, [0] * 3)
+
+
+@pytest.mark.parametrize(("target", "outside"), [(0, "-inf"), (1, "include")])
+@pytest.mark.interpreted(1)
+def test_a_set_whose_tokens_are_all_masked_is_no_broken_row(engine, target, outside):
+    options = {"outside": outside, "entropy": True, "unfiltered": True}
+    out, gradient = replay(engine, [0, -math.inf, 0], [1], target, **options)
+    assert (out.logprobs, out.entropy, out.num_kept, out.in_support) == (-math.inf, 0, 0, False)
+    assert gradient == [0] * 3 and out.unfiltered_entropy.item() == pytest.approx(math.log(2))
 
 
 @pytest.mark.parametrize(("row", "ids"), [([2, 1, math.nan, 0], [1, 2]), ([2, 1, 0, 0], [1, 4])])
