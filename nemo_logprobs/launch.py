@@ -32,6 +32,11 @@ class RankTraceback(Exception):
     """The `__cause__` of an error from a rank: where in that rank it was raised."""
 
 
+def is_rank() -> bool:
+    """Whether torchrun started this process, or another launcher that sets the same variables."""
+    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"))
+
+
 def run(
     worker: Callable[..., T],
     *args: Any,
@@ -59,7 +64,7 @@ def run(
     for name, count in (("ranks", ranks), ("threads", threads)):
         if count is not None and count < 1:
             raise ValueError(f"The number of {name} is {count}. It must be at least 1.")
-    joining = all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"))
+    joining = is_rank()
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if joining else ranks or 1
     if device == "cuda" and torch.cuda.device_count() < local_ranks:
         raise ValueError(

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from .. import launch
 from ..parity import check_parity
-from ..parity.check import choose_device
+from ..parity.check import choose_device, joins
 from ..rollouts import Rollout
 from ..rollouts.record import ORIGIN
 from .record import add_sampling_arguments, require_writable, sample, sampling_flags
@@ -46,8 +46,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _check_flags(args)
-    torchrun = dist.is_torchelastic_launched()
-    tp = int(os.environ["WORLD_SIZE"]) if torchrun and args.tp is None else args.tp
+    tp = int(os.environ["WORLD_SIZE"]) if dist.is_torchelastic_launched() and args.tp is None else args.tp
+    torchrun = joins(tp)
+    speaks = not (torchrun and int(os.environ["RANK"]))  # rank 0 does, for all
+    for out in (args.json, args.html):  # an earlier verdict must not pass for that of a run that fails
+        if speaks and out and out.is_file() and not out.is_symlink():
+            with contextlib.suppress(PermissionError):
+                out.unlink()
     options: dict[str, Any] = {"config": args.config, "use_model": not args.no_model, "device": args.device}
     if args.file:
         rollouts, options = args.file, options | {name: vars(args)[name] for name in ORIGIN}
@@ -57,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
             options | {"model": args.model},
         )
     report = check_parity(rollouts, tp=tp, progress=True, **options)
-    if torchrun and int(os.environ["RANK"]):  # rank 0 speaks for all
+    if not speaks:
         return 0
     encoding = sys.stdout.encoding or "utf-8"
     print(str(report).encode(encoding, "backslashreplace").decode(encoding))

@@ -22,7 +22,7 @@ from ..rollouts.engines import vllm
 from ..rollouts.engines.base import Engine
 from ..rollouts.prompts import BUILT_IN, read_prompts
 from ..rollouts.reader import read_values
-from ..rollouts.record import ORIGIN, origin_value
+from ..rollouts.record import ORIGIN, configured_origin, origin_value
 from ..rollouts.request import DEFAULTS, read_arguments
 from ..sampling import OFF
 from ..text import printable
@@ -137,10 +137,9 @@ def _read_config(path: str, stated: dict[str, Any]) -> tuple[dict[str, Any], dic
     origin = {"logprobs_mode": config.logprobs_mode}
     if "V0" in config.engine:
         origin["engine_kind"] = "v0"
-    for name in settings.keys() & {"model", "dtype"} - stated.keys():
-        if settings[name].value != "auto":
-            origin[name] = origin_value(name, settings[name].value)
-    return sampling, origin
+    return sampling, origin | configured_origin(
+        settings, settings.keys() & {"model", "dtype"} - stated.keys()
+    )
 
 
 def _engine(args: argparse.Namespace, stated: dict[str, Any], wanted: dict[str, Any]) -> Engine:
@@ -157,6 +156,8 @@ def _engine(args: argparse.Namespace, stated: dict[str, Any], wanted: dict[str, 
         options["fallback"] = args.fallback
         if wanted.get("engine_kind") in ("v0", "v1"):
             os.environ["VLLM_USE_V1"] = wanted["engine_kind"][1]
+    else:
+        options["device"] = vars(args).get("device")
     options = {name: value for name, value in options.items() if value is not None}
     options |= map(_keyword, args.engine_arg or ())
     if (needed := "url" if kind == "server" else "model") not in options:

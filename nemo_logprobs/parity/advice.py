@@ -104,6 +104,9 @@ def advise(plan: Plan, side: str, finding: Finding) -> tuple[str, str | None]:
         summary, remedy = next(_SUSPICIONS[name] for name in remarks if name in _SUSPICIONS)
         if not remarks[-1].endswith("_draws"):
             summary = f"No sampling setting explains the {side}'s logprobs. {summary}"
+    elif "recomputes" in remarks:
+        summary = f"The {side}'s logprobs have the stated filters, but the file's kept sets have others."
+        remedy = "Check that the engine had the stated {active}, or score with its sets, as kept= does."
     elif cause in _CAUSES:
         first = "min_p_first" in remarks
         keys |= {"here": "before" if first else "after", "there": "after" if first else "before"}

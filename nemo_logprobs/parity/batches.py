@@ -87,6 +87,7 @@ def _rows(one: Comparison) -> Table:
         "rollout": torch.full_like(positions, one.rollout),
         "label": torch.full_like(positions, one.setting.label),
         "repeated": torch.full(positions.shape, one.repeated),
+        "copied": torch.full(positions.shape, one.copied),
         "index": positions - one.prompt_length,
         "token": tokens[:, 1],
         "token_near": tokens,

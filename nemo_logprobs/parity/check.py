@@ -76,7 +76,7 @@ def check_parity(
         if loaded is not None:
             with evaluating(loaded):
                 return _present(_check(loaded.device, plan, progress, loaded))
-        joining = tp is not None and dist.is_torchelastic_launched()
+        joining = joins(tp)
         ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if joining else tp or 1
         kind = device or choose_device(ranks_here)
         if device is None and kind == "cpu" and torch.cuda.is_available():
@@ -134,6 +134,11 @@ def _numbered(rollouts: Rollouts) -> tuple[str, Iterator[tuple[int, Rollout]]]:
     return "rollouts", validated(rollouts)
 
 
+def joins(tp: int | None) -> bool:
+    """Whether the check runs on a launcher's ranks. Only torchrun's variables bind a check of one rank."""
+    return tp is not None and (dist.is_torchelastic_launched() or (tp > 1 and launch.is_rank()))
+
+
 def choose_device(ranks_here: int) -> str:
     return "cuda" if torch.cuda.device_count() >= ranks_here else "cpu"
 
@@ -146,7 +151,21 @@ def _check_on_ranks(device: torch.device, plan: Plan, progress: bool, torchrun: 
     )
 
 
+@contextlib.contextmanager
+def _full_precision() -> Iterator[None]:
+    """Without the autocast or the TF32 of a training loop that calls the check."""
+    with contextlib.ExitStack() as stack:
+        for device_type in ("cpu", "cuda")[: 1 + torch.cuda.is_available()]:
+            stack.enter_context(torch.autocast(device_type, enabled=False))
+        with contextlib.suppress(RuntimeError):  # torch has no one answer if each backend has its own
+            if (precision := torch.get_float32_matmul_precision()) != "highest":
+                stack.callback(torch.set_float32_matmul_precision, precision)
+                torch.set_float32_matmul_precision("highest")
+        yield
+
+
 @torch.no_grad()
+@_full_precision()
 def _check(
     device: torch.device,
     plan: Plan,

@@ -7,12 +7,15 @@ import os
 from typing import Any
 
 from ..policy import SamplingConfig, load_sampling
+from ..policy.config import resolve
 from ..policy.engines import V0_IS_GONE, V1_IS_DEFAULT
 from ..policy.settings import read_settings
 from ..policy.tree import Node
 from ..policy.values import parse
-from ..rollouts.record import Rollout, origin_value
+from ..rollouts.record import Rollout, configured_origin
 from ..sampling import OFF, setting
+
+_NO_DEFAULTS = {"do_sample": True, "top_k": 0}  # in place of transformers' own
 
 
 class TrainerConfig:
@@ -32,6 +35,7 @@ class TrainerConfig:
         paths = [path for path, name in trainer.for_vllm.items() if name == "logprobs_mode"]
         if paths and "logprobs_mode" not in trainer.implied:
             self.keys.setdefault("logprobs_mode", section + dot + paths[0])
+        self.engine = self.settings["backend"].value if "backend" in self.settings else None
         self._loaded: dict[tuple[str | None, ...], SamplingConfig] = {}
 
     def key(self, name: str) -> str:
@@ -41,14 +45,15 @@ class TrainerConfig:
         names = [
             name for name in ("model", "dtype") if getattr(rollout, name) is None and name in self.settings
         ]
-        values = {name: self.settings[name].value for name in names}
-        found: Any = {name: origin_value(name, value) for name, value in values.items() if value != "auto"}
-        return dataclasses.replace(rollout, **found)
+        return dataclasses.replace(rollout, **configured_origin(self.settings, names))
 
     def load(self, rollout: Rollout) -> SamplingConfig:
         names = ("engine_kind", "engine_version", "logprobs_mode", "dtype", "model")
         if (key := tuple(getattr(rollout, name) for name in names)) not in self._loaded:
-            self._loaded = {key: load_sampling(self.source, **dict(zip(names, key, strict=True)))}
+            keywords: dict[str, Any] = dict(zip(names, key, strict=True))
+            if rollout.engine_kind == "transformers" and self.engine not in ("transformers", "hf"):
+                keywords |= {name: value for name, value in _NO_DEFAULTS.items() if name not in self.settings}
+            self._loaded = {key: resolve(self.source, keywords)}
         return self._loaded[key]
 
     def overruled(self, rollout: Rollout, stated: SamplingConfig) -> list[str]:
@@ -71,12 +76,15 @@ def read_engine(rollout: Rollout, trainer: TrainerConfig | None = None) -> tuple
     kind, version, mode = rollout.engine_kind, rollout.engine_version, rollout.logprobs_mode
     if mode in ("raw_logits", "processed_logits"):
         raise ValueError(f"{mode} are not logprobs")
+    stand_in = []
+    if trainer and kind == "transformers" and trainer.engine not in (None, "transformers", "hf"):
+        stand_in = [f"transformers drew these rollouts, so the config's {trainer.engine} is not checked."]
     if trainer and not rollout.sampling_params:
         config = trainer.load(rollout)
-        return config, list(config.notes)
+        return config, [*stand_in, *config.notes]
 
     # In a rollout a missing setting is off, whatever the engine's own default is.
-    params = ({"do_sample": True, "top_k": 0} if kind == "transformers" else {}) | rollout.sampling_params
+    params = (_NO_DEFAULTS if kind == "transformers" else {}) | rollout.sampling_params
 
     def load(kind: str, version: str | None, mode: str | None) -> SamplingConfig:
         return load_sampling(
@@ -112,7 +120,7 @@ def read_engine(rollout: Rollout, trainer: TrainerConfig | None = None) -> tuple
                 "If they are not, pass --engine-kind or --logprobs-mode."
             )
     overruled = trainer.overruled(rollout, config) if trainer else []
-    return config, [*overruled, *([note] if note else []), *config.notes]
+    return config, [*stand_in, *overruled, *([note] if note else []), *config.notes]
 
 
 def _matters(config: SamplingConfig) -> bool:

@@ -58,11 +58,13 @@ class ShardedModel:
         self.mesh = None if group is None else DeviceMesh.from_group(group, device.type)
         if self.mesh is not None and shard_body:
             self._shard_body()
-        model.to(device)
+        if group is not None or model.device != device:  # a user's model may be spread over several
+            model.to(device)
 
         probe = torch.arange(8, device=device)[None] * self.vocab_size // 8
         everywhere = torch.ones_like(probe, dtype=torch.bool)
         whole = model(input_ids=probe, attention_mask=everywhere.long(), use_cache=False).logits[0]
+        whole = whole.to(device)
         width = -(-whole.shape[1] // (1 if group is None else group.size()))
         start = 0 if group is None else min(width * group.rank(), whole.shape[1])
         self.place = {"group": group, "vocab_start": start, "vocab_size": self.vocab_size}
@@ -104,7 +106,7 @@ class ShardedModel:
 
         def next_chunk(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
             if not chunks:
-                chunks.extend(inputs[0][wanted].split(max_rows))
+                chunks.extend(inputs[0][wanted.to(inputs[0].device)].split(max_rows))
             chunk = chunks.pop(0)[None]
             return chunk if self.mesh is None else DTensor.from_local(chunk, self.mesh, [Replicate()])
 
@@ -114,7 +116,7 @@ class ShardedModel:
                     input_ids=ids.clamp(min=0), attention_mask=(ids >= 0).long(), use_cache=False
                 )
             if self.mesh is None:
-                return out.logits[0]
+                return out.logits[0].to(self.device)
             return out.logits.redistribute(self.mesh, [Shard(2)]).to_local()[0]
 
         yield forward(ids)

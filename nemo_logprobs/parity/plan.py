@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import difflib
 import functools
 import pickle
 from collections.abc import Iterable, Iterator, Mapping
@@ -60,6 +61,7 @@ class Comparison:
     trainer: list[float | None]
     kept: list[list[int]] | None
     repeated: bool  # of an earlier rollout, so its tokens are no new draws
+    copied: bool  # with the same logprobs too, so its errors are no new evidence
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -73,6 +75,8 @@ class Plan:
     dtype: str | None = None
     labels: dict[str, int] = dataclasses.field(default_factory=dict)  # the tokens of each
     not_compared: dict[str, collections.Counter] = dataclasses.field(default_factory=dict)  # by reason
+    copies: collections.Counter = dataclasses.field(default_factory=collections.Counter)  # tokens, by label
+    engines: list[str] = dataclasses.field(default_factory=list)  # those that the rollouts name
     masked: int = 0
     missing: int = 0
     trainer_missing: int = 0
@@ -114,7 +118,7 @@ def make_plan(
     plan, first_line = Plan(source=source, spool=spool), None
     for name in (*_SHORT, "logprobs_mode"):
         plan.keys[name] = config.key(name) if config else name
-    first_with = functools.lru_cache(_REMEMBERED)(lambda _: number)
+    first_with = functools.lru_cache(2 * _REMEMBERED)(lambda _: number)
     with open(spool, "wb") as file:
         for number, (line, rollout) in enumerate(rollouts, 1):
             named = rollout.model is not None and "model" not in overrides
@@ -138,8 +142,11 @@ def make_plan(
                 remedy = "Add that key, or pass --model" if use_model else "Leave out --no-model"
                 problem = f"There is no model, and no trainer_logprobs to compare. {remedy}."
                 raise plan.error(line, problem, number)
-            repeated = first_with(hash((fields["setting"].label, *fields["ids"]))) != number
-            pickle.dump(Comparison(line=line, rollout=number, repeated=repeated, **fields), file)
+            draws = hash((fields["setting"].label, *fields["ids"]))
+            values = hash(repr(fields))  # as text, since -1.0 and -2.0 have one hash
+            fields |= {"repeated": first_with(draws) != number, "copied": first_with(values) != number}
+            plan.copies[fields["setting"].label] += fields["copied"] * len(fields["compared"])
+            pickle.dump(Comparison(line=line, rollout=number, **fields), file)
 
     if first_line is None:
         counts = {"masked by loss_mask": plan.masked, "without a logprob": plan.missing}
@@ -148,6 +155,8 @@ def make_plan(
         raise ValueError(f"{source}: nothing compared. Its completion tokens: {account or 'none'}.")
     if plan.has_trainer and plan.without_trainer:
         plan.note(f"The trainer is not checked on {plan.without_trainer:,} tokens: no trainer_logprobs.")
+    if copies := plan.copies.total():
+        plan.note(f"{copies:,} tokens are in exact copies of other rollouts, and add nothing to the means.")
     return plan
 
 
@@ -157,7 +166,17 @@ def _overridden(plan: Plan, rollout: Rollout, overrides: Mapping[str, Any]) -> R
             plan.note(f"The file's {name}, {stated}, is replaced by {value}.")
     for key in OFF.keys() & rollout.extra.keys():
         plan.note(f"{key} is ignored outside sampling_params. Move it there.")
+    for key in rollout.extra:
+        if (meant := _meant(key)) and getattr(rollout, meant) in (None, {}, [True] * len(rollout.token_ids)):
+            plan.note(f"The key {key} is not read. If it is meant as {meant}, rename it.")
     return dataclasses.replace(rollout, **overrides)
+
+
+@functools.lru_cache(maxsize=256)
+def _meant(key: object) -> str | None:
+    """The optional key, of those that decide what is checked, of which this may be a misspelling."""
+    known = ("trainer_logprobs", "sampling_params", "loss_mask", "sampling_mask")
+    return next(iter(difflib.get_close_matches(str(key).lower(), known, n=1, cutoff=0.75)), None)
 
 
 def _select(plan: Plan, rollout: Rollout, trainer_config: TrainerConfig | None) -> dict[str, Any] | None:
@@ -184,6 +203,9 @@ def _select(plan: Plan, rollout: Rollout, trainer_config: TrainerConfig | None) 
     for note in notes:
         if GAP not in note:  # the verdict warns of that, once
             plan.note(note)
+    engine = config.engine if rollout.engine_kind or rollout.engine_version else None
+    if engine and engine not in plan.engines and len(plan.engines) < MAX_LABELS:
+        plan.engines.append(engine)
     label = _admitted(_label(rollout, config), plan.labels, MAX_LABELS)
     plan.labels[label] = plan.labels.get(label, 0) + len(compared)
     setting = Setting(

@@ -64,6 +64,7 @@ def summarise(plan: Plan, outcome: Outcome, ranks: int, device: str, decode: Dec
         "warnings": judgement.warnings + _kept_warning(tally.all),
         "model": plan.model,
         "dtype": plan.dtype,
+        "engines": plan.engines,
         "tp": ranks,
         "device": device,
         **_statistics(tally.all),
@@ -122,11 +123,11 @@ def _statistics(totals: Totals) -> dict[str, Any]:
     counts = {name: totals.sums[name] for name in ("outside", "neighbouring")}
     ours, unfiltered = totals.errors["sampler"], totals.errors["unfiltered"]
     trainer = _errors(totals.errors["direct"], "trainer_")
-    return {"tokens": ours.count, **counts, **_errors(ours), **_errors(unfiltered, "unfiltered_"), **trainer}
+    return {"tokens": ours.tokens, **counts, **_errors(ours), **_errors(unfiltered, "unfiltered_"), **trainer}
 
 
 def _trainer(plan: Plan, tally: Tally, worst: list[dict[str, Any]]) -> dict[str, Any]:
-    count = tally.all.errors["direct"].count
+    count = tally.all.errors["direct"].tokens
     metrics = {name: total / count for name, total in tally.metrics.items()}
     if count:
         ratio, square = metrics["sampling_importance_ratio"], metrics.pop("square")
@@ -142,7 +143,7 @@ def _trainer(plan: Plan, tally: Tally, worst: list[dict[str, Any]]) -> dict[str,
 
 
 def _kept_sets(totals: Totals) -> dict[str, Any] | None:
-    if not (count := totals.errors["replayed"].count):
+    if not (count := totals.errors["replayed"].tokens):
         return None
     return {
         "tokens": count,
@@ -157,7 +158,10 @@ def _kept_sets(totals: Totals) -> dict[str, Any] | None:
 
 def _kept_warning(totals: Totals) -> list[str]:
     """Replaying the sets would hide that the engine had other filters than those stated."""
-    count, sizes = totals.errors["replayed"].count, (totals.sums["kept_size"], totals.sums["recomputed_size"])
+    count, sizes = (
+        totals.errors["replayed"].tokens,
+        (totals.sums["kept_size"], totals.sums["recomputed_size"]),
+    )
     if not count or abs(sizes[0] - sizes[1]) <= 0.1 * max(sizes) + 10:
         return []
     return [

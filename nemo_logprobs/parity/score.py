@@ -129,12 +129,15 @@ def _errors(rows: Rows, logits: Tensor, table: Table, try_neighbours: bool) -> T
         for move in moves:
             out = token_logprobs(logits, targets, dataclasses.replace(sampling, **move), **rows.place)
             others.append(out.logprobs.where(out.in_support, math.nan).cpu())
+    foreign = table["kept_size"] > 0  # replayed sets that no rounding of the stated filters gives
+    for other in others:
+        foreign &= ~((other - table["reported"]).abs() <= tolerance)
+    columns = {}
     for side in SIDES:
         for other in others:
             agrees = off[side] & ((other - table[side]).abs() <= tolerance)
             errors[side] = (other - table[side]).where(agrees, errors[side])
+        columns[f"{side}_error"] = errors[side]
+        columns[f"{side}_recomputes"] = foreign & off[side] & (errors[side].abs() <= tolerance)
     neighbouring = off["sampler"] & (errors["sampler"].abs() <= tolerance)
-    return {f"{side}_error": errors[side] for side in SIDES} | {
-        "neighbouring": neighbouring,
-        "outside": table["outside"] & ~neighbouring,
-    }
+    return columns | {"neighbouring": neighbouring, "outside": table["outside"] & ~neighbouring}

@@ -36,15 +36,17 @@ class Errors:
     """Sums over some errors, with those of each rollout's share squared, as they are not independent."""
 
     count: int = 0
+    copies: int = 0  # further errors, which are those of a rollout that was counted already
     total: float = 0.0
     absolute: float = 0.0
     square: float = 0.0
     largest: float = 0.0
     clustered: Tensor = dataclasses.field(default_factory=lambda: torch.zeros(3, dtype=torch.float64))
 
-    def add(self, errors: Tensor, rollouts: Tensor) -> None:
+    def add(self, errors: Tensor, rollouts: Tensor, copied: Tensor) -> None:
+        self.copies += int((copied & ~errors.isnan()).sum())
         # JSON has no -inf, so the error of a token that the edits mask is written as vLLM's server would.
-        known = ~errors.isnan()
+        known = ~errors.isnan() & ~copied
         errors, rollouts = errors[known].double().clamp(min=NO_LOGPROB), rollouts[known]
         if len(errors):
             group = rollouts.unique(return_inverse=True)[1]
@@ -55,6 +57,10 @@ class Errors:
             self.square += errors.square().sum().item()
             self.largest = max(self.largest, errors.abs().max().item())
             self.clustered += torch.stack([sums @ sums, sums @ sizes, sizes @ sizes])
+
+    @property
+    def tokens(self) -> int:
+        return self.count + self.copies
 
     @property
     def mean(self) -> float:
@@ -83,7 +89,8 @@ def _certainties(rows: Table) -> Table:
     """Top-p and min-p keep a near-certain token alone, which makes its logprob exactly 0, not almost."""
     reach = ((1 - rows["top_p"]) / 20).maximum(rows["min_p"] / 2) * rows["reports_drawn"]
     almost = rows["sampler"] > -reach
-    return {"certain": almost & (rows["sampler"] > -1e-6), "almost": almost & (rows["sampler"] <= -1e-6)}
+    sums = {"certain": almost & (rows["sampler"] > -1e-6), "almost": almost & (rows["sampler"] <= -1e-6)}
+    return sums | {"positive": rows["sampler"] > 1e-3, "negative": rows["sampler"] < 0}
 
 
 class Tally:
@@ -91,6 +98,7 @@ class Tally:
 
     def __init__(self, plan: Plan, noise: Noise) -> None:
         self.noise, self.sizes = noise, list(plan.labels.values())
+        self._distinct = [size - plan.copies[label] for label, size in enumerate(self.sizes)]
         self.all, self.settings = Totals(), [Totals() for _ in self.sizes]
         self.positions: dict[int, Totals] = collections.defaultdict(Totals)
         self.histograms: dict[str, Tensor] = {}
@@ -108,6 +116,8 @@ class Tally:
         tight = Noise("float32").of_logits(rows["largest"])
         sums = {f"{side}_suspect": suspect for side, suspect in suspects.items()}
         sums |= {f"{side}_inexact": error.abs() > tight for side, error in errors.items()}
+        units = self.noise.unit(rows) * ~rows["copied"]
+        sums |= {f"{side}_unit": units * ~error.isnan() for side, error in errors.items()}
         curves = errors | {"direct": rows["trainer"] - rows["sampler"]}
         if "drawn" in rows:
             sums |= self._model_sums(rows)
@@ -120,7 +130,7 @@ class Tally:
         for totals in (self.all, self.settings[label]):
             totals.sums.update({name: column.sum().item() for name, column in sums.items()})
             for name, curve in curves.items():
-                totals.errors[name].add(curve, rows["rollout"])
+                totals.errors[name].add(curve, rows["rollout"], rows["copied"])
         self._add_pictures(
             rows, {name: curves[name] for name in ("sampler", "unfiltered", "direct") if name in curves}
         )
@@ -149,11 +159,12 @@ class Tally:
         if not self.noise.exact:
             gross = surprise(count_by(rollouts, size > _GROSS), count_by(rollouts, ~size.isnan()), 0.01)
             suspect |= gross > ALARM + math.log(sum(self.sizes))
-        return suspect & ~errors.isnan()
+        return suspect & ~errors.isnan() & ~rows["copied"]
 
     def _model_sums(self, rows: Table) -> Table:
         fresh, replayed = ~rows["repeated"], rows["kept_size"] > 0
         sums = {name: rows[name] for name in ("outside", "neighbouring", "kept_size")}
+        sums |= {f"{side}_recomputes": rows[f"{side}_recomputes"] for side in SIDES}
         sums |= {"draws": fresh, "impossible": rows["impossible"] & fresh}
         # Half of the stake is held back, so that one token outside the rival's set does not lose it all.
         sums |= {name: (0.5 + 0.5 * rows[name][fresh].double().nan_to_num(0).exp()).log() for name in RIVALS}
@@ -163,7 +174,8 @@ class Tally:
     def _choose(self, rows: Table, label: int, suspects: Table) -> Table:
         """Rollouts that are plainly wrong, as they come; and in 16 bits, an even sample of the others."""
         quota, sums = SAMPLE_ROWS // len(self.sizes), self.settings[label].sums
-        lucky = torch.rand(len(rows["rollout"]), generator=self._random) * self.sizes[label] < quota
+        lucky = torch.rand(len(rows["rollout"]), generator=self._random) * self._distinct[label] < quota
+        lucky &= ~rows["copied"]
         groups = {}
         for side, suspect in suspects.items():
             before = sums[f"{side}_suspect"] - suspect.sum()
@@ -179,7 +191,8 @@ class Tally:
             counts = known.histc(RATIO_BINS, -RATIO_RANGE, RATIO_RANGE)
             self.histograms[name] = self.histograms.get(name, 0) + counts
             for at in place.unique().tolist():
-                self.positions[at].errors[name].add(curve[place == at], rows["rollout"][place == at])
+                parts = (column[place == at] for column in (curve, rows["rollout"], rows["copied"]))
+                self.positions[at].errors[name].add(*parts)
         lucky = torch.rand(len(place), generator=self._random) * sum(self.sizes) < POINTS
         columns = [rows["sampler"], rows["trainer"], rows["sampler"] + rows["sampler_error"]]
         self.points += torch.stack(columns, 1)[lucky].tolist()

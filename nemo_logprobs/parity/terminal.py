@@ -52,7 +52,8 @@ def ran(report: dict[str, Any]) -> str:
     if report["model"] is None:
         return "No model: errors are the trainer's logprobs less the sampler's"
     device = "CPU" if report["device"] == "cpu" else "GPU"
-    return f"{report['model']} in {report['dtype'] or 'float32'}, TP={report['tp']}, on the {device}"
+    engines = f", against {textwrap.shorten(', '.join(report['engines']), 44)}" * bool(report["engines"])
+    return f"{report['model']} in {report['dtype'] or 'float32'}, TP={report['tp']}, on the {device}{engines}"
 
 
 def signed(row: dict[str, Any], prefix: str = "") -> str:

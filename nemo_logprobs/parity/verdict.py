@@ -18,6 +18,9 @@ Verdict = Literal["match", "mismatch", "inconclusive"]
 MARGIN, MIN_TOKENS = 0.02, 200
 """In 16 bits a match needs this many tokens, and the interval of their bias within ± the margin."""
 
+MOST_ERROR = 0.4
+"""In units of 16-bit noise: the largest mean absolute error of a match. Rounding gives about half of it."""
+
 Z_INTERVAL, Z_ALARM = 1.96, 5.0
 """Standard errors: for a 95% interval, and for an alarm."""
 
@@ -42,6 +45,11 @@ def judge(plan: Plan, outcome: Outcome) -> Judgement:
             if plan.strays and plan.model and finding.remarks == ("isolated",):
                 finding = dataclasses.replace(finding, remarks=("strays",))
             findings[side if plan.model else "trainer"] = [finding]
+    for side in findings:
+        if findings[side][0].cause == "none" and (finding := _against_the_sets(tally, side)):
+            findings[side] = [finding]
+    if tally.all.sums["positive"] > sum(tally.sizes) / 10:  # even if the trainer's agree
+        findings["sampler"] = [Finding(cause="unexplained", remarks=("positive",))]
     _blame_the_gap(plan, findings)
 
     warnings: list[str] = []
@@ -71,6 +79,8 @@ def judge(plan: Plan, outcome: Outcome) -> Judgement:
     verdict, reason = _without_fault(plan, tally, measured)
     if left_out := sum(counts["tokens"] for counts in plan.not_compared.values()):
         reason += f" Another {left_out:,} tokens were not compared."
+        if verdict == "match" and left_out > sum(tally.sizes):
+            verdict, reason = "inconclusive", f"Most of the tokens are left out. {reason}"
     return Judgement(verdict, reason, findings, warnings)
 
 
@@ -89,9 +99,18 @@ def _from_totals(tally: Tally, side: str) -> Finding | None:
         if totals.sums[f"{side}_suspect"]:
             return "isolated"
         enough = errors.count >= MIN_TOKENS and not tally.noise.exact
-        return "offset" if enough and abs(bias(errors)) - Z_ALARM * errors.standard_error > MARGIN else None
+        if not enough or abs(bias(errors)) - Z_ALARM * errors.standard_error <= MARGIN:
+            return None
+        return "offset" if abs(errors.total) > errors.absolute / 2 else "weights"
 
     return _finding(tally, [remark(totals) for totals in (*tally.settings, tally.all)])
+
+
+def _against_the_sets(tally: Tally, side: str) -> Finding | None:
+    """The side recomputes the stated filters, and the sampler's own sets are not of those."""
+    counts = [totals.sums[f"{side}_recomputes"] for totals in tally.settings]
+    labels = tuple(label for label, count in enumerate(counts) if count > tally.sizes[label] / 200)
+    return Finding(cause="filter", labels=labels, remarks=("recomputes",)) if labels else None
 
 
 def _implausible(tally: Tally) -> Finding | None:
@@ -136,7 +155,15 @@ def _without_fault(plan: Plan, tally: Tally, sides: list[str]) -> tuple[Verdict,
             "inconclusive",
             f"{beyond} only by as much as a low temperature or another order of sums gives.",
         )
-    for errors in inexact:
+    for side in (side for side in sides if tally.all.sums[f"{side}_inexact"]):
+        errors = tally.all.errors[side]
+        # Nearby weights give a mean error of minus half its variance too, so `bias` cannot see them.
+        if errors.count >= MIN_TOKENS and errors.absolute > MOST_ERROR * tally.all.sums[f"{side}_unit"]:
+            return "inconclusive", (
+                f"No fault is named, but errors of {errors.absolute / errors.count:.2g} a token are more "
+                f"than {tally.noise.dtype}'s rounding usually gives. Check for stale or quantised weights"
+                f"{'' if plan.model else ', and with the model'}."
+            )
         reach = abs(bias(errors)) + Z_INTERVAL * errors.standard_error
         if errors.count < MIN_TOKENS or reach > MARGIN:
             needed = max(
@@ -148,6 +175,8 @@ def _without_fault(plan: Plan, tally: Tally, sides: list[str]) -> tuple[Verdict,
                 f"No fault shows, but {errors.count:,} tokens are too few to tell a bias of {MARGIN} from "
                 f"{tally.noise.dtype}'s rounding. Record about {float(f'{needed:.1g}'):,.0f}, or in float32."
             )
+    if plan.model is None and not tally.all.sums["negative"]:
+        return "inconclusive", "Every logprob is 0, as a placeholder would be. Check with the model."
     if missing := plan.missing + plan.trainer_missing:
         return "inconclusive", f"Sampled tokens lack a logprob ({missing:,}). The others agree."
     if inexact:

@@ -199,5 +199,6 @@ HARMLESS = {
     *("output_kind", "output_text_buffer_length", "stream", "stream_interval", "stream_options", "echo"),
     *("skip_clone", "skip_reading_prefix_cache", "routed_experts_prompt_start", "_watermarking_skipped"),
     *("prompt", "messages", "user", "sampling_type"),
+    *("use_cache", "return_logprob", "no_stop_trim", "sampling_seed"),
 }
 """Keys that leave each token's distribution alone, whatever their value."""

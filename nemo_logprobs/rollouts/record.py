@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..policy.engines import ENGINES
+from ..policy.values import Setting
 from ..sampling import EXPECTED, OFF, in_range
 
 FORMAT_VERSION = 1
@@ -122,6 +123,8 @@ def from_json(value: object) -> Rollout:
 
     if isinstance(reason := given.get("finish_reason"), Mapping):  # as SGLang writes it
         given["finish_reason"] = reason.get("type", reason)
+    if str(given.get("engine_kind")).strip().lower() == "vllm":  # which leaves V0 or V1 to the version
+        del given["engine_kind"]
     fields |= {name: origin_value(name, given[name]) for name in (*ORIGIN, "finish_reason") if name in given}
     if not isinstance(text := given.get("text"), str | None):
         raise bad("text", text, "a string")
@@ -165,6 +168,19 @@ def origin_value(name: str, value: object) -> str:
     if (word := _ALIASES.get(word, word)) not in CHOICES[name]:
         raise bad(name, value, f"one of {', '.join(CHOICES[name])}")
     return word
+
+
+def configured_origin(settings: Mapping[str, Setting], names: Iterable[str]) -> dict[str, Any]:
+    """The model or the dtype in a trainer's config, where it decides them. fp8 weights give bf16 logits."""
+    found = {}
+    for name in names:
+        value, where = settings[name]
+        try:
+            if value != "auto":
+                found[name] = origin_value(name, "bf16" if (name, value) == ("dtype", "fp8") else value)
+        except ValueError as error:
+            raise ValueError(f"{where}: {error}") from None
+    return found
 
 
 def without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -272,13 +288,15 @@ def _kept(value: object) -> list[int]:
 
 def _listed(value: Any) -> list[Logprob]:
     def entry(token: object, logprob: object, rank: object = None, text: object = None) -> Logprob:
+        if isinstance(logprob, Mapping):  # as vLLM writes it
+            return entry(token, logprob["logprob"], logprob.get("rank"), logprob.get("decoded_token"))
         token_id = None if token is None else _token_id(token)
         return Logprob(token_id, as_logprob(logprob), _rank(rank), _text(text))
 
     try:
         pairs = value.items() if isinstance(value, Mapping) else value or []
         return [entry(*_items("", pair, plain)) for pair in pairs]
-    except (TypeError, ValueError):
+    except (KeyError, TypeError, ValueError):
         raise ValueError("a list of [id, logprob], each of which may go on with a rank and a text") from None
 
 

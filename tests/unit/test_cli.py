@@ -10,6 +10,8 @@ import pytest
 
 from nemo_logprobs import launch
 from nemo_logprobs.cli import main
+from nemo_logprobs.parity.check import joins
+from nemo_logprobs.rollouts import read_rollouts
 
 FILTERS = {"temperature": 0.7, "top_k": 20, "top_p": 0.9, "min_p": 0.05}
 RECORD = {
@@ -127,3 +129,21 @@ def test_the_file_may_be_a_pipe():
     os.close(write)
     with open(read):
         assert main(["parity", f"/dev/fd/{read}"]) == 0
+
+
+def test_a_run_that_fails_leaves_no_earlier_verdict(write, tmp_path):
+    flags = ["--no-model", "--json", str(out := tmp_path / "report.json")]
+    assert main(["parity", write({"trainer_logprobs": RECORD["logprobs"]}), *flags]) == 0 and out.exists()
+    assert main(["parity", write({"logprobs": []}), *flags]) == 2 and not out.exists()
+
+
+def test_vllms_own_spellings_read(write):
+    listed = [{"3": {"logprob": -0.5, "rank": 1, "decoded_token": "a"}}, None, None]
+    (rollout,) = read_rollouts(write({"engine_kind": "vLLM", "top_logprobs": listed}))
+    assert (rollout.engine_kind, rollout.top_logprobs) == (None, [[(3, -0.5, 1, "a")], [], []])
+
+
+def test_any_launchers_ranks_are_joined_when_several_are_asked_for(monkeypatch):
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"):
+        monkeypatch.setenv(name, "1")
+    assert [joins(tp) for tp in (None, 1, 2)] == [False, False, True]

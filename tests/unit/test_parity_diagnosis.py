@@ -260,13 +260,15 @@ def test_a_trainer_in_16_bits_beside_a_sampler_in_32(model, drawn):
     assert entry["cause"] == "unfiltered" and "bfloat16" in entry["summary"]
 
 
-def test_kept_sets_are_replayed_and_compared_with_the_stated_filters(model):
-    rollouts = draw(model, 20, {"top_k": 5}, count=3)
+def with_sets(model, rollouts, sampling):
     for one in rollouts:
         logits = model(torch.tensor([one["prompt_token_ids"] + one["token_ids"]])).logits[0, 1:-1]
-        one["sampling_mask"] = [
-            row.nonzero()[:, 0].tolist() for row in reference.kept_mask(logits, Sampling(top_k=5))
-        ]
+        one["sampling_mask"] = [row.nonzero()[:, 0].tolist() for row in reference.kept_mask(logits, sampling)]
+    return rollouts
+
+
+def test_kept_sets_are_replayed_and_compared_with_the_stated_filters(model):
+    rollouts = with_sets(model, draw(model, 20, {"top_k": 5}, count=3), Sampling(top_k=5))
     report = check(changed(rollouts, sampling_params={"top_k": 50}), model)
     kept = report["kept_sets"]
     assert (report["verdict"], kept["mean_size"], kept["recomputed_mean_size"]) == ("match", 5, 50)
@@ -297,6 +299,73 @@ def test_without_a_model(model, drawn, half, dtype, sampler, trainer, expected):
         shifted(rollouts, key, 1) if trainer == "shift" else rescored(model, rollouts, trainer, key)
     )
     assert causes(report) == expected and report["model"] is None
+
+
+@pytest.mark.parametrize("with_model", [False, True])
+def test_nearby_weights_do_not_pass_for_rounding(model, with_model):
+    torch.manual_seed(3)
+    rollouts = changed(draw(other_weights(model, 0.07), 50, {}, count=12), dtype="bfloat16")
+    report = (
+        check(rollouts, model) if with_model else check(rescored(model, rollouts, {}, "trainer_logprobs"))
+    )
+    assert report["verdict"] == "inconclusive" and "quantised weights" in report["reason"]
+
+
+def test_copies_of_a_rollout_are_no_new_evidence(model, half):
+    rollouts = rescored(model, half[:2], COOL, "trainer_logprobs")
+    once, often = check(rollouts), check(rollouts * 64)
+    assert (often["verdict"], often["tokens"]) == ("inconclusive", 64 * once["tokens"])
+    assert often["mean_error_interval"] == pytest.approx(once["mean_error_interval"])
+
+
+def test_a_copy_with_another_logprob_is_checked(model, drawn):
+    one = drawn["cool"][0] | {"token_ids": [1], "trainer_logprobs": [-1.0]}
+    assert check([one | {"logprobs": [-1.0]}, one | {"logprobs": [-2.0]}])["verdict"] == "mismatch"
+
+
+def test_a_trainer_that_recomputes_other_filters_than_the_sets_have(model):
+    rollouts = with_sets(model, draw(model, 20, {"top_k": 5}, count=3), Sampling(top_k=5))
+    assert check(rescored(model, rollouts, {"top_k": 5}, "trainer_logprobs"), model)["verdict"] == "match"
+    wider = changed(rescored(model, rollouts, {"top_k": 6}, "trainer_logprobs"), sampling_params={"top_k": 6})
+    assert causes(check(wider, model)) == ("mismatch", "none", "filter")
+
+
+def test_two_sides_that_agree_on_numbers_that_say_nothing(drawn):
+    def both(value):
+        return check(changed(drawn["cool"], logprobs=[value] * 30, trainer_logprobs=[value] * 30))
+
+    assert both(0.0)["verdict"] == "inconclusive"
+    assert causes(both(0.5)) == ("mismatch", "unexplained", "none")
+
+
+def test_a_file_that_is_mostly_left_out_is_no_match(model, drawn):
+    rollouts = drawn["cool"][:1] + changed(drawn["cool"][1:3], logprobs_mode="raw_logits")
+    assert check(rollouts, model)["verdict"] == "inconclusive"
+
+
+def test_a_misspelt_key_is_pointed_out(model, drawn):
+    (note,) = check(changed(drawn["cool"][:1], trainer_logprob=[0] * 30, reward=1), model)["notes"]
+    assert "meant as trainer_logprobs" in note
+
+
+def test_a_vllm_config_describes_transformers_rollouts_too(model, drawn):
+    generation = COOL | {"backend": "vllm", "vllm_cfg": {"precision": "fp8"}}
+    rollouts = changed(drawn["cool"], sampling_params={}, engine_kind="transformers")
+    report = check(rollouts, model, config={"policy": {"generation": generation}})
+    assert (report["verdict"], report["engines"]) == ("match", ["transformers"])
+    assert "vllm is not checked" in report["notes"][0]
+    report = check(changed(rollouts, dtype=None), model, config={"policy": {"generation": generation}})
+    assert report["dtype"] == "bfloat16"
+
+
+def test_the_callers_precision_is_set_aside_and_restored(model, drawn):
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast("cpu", torch.bfloat16):
+            assert check(drawn["cool"], model)["verdict"] == "match"
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_raw_logprobs_without_a_model(model, drawn):
@@ -349,7 +418,7 @@ def test_the_interval_allows_for_errors_that_a_rollout_shares():
     lines, covered = torch.arange(40).repeat_interleave(50), 0
     for _ in range(200):
         errors = tally.Errors()
-        errors.add(torch.randn(40)[lines] + torch.randn(2000), lines)
+        errors.add(torch.randn(40)[lines] + torch.randn(2000), lines, lines < 0)
         covered += abs(errors.mean) < 1.96 * errors.standard_error
     assert 180 <= covered < 200
 
