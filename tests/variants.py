@@ -1,7 +1,7 @@
 """Which variants of a test run, so that the whole suite fits CI's half hour on a slow machine.
 
 `@pytest.mark.rotated("size")` runs each combination of the other parameters with one value of `size`, and
-`thinned` gives the smaller of two amounts of work. ALL_VARIANTS=1 turns both off. A GPU gets every variant.
+`thinned` gives the smaller of two amounts of work. ALL_VARIANTS=1 turns both off, as does having a GPU.
 
 Triton's interpreter is slower still, so `@pytest.mark.interpreted(n)` gives it n of a test's variants, evenly
 spread and ending with the last. INTERPRET_ALL=1 turns that off.
@@ -12,8 +12,9 @@ import os
 import random
 
 import interpreter
+import torch
 
-EVERY = os.environ.get("ALL_VARIANTS") == "1"
+EVERY = os.environ.get("ALL_VARIANTS") == "1" or torch.cuda.is_available()
 
 
 def thinned(some, every):
@@ -27,7 +28,7 @@ def left_out(items):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         if params.get("engine") == interpreter.ENGINE and (marker := item.get_closest_marker("interpreted")):
             interpreted[item.function, marker.args[0]].append(item)
-        elif (marker := item.get_closest_marker("rotated")) and not item.get_closest_marker("gpu"):
+        elif marker := item.get_closest_marker("rotated"):
             others = repr([value for name, value in params.items() if name != marker.args[0]])
             rotated[item.function, others].append(item)
 

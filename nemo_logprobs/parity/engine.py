@@ -10,6 +10,7 @@ from ..policy import SamplingConfig, load_sampling
 from ..policy.config import resolve
 from ..policy.engines import V0_IS_GONE, V1_IS_DEFAULT
 from ..policy.settings import read_settings
+from ..policy.trainers import PLAIN, TRANSFORMERS
 from ..policy.tree import Node
 from ..policy.values import parse
 from ..rollouts.record import Rollout, configured_origin
@@ -35,7 +36,9 @@ class TrainerConfig:
         paths = [path for path, name in trainer.for_vllm.items() if name == "logprobs_mode"]
         if paths and "logprobs_mode" not in trainer.implied:
             self.keys.setdefault("logprobs_mode", section + dot + paths[0])
-        self.engine = self.settings["backend"].value if "backend" in self.settings else None
+        backend = self.settings["backend"].value if "backend" in self.settings else None
+        backend = backend or ("vllm" if trainer not in (PLAIN, TRANSFORMERS) else None)
+        self.other_engine = None if backend in ("transformers", "hf") else backend  # than transformers
         self._loaded: dict[tuple[str | None, ...], SamplingConfig] = {}
 
     def key(self, name: str) -> str:
@@ -51,7 +54,7 @@ class TrainerConfig:
         names = ("engine_kind", "engine_version", "logprobs_mode", "dtype", "model")
         if (key := tuple(getattr(rollout, name) for name in names)) not in self._loaded:
             keywords: dict[str, Any] = dict(zip(names, key, strict=True))
-            if rollout.engine_kind == "transformers" and self.engine not in ("transformers", "hf"):
+            if rollout.engine_kind == "transformers" and self.other_engine:
                 keywords |= {name: value for name, value in _NO_DEFAULTS.items() if name not in self.settings}
             self._loaded = {key: resolve(self.source, keywords)}
         return self._loaded[key]
@@ -77,8 +80,8 @@ def read_engine(rollout: Rollout, trainer: TrainerConfig | None = None) -> tuple
     if mode in ("raw_logits", "processed_logits"):
         raise ValueError(f"{mode} are not logprobs")
     stand_in = []
-    if trainer and kind == "transformers" and trainer.engine not in (None, "transformers", "hf"):
-        stand_in = [f"transformers drew these rollouts, so the config's {trainer.engine} is not checked."]
+    if trainer and kind == "transformers" and trainer.other_engine:
+        stand_in = [f"transformers drew these rollouts, so {trainer.other_engine} is not checked."]
     if trainer and not rollout.sampling_params:
         config = trainer.load(rollout)
         return config, [*stand_in, *config.notes]

@@ -176,7 +176,7 @@ def _overridden(plan: Plan, rollout: Rollout, overrides: Mapping[str, Any]) -> R
 def _meant(key: object) -> str | None:
     """The optional key, of those that decide what is checked, of which this may be a misspelling."""
     known = ("trainer_logprobs", "sampling_params", "loss_mask", "sampling_mask")
-    return next(iter(difflib.get_close_matches(str(key).lower(), known, n=1, cutoff=0.75)), None)
+    return next(iter(difflib.get_close_matches(str(key).lower(), known, n=1, cutoff=0.88)), None)
 
 
 def _select(plan: Plan, rollout: Rollout, trainer_config: TrainerConfig | None) -> dict[str, Any] | None:
@@ -218,7 +218,8 @@ def _select(plan: Plan, rollout: Rollout, trainer_config: TrainerConfig | None) 
     plan.active |= {name for name in OFF if getattr(config.drawn, name) not in (None, 0, OFF[name])}
     if not setting.reports_drawn:
         plan.declared_gap = "raw_logprobs" if config.reported == Sampling() else "unfiltered"
-    start, kept = len(rollout.prompt_token_ids), rollout.sampling_mask
+    start = len(rollout.prompt_token_ids)
+    kept = rollout.sampling_mask if config.drawn.temperature else None  # greedy is scored unfiltered
     plan.strays += sum(rollout.token_ids[i] not in kept[i] for i in compared if kept and kept[i])
     return {
         "setting": setting,

@@ -127,14 +127,14 @@ def _statistics(totals: Totals) -> dict[str, Any]:
 
 
 def _trainer(plan: Plan, tally: Tally, worst: list[dict[str, Any]]) -> dict[str, Any]:
-    count = tally.all.errors["direct"].tokens
+    count = tally.all.errors["direct"].count
     metrics = {name: total / count for name, total in tally.metrics.items()}
     if count:
         ratio, square = metrics["sampling_importance_ratio"], metrics.pop("square")
         metrics["rollout_is_eff_sample_size"] = ratio * ratio / square if square else math.nan
     against_ours = _errors(tally.all.errors["trainer"])
     return {
-        "tokens": count,
+        "tokens": tally.all.errors["direct"].tokens,
         "missing": plan.trainer_missing,
         **against_ours,
         "metrics": metrics,

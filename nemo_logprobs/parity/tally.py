@@ -198,7 +198,7 @@ class Tally:
         self.points += torch.stack(columns, 1)[lucky].tolist()
 
     def _add_metrics(self, rows: Table) -> None:
-        if (known := ~rows["trainer"].isnan()).any():
+        if (known := ~rows["trainer"].isnan() & ~rows["copied"]).any():
             found = mismatch_metrics(rows["trainer"][known], rows["sampler"][known])
             count, ratio = found.pop("tokens"), found["sampling_importance_ratio"]
             share = found.pop("rollout_is_eff_sample_size")

@@ -205,15 +205,15 @@ class Head(torch.nn.Linear):
 
 def train_under_fsdp(group):
     hidden, weight, bias, targets = make_head((2, 3))
-    heads = [Head(HIDDEN, VOCAB) for _ in range(2)]
-    for head in heads:
+    fused, dense, mask = Head(HIDDEN, VOCAB), torch.nn.Linear(HIDDEN, VOCAB), torch.tensor([1, 0, 1])
+    for head in (fused, dense):
         head.load_state_dict({"weight": weight, "bias": bias})
-    fully_shard(heads[1], mesh=DeviceMesh.from_group(group, "cpu"))
-    for head in heads:
-        out = head(hidden, targets)
-        assert any(leaf is out.logprobs for leaf in tree_leaves(out))  # Where older versions look.
-        out.logprobs.mul_(torch.tensor([1, 0, 1])).sum().backward()
-    torch.testing.assert_close(heads[1].weight.grad.full_tensor(), heads[0].weight.grad)
+        fully_shard(head, mesh=DeviceMesh.from_group(group, "cpu"))
+    out = fused(hidden, targets)
+    assert any(leaf is out.logprobs for leaf in tree_leaves(out))  # Where older versions look.
+    out.logprobs.mul_(mask).sum().backward()
+    (token_logprobs(dense(hidden), targets, FILTERS).logprobs * mask).sum().backward()
+    torch.testing.assert_close(fused.weight.grad.to_local(), dense.weight.grad.to_local())
 
 
 @pytest.mark.sizes(2)

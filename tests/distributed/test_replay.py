@@ -140,7 +140,7 @@ CHECKS = (
 
 def run(group, engine, check):
     cases = [case for case in CASES if engine != interpreter.ENGINE or case.name in INTERPRETED]
-    # One rank takes every case. Two and three ranks, which are slower, share them out.
+    # One rank takes every case. Two and three ranks, which are slower, each take a share.
     step = 1 if group.size() == 1 else thinned(6, 2)
     step = thinned(3, 1) if engine == interpreter.ENGINE else step
     for turn, case in enumerate(cases[group.size() % step :: step], group.size()):

@@ -315,6 +315,7 @@ def test_copies_of_a_rollout_are_no_new_evidence(model, half):
     rollouts = rescored(model, half[:2], COOL, "trainer_logprobs")
     once, often = check(rollouts), check(rollouts * 64)
     assert (often["verdict"], often["tokens"]) == ("inconclusive", 64 * once["tokens"])
+    assert often["trainer"]["metrics"] == pytest.approx(once["trainer"]["metrics"])
     assert often["mean_error_interval"] == pytest.approx(once["mean_error_interval"])
 
 
@@ -328,6 +329,13 @@ def test_a_trainer_that_recomputes_other_filters_than_the_sets_have(model):
     assert check(rescored(model, rollouts, {"top_k": 5}, "trainer_logprobs"), model)["verdict"] == "match"
     wider = changed(rescored(model, rollouts, {"top_k": 6}, "trainer_logprobs"), sampling_params={"top_k": 6})
     assert causes(check(wider, model)) == ("mismatch", "none", "filter")
+
+
+def test_a_greedy_rollouts_sets_are_not_replayed(model):
+    (one,) = rescored(model, draw(model, 5, {"top_k": 1}), {})
+    one |= {"sampling_params": {"temperature": 0}, "sampling_mask": [[token] for token in one["token_ids"]]}
+    report = check([one], model)
+    assert (report["verdict"], report["warnings"]) == ("match", [])
 
 
 def test_two_sides_that_agree_on_numbers_that_say_nothing(drawn):
@@ -344,7 +352,7 @@ def test_a_file_that_is_mostly_left_out_is_no_match(model, drawn):
 
 
 def test_a_misspelt_key_is_pointed_out(model, drawn):
-    (note,) = check(changed(drawn["cool"][:1], trainer_logprob=[0] * 30, reward=1), model)["notes"]
+    (note,) = check(changed(drawn["cool"][:1], trainer_logprob=[0] * 30, ref_logprobs=[]), model)["notes"]
     assert "meant as trainer_logprobs" in note
 
 
