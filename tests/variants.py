@@ -4,7 +4,7 @@
 `thinned` gives the smaller of two amounts of work. ALL_VARIANTS=1 turns both off, as does having a GPU.
 
 Triton's interpreter is slower still, so `@pytest.mark.interpreted(n)` gives it n of a test's variants, evenly
-spread and ending with the last. INTERPRET_ALL=1 turns that off.
+spread and ending with the last, and without ALL_VARIANTS only the last. INTERPRET_ALL=1 gives it them all.
 """
 
 import collections
@@ -27,7 +27,7 @@ def left_out(items):
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}
         if params.get("engine") == interpreter.ENGINE and (marker := item.get_closest_marker("interpreted")):
-            interpreted[item.function, marker.args[0]].append(item)
+            interpreted[item.function, thinned(min(marker.args[0], 1), marker.args[0])].append(item)
         elif marker := item.get_closest_marker("rotated"):
             others = repr([value for name, value in params.items() if name != marker.args[0]])
             rotated[item.function, others].append(item)

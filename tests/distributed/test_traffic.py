@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from variants import thinned
 
 from nemo_logprobs import Sampling, log_softmax, token_logprobs
 from nemo_logprobs.conformance.shards import Shards
@@ -58,7 +59,7 @@ def traffic(group, engine, operation, sampling, dtype, vocab_size):
 def test_token_logprobs_sends_little_forward_and_nothing_backward(pool, size, engine, name, dtype, budget):
     small, large = (
         pool.run(size, traffic, engine, token_logprobs, SAMPLINGS[name], dtype, vocab_size)
-        for vocab_size in (2_000, 64_000)
+        for vocab_size in (2_000, thinned(8_000, 64_000))
     )
     for (few, _), (many, backward) in zip(small, large, strict=True):
         assert 0 < sum(many) <= sum(few) <= budget * ROWS

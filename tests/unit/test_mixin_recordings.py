@@ -35,7 +35,7 @@ def logits_of():
 def test_every_setting_matches(logits_of, recording):
     worker, errors = SamplingLogprobsMixin(), {}
     lines = RECORDINGS[recording].read_text().splitlines()  # Each setting's lie together.
-    for row in map(json.loads, thinned(lines[:: max(len(lines) // 18, 1)], lines)):
+    for row in map(json.loads, thinned(lines[:: max(len(lines) // 9, 1)], lines)):
         worker.cfg = {"generation": {**row["sampling_params"], "eos_token_id": row["eos_token_id"]}}
         worker.sampling_overrides = {
             key: row[key] for key in ("engine_kind", "engine_version", "logprobs_mode")

@@ -5,6 +5,7 @@ import importlib
 from pathlib import Path
 
 import pytest
+from variants import thinned
 
 from nemo_logprobs.parity import check_parity
 from nemo_logprobs.rollouts import read_rollouts
@@ -19,8 +20,13 @@ def suite(monkeypatch):
 
 
 def test_every_fault_in_float32(suite):
-    results = list(suite.run(suite.from_transformers("distilgpt2", "float32", 2, seed=1), seed=1))
-    assert len(results) >= 14 and suite.tabulate(results)
+    recording, seen = suite.from_transformers("distilgpt2", "float32", 2, seed=1), set()
+
+    def wanted(case):
+        return thinned(case.fault not in seen, True) and not seen.add(case.fault)
+
+    results = list(suite.run(recording, 1, wanted))
+    assert len(results) >= thinned(9, 14) and suite.tabulate(results)
 
 
 def test_vllm_in_bfloat16(suite):
