@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from variants import thinned
 
 from nemo_logprobs import launch
 
@@ -93,10 +92,7 @@ def test_one_failure_ends_every_rank(tmp_path, how, kind, message):
     assert len(list(tmp_path.glob("*.pid"))) == 2 and not running(tmp_path)
 
 
-ENDINGS = [signal.SIGINT, signal.SIGKILL, *thinned([], [signal.SIGTERM])]  # The last two allow no clean-up.
-
-
-@pytest.mark.parametrize("ending", ENDINGS, ids=lambda s: s.name)
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda s: s.name)
 def test_nothing_outlives_the_parent(tmp_path, ending):
     command, env = [sys.executable, __file__, "hang", tmp_path], {**os.environ, "TMPDIR": str(tmp_path)}
     with subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL) as parent:
