@@ -14,7 +14,7 @@ from ..contract import Kernels
 from ..keys import FORMATS
 from ..state import Bracket, Kept, Rows, Slopes, Ties
 from . import dense, scans
-from .launch import INTERPRETED, launch
+from .launch import launch, serves
 from .steps import TritonSteps
 from .tiles import MARK, Grid
 
@@ -28,7 +28,7 @@ class TritonKernels(Kernels):
 
     @classmethod
     def require_device(cls, device_type: str) -> None:
-        if device_type != "cuda" and not (INTERPRETED and device_type == "cpu"):
+        if not serves(device_type):
             raise ValueError(
                 f"The triton backend needs CUDA or ROCm tensors, not {device_type} ones. Pass backend=None, "
                 "or to debug on a CPU, set TRITON_INTERPRET=1 before Triton is imported."

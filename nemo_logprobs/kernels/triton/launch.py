@@ -33,6 +33,16 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=plain, do_not_specialize_on_alignment=tensors)
 
 
+def serves(device_type: str) -> bool:
+    """Whether kernels can be launched on tensors of this device: the one that Triton's driver names."""
+    if INTERPRETED:
+        return device_type in ("cpu", "cuda")
+    try:
+        return triton.runtime.driver.active.get_active_torch_device().type == device_type
+    except RuntimeError:  # no GPU, so no driver
+        return False
+
+
 def launch(function: Any, device: torch.device, programs: int, *arguments: Any) -> None:
     if programs:
         with _on(device):
