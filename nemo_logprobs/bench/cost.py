@@ -68,14 +68,14 @@ def build(plan: Plan, sample: int) -> Model:
 
 def evaluate(model: Model) -> Iterator[Verdict]:
     for cost in model.costs:
-        case, top_p = cost.case, cost.setting == "top-p"
+        case = cost.case
         loops = [loop for loop in model.loops if (loop.dtype, loop.setting) == (case.dtype, cost.setting)]
         longest = max(loop.instructions_per_logit for loop in loops if not loop.misaligned)
-        most_bytes = {"real": 3.6 if top_p else 2.5, "randn": 8}.get(case.logits)
+        most_bytes = None if cost.setting == "no-filter" else {"real": 2.5, "randn": 8}.get(case.logits)
         for target, value, bound in (
             ("bytes / shard", cost.total("bytes") / case.shard_bytes, most_bytes),
             ("instructions per logit", longest, 25),
-            ("launches, check=False", cost.total("launches"), 30),
+            ("launches, check=False", cost.total("launches"), 4),
             ("launches, check=True", cost.checked_launches, 30),
         ):
             if bound is not None:

@@ -47,6 +47,15 @@ def load(team: Team, device: torch.device, plan: Plan, kind: str) -> tuple[Tenso
     return made[0], made[1], vocab_size
 
 
+def split(logits: Tensor, ranks: int, dtype: torch.dtype) -> list[Tensor]:
+    """Contiguous copies of equal shards, padded as in `load`."""
+    width = math.ceil(logits.shape[1] / ranks)
+    shards = [logits.new_full((len(logits), width), -math.inf, dtype=dtype) for _ in range(ranks)]
+    for shard, part in zip(shards, logits.split(width, 1), strict=False):
+        shard[:, : part.shape[1]] = part
+    return shards
+
+
 def generate(kind: str, rows: int, vocab_size: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
     """Chunks of whole rows, with a target drawn from each row's likeliest tokens."""
     generator = torch.Generator(device).manual_seed(0)

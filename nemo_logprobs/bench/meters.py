@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import gc
+import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from . import malloc
+from .records import Kernel
 from .team import Absent
+
+CALLS = 7
+"""In a row, for the host's time and for the kernels' times. The first finds the CPU's caches cold."""
 
 
 def milliseconds(call: Callable[[], object], device: torch.device) -> float:
@@ -28,6 +35,43 @@ def milliseconds(call: Callable[[], object], device: torch.device) -> float:
     start = time.perf_counter()
     call()
     return 1e3 * (time.perf_counter() - start)
+
+
+def host_milliseconds(call: Callable[[], object], device: torch.device) -> float:
+    """The median time for the call to return. The device is idle at its start, and may be busy at its end."""
+    times = []
+    for _ in range(CALLS):
+        _synchronize(device)
+        start = time.perf_counter()
+        call()
+        times.append(1e3 * (time.perf_counter() - start))
+    return statistics.median(times)
+
+
+def kernel_times(call: Callable[[], object], device: torch.device) -> dict[str, Kernel]:
+    """A GPU's kernels and copies in one call, the slowest first. On a CPU, torch's operations."""
+    kind = device.type.upper()
+    _synchronize(device)
+    with profile(activities=[getattr(ProfilerActivity, kind)]) as profiler:
+        for _ in range(CALLS):
+            call()
+        _synchronize(device)
+    kernels = {
+        event.key: Kernel(
+            launches=event.count / CALLS,
+            ms=(event.self_device_time_total if kind == "CUDA" else event.self_cpu_time_total) / CALLS / 1e3,
+        )
+        for event in profiler.key_averages()
+        if event.device_type == getattr(DeviceType, kind) and not event.is_user_annotation
+    }
+    if not kernels:
+        raise Absent("torch's profiler saw no kernel. It needs CUPTI, and no other profiler attached.")
+    return dict(sorted(kernels.items(), key=lambda item: -item[1].ms))
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize()
 
 
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int:

@@ -13,6 +13,7 @@ SETTINGS = {
     "top-p": Sampling(top_p=0.95),
     "top-k": Sampling(top_k=50),
     "both": Sampling(temperature=0.6, top_k=20, top_p=0.95),
+    "no-filter": Sampling(),
 }
 
 
@@ -29,6 +30,8 @@ class Plan:
     allocators: list[str]
     repeats: int
     logits_cache: str | None
+    shard_of: tuple[int, ...] = (1,)
+    backend: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,6 +43,7 @@ class Case:
     rows: int
     vocab_size: int
     shard_bytes: int
+    shard_of: int = 1  # Above 1: rank 0 of so many, alone on its device, with recorded collectives.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,6 +55,23 @@ class Timing:
     max_ms: float
     repeats: int
     gb_per_s: float  # Of one read and one write of the shard, which is all that a copy does.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Host:
+    """The time until forward plus backward return, from an idle device. It includes any wait for that."""
+
+    ms: float
+    launch_ms: float  # Of a trivial Triton launch, timed in turn with the call.
+    launches: float  # The one in units of the other.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Kernel:
+    """One kernel's share of a call, by the profiler."""
+
+    launches: float
+    ms: float
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -82,6 +103,9 @@ class Result:
     forward: Collectives | None = None
     backward: Collectives | None = None
     agreement: Agreement | None = None
+    host: Host | None = None
+    kernels: dict[str, Kernel] = dataclasses.field(default_factory=dict)  # On rank 0, the slowest first.
+    device_ms: float | None = None  # Their sum, without the gaps between them.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

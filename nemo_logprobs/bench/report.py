@@ -19,6 +19,16 @@ forward   bytes per token that a rank puts into collectives (and how many collec
 error     the largest difference in a logprob from the setting's first contender
 Megatron's losses overwrite float32 logits, so there they get a copy that is neither timed nor counted."""
 
+HOST_LEGEND = """\
+host ms   until forward plus backward return, with any wait for the device; x launch is in trivial launches
+device ms the sum of the kernels' times, each of which follows with its number of launches"""
+
+SHARD_LEGEND = """\
+A rank that runs alone gets each collective's recorded result by a copy. Its kernels do their real work,
+but communication and waiting for the other ranks are left out."""
+
+KERNELS_SHOWN, LONGEST_NAME = 6, 24  # The JSON has them all, in full.
+
 
 def as_json(run: Run) -> str:
     document = {
@@ -31,7 +41,10 @@ def as_json(run: Run) -> str:
 
 
 def as_text(run: Run) -> str:
-    sections = [_heading(run), *_cases(run), LEGEND, _targets(run), _problems(run)]
+    legends = [LEGEND]
+    legends += [HOST_LEGEND] * any(result.host for result in run.results)
+    legends += [SHARD_LEGEND] * (max(run.plan.shard_of) > 1)
+    sections = [_heading(run), *_cases(run), "\n".join(legends), _targets(run), _problems(run)]
     return "\n\n".join(section for section in sections if section)
 
 
@@ -53,10 +66,28 @@ def _cases(run: Run) -> Iterator[str]:
     for allocator in run.plan.allocators:
         header += ["ms" if allocator == "default" else f"{allocator} ms", "n", "x clone", "GB/s"]
     header += ["peak", "no_grad", "forward", "backward", "error"]
-    for case, results in itertools.groupby(run.results, lambda result: result.case):
+    for case, group in itertools.groupby(run.results, lambda result: result.case):
+        results = list(group)
         title = f"{case.logits} logits, {case.dtype}, {case.rows:,} x {case.vocab_size:,}"
+        if case.shard_of > 1:
+            title += f", rank 0 of {case.shard_of} alone"
         rows = table([header, *(_row(result, run) for result in results)], left=2)
         yield f"{title}; a shard is {case.shard_bytes / 1e6:,.1f} MB\n{rows}"
+        yield _host_and_device(results)
+
+
+def _host_and_device(results: list[Result]) -> str:
+    rows, kernels = [["setting", "contender", "host ms", "x launch", "device ms"]], ["kernels"]
+    for result in results:
+        if host := result.host:
+            figures = f"{host.ms:.3f}", f"{host.launches:.1f}", number(result.device_ms, ".3f")
+            rows.append([str(result.setting), result.contender, *figures])
+            slowest = itertools.islice(result.kernels.items(), KERNELS_SHOWN)
+            kernels.append(
+                ", ".join(f"{name[:LONGEST_NAME]} {k.ms:.3f} ({k.launches:g})" for name, k in slowest)
+            )
+    lines = zip(table(rows, left=2).splitlines(), kernels, strict=True)
+    return "\n".join(map("  ".join, lines)) if len(rows) > 1 else ""
 
 
 def _row(result: Result, run: Run) -> list[str]:
@@ -84,9 +115,15 @@ def _targets(run: Run) -> str:
 def verdict_table(verdicts: Iterable[targets.Verdict]) -> str:
     rows = []
     for v in sorted(verdicts, key=lambda verdict: verdict.target):
-        where = [v.logits, v.dtype, v.setting or "", f"{v.rows:,}"]
+        where = [
+            v.logits,
+            v.dtype,
+            v.setting or "",
+            f"{v.rows:,}",
+            f"1/{v.shard_of}" if v.shard_of > 1 else "",
+        ]
         rows.append([v.target, *where, number(v.value), f"{v.relation} {v.bound:,g}", v.outcome])
-    header = ["target", "logits", "dtype", "setting", "rows", "found", "bound", "outcome"]
+    header = ["target", "logits", "dtype", "setting", "rows", "shard", "found", "bound", "outcome"]
     return table([header, *rows], left=4)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from . import environment, inputs, malloc, meters
-from .contenders import CONTENDERS
+from .contenders import CONTENDERS, OURS, SORTS
 from .records import Agreement, Case, Plan, Result, Run, Timing
 from .team import Failed, Team
 from .trial import Trial
@@ -44,8 +44,14 @@ def measure(device: torch.device, plan: Plan) -> Run:
     def each_case(activity: str) -> Iterator[list[Trial]]:
         for trials in cases:
             case = trials[0].result.case
-            team.say(f"{activity}: {case.logits}, {case.dtype}, {case.rows:,} rows")
+            part = f", rank 0 of {case.shard_of}" if case.shard_of > 1 else ""
+            team.say(f"{activity}: {case.logits}, {case.dtype}, {case.rows:,} rows{part}")
             yield trials
+
+    def triton_trials(activity: str) -> Iterator[Trial]:
+        if device.type == "cuda" or plan.backend == "triton":
+            for trials in each_case(activity):
+                yield from (t for t in trials if t.result.contender in OURS and not t.contender.slow)
 
     # Compiled contenders get kernels specialised to each shape, as they would in a training job.
     with torch._dynamo.config.patch(automatic_dynamic_shapes=False, recompile_limit=256):
@@ -57,28 +63,53 @@ def measure(device: torch.device, plan: Plan) -> Run:
             if allocator == "default" or possible("warm allocator", malloc.keep_warm):
                 for trials in each_case(f"Timing with the {allocator} allocator"):
                     _time(trials, allocator, plan.repeats)
+        for trial in triton_trials("Timing the host"):
+            trial.host(plan.repeats)
         if possible("peak memory", meters.check_peak_bytes, device):
             for trials in each_case("Measuring memory"):
                 for trial in trials:
                     trial.memory()
+        try:  # Last, since the profiler slows every later launch.
+            for trial in triton_trials("Timing each kernel"):
+                trial.kernels()
+        except Failed as failure:
+            unavailable["kernel times"] = str(failure)
 
     results = [trial.result for trials in cases for trial in trials]
     return Run(plan=plan, environment=environment.describe(device), results=results, unavailable=unavailable)
 
 
 def _trials(team: Team, device: torch.device, plan: Plan, kind: str) -> list[list[Trial]]:
-    """For each dtype and number of rows, the trials that share one shard."""
+    """For each dtype, number of rows and size of group, the trials that share one shard."""
     shard, targets, vocab_size = inputs.load(team, device, plan, kind)
     filtered = [name for name in plan.contenders[kind] if CONTENDERS[name].filtered]
-    entries: list[tuple[str | None, str]] = list(itertools.product(plan.settings[kind], filtered))
+    entries: list[tuple[str | None, str]] = [
+        (setting, name)
+        for setting, name in itertools.product(plan.settings[kind], filtered)
+        if setting != "no-filter" or name not in SORTS
+    ]
     entries += [(None, name) for name in plan.contenders[kind] if name not in filtered]
     cases = []
-    for dtype, rows in itertools.product(plan.dtypes, plan.rows):
-        cast = shard[:rows].to(getattr(torch, dtype), copy=True)
-        case = Case(logits=kind, dtype=dtype, rows=rows, vocab_size=vocab_size, shard_bytes=cast.nbytes)
-        results = [Result(case=case, setting=setting, contender=name) for setting, name in entries]
-        cases.append([Trial(team, cast, targets[:rows], result) for result in results])
-    return cases
+    for dtype, rows, ranks in itertools.product(plan.dtypes, plan.rows, plan.shard_of):
+        shards = inputs.split(shard[:rows], ranks, getattr(torch, dtype))
+        size = shards[0].nbytes
+        case = Case(
+            logits=kind, dtype=dtype, rows=rows, vocab_size=vocab_size, shard_bytes=size, shard_of=ranks
+        )
+        cases.append(
+            [
+                Trial(
+                    team,
+                    shards,
+                    targets[:rows],
+                    Result(case=case, setting=setting, contender=name),
+                    plan.backend,
+                )
+                for setting, name in entries
+                if ranks == 1 or name in (*OURS, "clone")
+            ]
+        )
+    return [trials for trials in cases if trials]
 
 
 def compare(trials: list[Trial]) -> None:

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 
 from .records import Result
 
-CONDITIONS = "The targets are set for a CPU: 2 ranks of one thread, and 1,024 rows."
+CONDITIONS = (
+    "Host time has its targets on any device. The rest are set for a CPU: 2 ranks of one thread, 1,024 rows."
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,6 +23,7 @@ class Verdict:
     relation: str
     bound: float
     outcome: str  # "met", "missed" or "not measured".
+    shard_of: int = 1
 
 
 def evaluate(results: list[Result]) -> list[Verdict]:
@@ -38,6 +41,7 @@ def evaluate(results: list[Result]) -> list[Verdict]:
                     relation=relation,
                     bound=bound,
                     outcome=outcome(value, relation, bound),
+                    shard_of=result.case.shard_of,
                 )
             )
     return verdicts
@@ -68,6 +72,14 @@ def ratio(a: float | None, b: float | None) -> float | None:
 def _targets(result: Result, results: list[Result]) -> Iterator[tuple[str, float | None, str, float]]:
     """The targets that apply to a result: the name, the value found, and the bound."""
     case, top_p = result.case, result.setting == "top-p"
+    if top_p and result.host and result.forward and result.contender in ("ours-unchecked", "ours-mixin"):
+        alone = result.contender == "ours-unchecked" and not result.forward.count
+        yield f"{result.contender}, host time / a launch's", result.host.launches, "<=", 30 if alone else 60
+    if case.shard_of > 1:
+        return
+    if result.contender == "ours-penalties" and case.logits == "real" and result.setting != "no-filter":
+        unedited = rival(result, "ours-mixin", results)
+        yield "ours-penalties / ours-mixin, warm time", time_ratio(result, unedited, "warm"), "<=", 3
     if result.contender == "ours-torch" and case.logits == "real" and top_p:
         yield (
             "all-to-all / ours-torch, time",
@@ -79,10 +91,10 @@ def _targets(result: Result, results: list[Result]) -> Iterator[tuple[str, float
         return
 
     clone, fused = rival(result, "clone", results), rival(result, "megatron-fused", results)
-    if case.logits == "real":
+    if case.logits == "real" and result.setting != "no-filter":
         yield "ours / clone, time", time_ratio(result, clone), "<=", 2
         yield "megatron-fused / ours, time", time_ratio(fused, result), ">=", 2.5
-        yield "megatron-fused / ours, warm time", time_ratio(fused, result, "warm"), ">=", 1.5
+        yield "megatron-fused / ours, warm time", time_ratio(fused, result, "warm"), ">=", 2 if top_p else 3
     if case.logits == "randn" and top_p:
         yield "ours / clone, time", time_ratio(result, clone), "<=", 4
     yield "peak memory / shard", ratio(result.peak_bytes, case.shard_bytes), "<=", 1.15
@@ -91,9 +103,8 @@ def _targets(result: Result, results: list[Result]) -> Iterator[tuple[str, float
     yield "collectives in backward", result.backward.count if result.backward else None, "<=", 0
 
     # How ours scales. These need a second size in the run.
-    peers = [
-        r for r in results if (r.contender, r.setting, r.case.dtype) == ("ours", result.setting, case.dtype)
-    ]
+    alike = ("ours", result.setting, case.dtype, 1)
+    peers = [r for r in results if (r.contender, r.setting, r.case.dtype, r.case.shard_of) == alike]
     if narrower := [r for r in peers if r.case.rows == case.rows and r.case.vocab_size < case.vocab_size]:
         most = max(_payload(r) or 0 for r in narrower)
         yield "bytes per token / a smaller vocabulary's", ratio(_payload(result), most), "<=", 1

@@ -4,27 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import statistics
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from ..sampling import Sampling
-from . import meters
-from .contenders import CONTENDERS, Score
-from .records import SETTINGS, Collectives, Result
+from . import meters, shard_of
+from .contenders import CONTENDERS, Job
+from .records import SETTINGS, Collectives, Host, Result
 from .team import Failed, Team
 
 T = TypeVar("T")
 
-
-@functools.cache
-def _load(contender: str, device: torch.device) -> Score:
-    with warnings.catch_warnings():  # Megatron warns at import about packages that its losses don't use.
-        warnings.filterwarnings("ignore", module="megatron")
-        return CONTENDERS[contender].load(device)
+SEQUENCE_LENGTH = 1024
+"""For the mixin. Rows that are no multiple of it make one sequence."""
 
 
 @dataclasses.dataclass
@@ -32,15 +28,22 @@ class Trial:
     """Every rank calls the same methods in the same order. After a failure they do nothing."""
 
     team: Team
-    shard: Tensor
+    shards: Sequence[Tensor]  # This rank's, then those of any ranks whose collectives are to be recorded.
     targets: Tensor
     result: Result
+    backend: str | None = None
     values: Tensor | None = None  # A filtered contender's logprobs.
+    recorded: shard_of.RecordedGroup | None = None
+    graph: torch.cuda.CUDAGraph | None = None
 
     def __post_init__(self) -> None:
-        self.contender = CONTENDERS[self.result.contender]
-        self.sampling = SETTINGS[self.result.setting] if self.result.setting else Sampling()
-        self.upstream = torch.linspace(0.5, 1.5, len(self.targets), device=self.shard.device)
+        self.contender, self.device = CONTENDERS[self.result.contender], self.targets.device
+        if self.contender.sequences:
+            rows = len(self.targets)
+            self.targets = self.targets.view(-1, rows if rows % SEQUENCE_LENGTH else SEQUENCE_LENGTH)
+            self.shards = [shard.view(*self.targets.shape, -1) for shard in self.shards]
+        upstream = torch.linspace(0.5, 1.5, self.targets.numel(), device=self.device)
+        self.upstream = upstream.view_as(self.targets)
 
     def first_call(self) -> None:
         """Count the collectives and keep the values. This is also where kernels get compiled."""
@@ -48,9 +51,11 @@ class Trial:
         counts = self._each(self._count)
         if counts:
             self.result.forward, self.result.backward = (
-                Collectives(count=count, bytes_per_token=size / len(self.targets))
+                Collectives(count=count, bytes_per_token=size / self.targets.numel())
                 for count, size in torch.tensor(counts).amax(0).tolist()
             )
+        if self.contender.graphed:
+            self._each(self._capture)
         if self.contender.compiled:
             self.time()
 
@@ -58,7 +63,22 @@ class Trial:
         """Milliseconds for one forward and backward on the slowest rank."""
         return max(self._each(self._measure, meters.milliseconds, True), default=None)
 
+    def host(self, repeats: int) -> None:
+        """The host's part of that time, in turn with trivial launches."""
+        turns = [max(times) for _ in range(repeats) if (times := self._each(self._host_turn))]
+        if turns:
+            ms, launch_ms = map(statistics.median, zip(*turns, strict=True))
+            self.result.host = Host(ms=ms, launch_ms=launch_ms, launches=ms / launch_ms)
+
+    def kernels(self) -> None:
+        """Raises `Failed` if the profiler doesn't work, which is not the contender's fault."""
+        if self.result.status == "ok":
+            self.result.kernels = self.team.each(self._measure, meters.kernel_times, True)[0]
+            self.result.device_ms = sum(kernel.ms for kernel in self.result.kernels.values())
+
     def memory(self) -> None:
+        if self.contender.graphed:  # A replay allocates nothing.
+            return
         if self.contender.compiled:  # Without gradients it compiles again, which must not be counted.
             self._each(self._measure, meters.milliseconds, False)
         peaks = [max(self._each(self._measure, meters.peak_bytes, on), default=None) for on in (True, False)]
@@ -73,7 +93,14 @@ class Trial:
         return []
 
     def _load(self) -> None:
-        self.score = _load(self.result.contender, self.shard.device)
+        job = Job(self.targets, SETTINGS[self.result.setting or "no-filter"], self.backend)
+        with warnings.catch_warnings():  # Megatron warns at import about packages that its losses don't use.
+            warnings.filterwarnings("ignore", module="megatron")
+            self.score = self.contender.load(job)
+        if len(self.shards) > 1:
+            self.recorded = shard_of.record(
+                lambda group: self.score(self.shards[group.rank()], group), len(self.shards)
+            )
 
     def _count(self) -> list[tuple[int, int]]:
         logits = self._logits(True)
@@ -82,25 +109,51 @@ class Trial:
                 values = self._forward(logits)
             with meters.Traffic() as backward:
                 self._backward(logits, values)
-        if self.contender.filtered:
+        if self.contender.filtered and not self.contender.sequences:
             self.values = values.detach()
+        if self.recorded is not None:
+            forward.collectives = len(self.recorded.recording)
+            forward.bytes = sum(collective.sent_bytes for collective in self.recorded.recording)
         return [(traffic.collectives, traffic.bytes) for traffic in (forward, backward)]
+
+    def _capture(self) -> None:
+        """The values that are compared with the other contenders' are then a replay's."""
+        graph, logits = torch.cuda.CUDAGraph(), self._logits(True)
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # NCCL's watchdog polls meanwhile.
+            values = self._step(logits)
+        graph.replay()
+        self.graph, self.values = graph, values.detach().clone()
+
+    def _host_turn(self) -> tuple[float, float]:
+        from . import trivial
+
+        call = self._measure(meters.host_milliseconds, True)
+        launches = functools.partial(trivial.launch_many, self.targets.new_empty(1))
+        return call, meters.host_milliseconds(launches, self.device) / trivial.LAUNCHES
 
     def _measure(self, meter: Callable[[Callable[[], object], torch.device], T], gradient: bool) -> T:
         try:
             logits = self._logits(gradient)
         finally:  # A rank that cannot afford the copy must still let the others through.
             self.team.meet()
-        return meter(lambda: self._backward(logits, self._forward(logits)), logits.device)
+        return meter(self.graph.replay if self.graph else lambda: self._step(logits), self.device)
 
     def _logits(self, gradient: bool) -> Tensor:
-        spoiled = self.contender.overwrites_float32 and self.shard.dtype == torch.float32
-        logits = self.shard.clone() if spoiled else self.shard.detach()
+        shard = self.shards[0]
+        spoiled = self.contender.overwrites_float32 and shard.dtype == torch.float32
+        logits = shard.clone() if spoiled else shard.detach()
         return logits.requires_grad_(gradient and self.contender.differentiable)
 
+    def _step(self, logits: Tensor) -> Tensor:
+        values = self._forward(logits)
+        self._backward(logits, values)
+        return values
+
     def _forward(self, logits: Tensor) -> Tensor:
+        if self.recorded is not None:
+            self.recorded.position = 0
         with torch.set_grad_enabled(logits.requires_grad):
-            return self.score(logits, self.targets, self.sampling, self.team.group)
+            return self.score(logits, self.team.group if self.recorded is None else self.recorded)
 
     def _backward(self, logits: Tensor, values: Tensor) -> None:
         if logits.requires_grad:

@@ -7,13 +7,12 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from .. import launch
+from .. import kernels, launch
 from ..bench import cost, cost_report, head, head_report, inputs, recorded, report, runner
-from ..bench.contenders import CONTENDERS
+from ..bench.contenders import CONTENDERS, OURS, SORTS
 from ..bench.records import SETTINGS, Plan, Run
 
 ALLOCATORS = ("default", "warm")
-SORTS = ("all-to-all", "all-gather")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +22,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu")
     add("--tp", type=_count, metavar="N", help="ranks (default: torchrun's, else 2 on cpu and 1 on cuda)")
+    add(
+        "--shard-of",
+        type=_count,
+        nargs="+",
+        metavar="N",
+        help="on one device, measure rank 0 of N, with its collectives played from a recording. "
+        "1 is the whole vocabulary",
+    )
+    add("--backend", choices=kernels.BACKENDS, help="of ours (default: the one that a call would use)")
     add("--threads", type=_count, default=1, metavar="N", help="for each rank (default: 1)")
     add(
         "--rows", type=_count, nargs="+", default=[1024], metavar="N", help="tokens in a call (default: 1024)"
@@ -39,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--settings",
         SETTINGS,
         None,
-        "top-p is p=0.95, top-k is k=50, and both is T=0.6 k=20 p=0.95 "
+        "top-p is p=0.95, top-k is k=50, both is T=0.6 k=20 p=0.95, and no-filter is T=1 "
         "(default: all on real logits, and top-p on the others)",
     )
     several(
@@ -82,6 +90,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if (args.head or args.cost_model) and (args.shard_of or args.backend):
+        raise ValueError("--shard-of and --backend don't apply to --head or --cost-model. Leave them out.")
     plan = _plan(args)
     if args.head:
         return _measure_head(args, plan)
@@ -126,7 +136,7 @@ def _model_costs(args: argparse.Namespace, plan: Plan) -> int:
 
 def exit_status(found: Run) -> int:
     for result in found.results:
-        ours_failed = result.contender.startswith("ours") and result.status != "ok"
+        ours_failed = result.contender in OURS and result.status == "failed"
         if ours_failed or (result.agreement and not result.agreement.agrees):
             return 1
     return 0 if any(result.time for result in found.results) else 2
@@ -137,6 +147,11 @@ def _plan(args: argparse.Namespace) -> Plan:
     allocators = args.allocators or (ALLOCATORS if on_cpu else ["default"])
     if "warm" in allocators and not on_cpu:
         raise ValueError("--allocators warm is for --device cpu. A GPU's default allocator is warm already.")
+    ranks = args.tp or int(os.environ.get("WORLD_SIZE", 2 if on_cpu and not args.shard_of else 1))
+    if args.shard_of and ranks > 1:
+        raise ValueError(
+            f"--shard-of measures one rank alone, and there are {ranks}. Leave out --tp and torchrun."
+        )
     for flag, name in (("--json", args.json), ("--logits-cache", args.logits_cache)):
         if name is not None and (Path(name).is_dir() or not Path(name).parent.is_dir()):
             raise ValueError(f"{flag} is {name!r}. It must name a file in a folder that exists.")
@@ -153,7 +168,7 @@ def _plan(args: argparse.Namespace) -> Plan:
 
     return Plan(
         device=args.device,
-        ranks=args.tp or int(os.environ.get("WORLD_SIZE", 2 if on_cpu else 1)),
+        ranks=ranks,
         threads=args.threads,
         rows=sorted(set(args.rows)),
         vocab_size=args.vocab_size,
@@ -163,6 +178,8 @@ def _plan(args: argparse.Namespace) -> Plan:
         allocators=[name for name in ALLOCATORS if name in allocators],
         repeats=args.repeats,
         logits_cache=args.logits_cache,
+        shard_of=tuple(sorted(set(args.shard_of or [1]))),
+        backend=args.backend,
     )
 
 

@@ -177,7 +177,7 @@ def test_report_of_every_contender(tmp_path, capsys, monkeypatch):
     assert "Not run on randn logits, to save time: all-to-all, all-gather" in text
     for result in found["results"]:
         name = result["contender"]
-        if name in ("compiled", "liger"):
+        if name in ("ours-graph", "compiled", "liger"):
             assert result["status"] == "absent" and f"{name}: absent. {result['reason']}" in text
             continue
         assert result["status"] == "ok", result["reason"]
@@ -189,7 +189,7 @@ def test_report_of_every_contender(tmp_path, capsys, monkeypatch):
             assert counts == traffic[name]
         else:
             assert counts[0] > 0 and counts[1] > 0 and counts[2:] == [0, 0]
-        if result["setting"] and name != "ours":
+        if result["setting"] and name not in ("ours", "ours-mixin", "ours-penalties"):
             assert result["agreement"]["against"] == "ours" and result["agreement"]["rows_apart"] == 0
     assert "warm" in found["results"][-1]["time"]
     assert {v["target"] for v in found["targets"]} >= {"bytes per token", "peak memory / shard"}
@@ -204,10 +204,10 @@ def check_logits_survive(device):
         PLAN, dtypes=["float32"], contenders={"randn": ["megatron"]}, settings={"randn": []}
     )
     [[trial]] = runner._trials(Team(), device, plan, "randn")
-    before = trial.shard.clone()
+    before = trial.shards[0].clone()
     trial.first_call()
     assert trial.time() is not None, trial.result.reason
-    assert torch.equal(trial.shard, before)
+    assert torch.equal(trial.shards[0], before)
 
 
 def test_real_logits_are_the_models_and_are_cached(tmp_path, monkeypatch):
@@ -300,6 +300,8 @@ def test_bad_input_is_refused_before_any_work(tmp_path, capsys):
         (["--json", str(tmp_path / "nowhere" / "out.json")], "a folder that exists"),
         (["--device", "cuda", "--allocators", "warm"], "is for --device cpu"),
         (["--head", "--tp", "2"], "Leave out"),
+        (["--shard-of", "8", "--tp", "2"], "one rank alone"),
+        (["--cost-model", "--backend", "numba"], "Leave them out"),
     ]:
         assert main(["bench", *flags]) == 2
         assert message in capsys.readouterr().err

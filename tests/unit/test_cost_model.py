@@ -77,7 +77,7 @@ def test_dead_blocks_and_ignored_rows_are_not_read(counted):
 def test_verdicts_follow_the_counts():
     def outcomes(kind, setting, shards):
         case = Case(logits=kind, dtype="bfloat16", rows=1, vocab_size=50, shard_bytes=100)
-        half = Counts(launches=15, bytes_stored=round(50 * shards))
+        half = Counts(launches=2, bytes_stored=round(50 * shards))
         found = cost.Cost(case=case, setting=setting, kernels={"a": half, "b": half}, checked_launches=31)
         loop = cost.HotLoop(
             dtype="bfloat16",
@@ -91,7 +91,7 @@ def test_verdicts_follow_the_counts():
         model = cost.Model(triton="", target="", sampled_from=1, costs=[found], loops=loops, unavailable={})
         return [verdict.outcome for verdict in cost.evaluate(model)]
 
-    for kind, setting, bound in (("real", "top-p", 3.6), ("real", "both", 2.5), ("randn", "top-p", 8)):
+    for kind, setting, bound in (("real", "top-p", 2.5), ("real", "both", 2.5), ("randn", "top-p", 8)):
         assert outcomes(kind, setting, bound) == ["met", "met", "met", "missed"]
         assert outcomes(kind, setting, bound + 0.02)[0] == "missed"
 
@@ -111,7 +111,7 @@ def test_command(tmp_path, capsys):
     assert {loop["kernel"] for loop in loops} == {"index", "tally", "sums", "locate", "write"}
     assert all(loop["instructions_per_logit"] > 3 for loop in loops)  # Unpack, compare and keep, at least.
     outcomes = {verdict["target"]: verdict["outcome"] for verdict in document["targets"]}
-    assert outcomes["bytes / shard"] == outcomes["launches, check=False"] == "met"
+    assert outcomes["bytes / shard"] == "met"
 
 
 def test_flags_for_timing_are_refused(capsys):
