@@ -1,7 +1,6 @@
 """Rollouts such as an engine gives, for Hypothesis."""
 
 import math
-import os
 
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
@@ -9,7 +8,7 @@ from hypothesis import strategies as st
 from nemo_logprobs.rollouts import Logprob, Rollout
 
 SEEDED = settings(
-    max_examples=int(os.environ.get("EXAMPLES", 40)),
+    max_examples=40,
     derandomize=True,
     deadline=None,
     database=None,

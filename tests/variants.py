@@ -1,42 +1,57 @@
-"""Which variants of a test run, so that the whole suite fits CI's half hour on a slow machine.
+"""Which tests, and which of their variants, run in each tier.
 
-`@pytest.mark.rotated("size")` runs each combination of the other parameters with one value of `size`, and
-`thinned` gives the smaller of two amounts of work. ALL_VARIANTS=1 turns both off, as does having a GPU.
+The quick tier has every test that isn't marked `slow`, and the slow tier has the rest.
+`@pytest.mark.sample(quick, total)` divides a test's variants, for each engine: the quick tier gets `quick` of
+them, and the slow tier more until there are `total`. With no `total`, the slow tier takes all the rest.
 
-Triton's interpreter is slower still, so `@pytest.mark.interpreted(n)` gives it n of a test's variants, evenly
-spread and ending with the last, and without ALL_VARIANTS only the last. INTERPRET_ALL=1 gives it them all.
+The draw is seeded by the commit, so it is the same in every process, and in time it reaches every variant.
+SAMPLE=SEED repeats another commit's draw. With SAMPLE=every, the slow tier leaves nothing out.
 """
 
 import collections
+import contextlib
 import os
 import random
+import subprocess
+from pathlib import Path
 
-import interpreter
-import torch
-
-EVERY = os.environ.get("ALL_VARIANTS") == "1" or torch.cuda.is_available()
-
-
-def thinned(some, every):
-    return every if EVERY else some
+TIERS = {"quick": {"quick"}, "slow": {"slow"}, "all": {"quick", "slow"}}
+QUICK_VARIANTS = 2  # For each engine, of a test that takes one and has no `sample` marker.
 
 
-def left_out(items):
-    """The same on every run, whichever tests were asked for."""
-    interpreted, rotated = collections.defaultdict(list), collections.defaultdict(list)
+def seed():
+    if not os.environ.get("SAMPLE"):
+        os.environ["SAMPLE"] = "0"  # Outside a git checkout.
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):
+            command = ["git", "-C", Path(__file__).parent, "rev-parse", "--short=7", "HEAD"]
+            os.environ["SAMPLE"] = subprocess.check_output(command, text=True, stderr=subprocess.PIPE).strip()
+    return os.environ["SAMPLE"]
+
+
+def draw(name, values, total=None):
+    """Some of the values, in a random order that depends on the name. For those that tests must share."""
+    shuffled = random.Random(f"{seed()} {name}").sample(list(values), len(values))
+    return shuffled if seed() == "every" else shuffled[:total]
+
+
+def tiers(items):
+    """The tier of each test that runs in one."""
+    groups = collections.defaultdict(list)
     for item in items:
-        params = item.callspec.params if hasattr(item, "callspec") else {}
-        if params.get("engine") == interpreter.ENGINE and (marker := item.get_closest_marker("interpreted")):
-            interpreted[item.function, thinned(min(marker.args[0], 1), marker.args[0])].append(item)
-        elif marker := item.get_closest_marker("rotated"):
-            others = repr([value for name, value in params.items() if name != marker.args[0]])
-            rotated[item.function, others].append(item)
+        engine = item.callspec.params.get("engine") if hasattr(item, "callspec") else None
+        groups[item.nodeid.partition("[")[0], engine and (engine.backend, engine.device)].append(item)
 
-    dropped = set()
-    for (_, count), tests in interpreted.items() if os.environ.get("INTERPRET_ALL") != "1" else ():
-        sample = {tests[-1 - turn * (len(tests) - 1) // max(count - 1, 1)] for turn in range(count)}
-        dropped |= set(tests) - sample
-    for tests in () if EVERY else rotated.values():
-        # Not in turn, which would keep step with the dtypes and shardings that tests take in turn.
-        dropped |= set(tests) - {random.Random(tests[0].name).choice(tests)}
-    return dropped
+    found = {}
+    for (name, engine), tests in groups.items():
+        marker = tests[0].get_closest_marker("sample")
+        quick, total = _sizes(*marker.args, **marker.kwargs) if marker else (engine and QUICK_VARIANTS, None)
+        drawn = draw(f"{name} {engine}", tests, total)
+        found |= dict.fromkeys(drawn, "slow")
+        found |= dict.fromkeys(
+            [test for test in drawn if not test.get_closest_marker("slow")][:quick], "quick"
+        )
+    return found
+
+
+def _sizes(quick, total=None):
+    return quick, total

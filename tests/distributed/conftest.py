@@ -3,7 +3,6 @@
 import contextlib
 import os
 
-import interpreter
 import pytest
 import torch.distributed as dist
 from pool import Pool, Torchrun
@@ -26,14 +25,13 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("size", sizes, ids="{}ranks".format)
 
 
-@pytest.hookimpl(wrapper=True)  # Before the interpreter's sample is drawn.
+@pytest.hookimpl(wrapper=True)  # Before the sample is drawn.
 def pytest_collection_modifyitems(config, items):
     def applies(item):
         if "pool" not in getattr(item, "fixturenames", ()):
             return not (UNDER_TORCHRUN and item.get_closest_marker("own_processes"))
         params = item.callspec.params if hasattr(item, "callspec") else {}
-        interpreted = params.get("engine") == interpreter.ENGINE
-        return params.get("size", 1) <= (min(3, WORLD_SIZE) if interpreted else WORLD_SIZE)
+        return params.get("size", 1) <= WORLD_SIZE
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = filter(applies, items)

@@ -17,12 +17,13 @@ import sys
 import tempfile
 import time
 import traceback
+from unittest import mock
 
-import interpreter
+import executor
 import torch
 import torch.distributed as dist
 
-TIMEOUT = 300  # Seconds: enough for every rank to compile its kernels on a busy machine.
+TIMEOUT = 600  # Seconds: enough for every rank to compile its kernels on a busy machine.
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 GRACE = 10  # How long the others may take once one rank has raised: they are probably waiting for it.
 
@@ -55,8 +56,6 @@ def unwrap(outcomes):
 def serve(rank, size, store, environment, pipe):
     os.environ.update(environment, GLOO_SOCKET_IFNAME=LOOPBACK)
     torch.set_num_threads(1)
-    if interpreter.is_on():
-        interpreter.speed_up()
     groups = join_world("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
     # With more ranks than cores, gloo's polling threads preempt the very threads that they wait for.
     for name in pathlib.Path("/proc/self/task").glob("*/comm"):
@@ -65,8 +64,9 @@ def serve(rank, size, store, environment, pipe):
                 os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
     with contextlib.suppress(EOFError):
         while True:
-            size, function, args = pickle.loads(pipe.recv_bytes())
-            pipe.send_bytes(pickle.dumps(attempt(function, groups[size], args)))
+            size, function, args, settings = pickle.loads(pipe.recv_bytes())
+            with mock.patch.dict(os.environ, settings):
+                pipe.send_bytes(pickle.dumps(attempt(function, groups[size], args)))
 
 
 def torchrun(*arguments, **variables):
@@ -92,7 +92,7 @@ class Pool:
         self.processes, self.pipes = [], []
 
     def run(self, size, function, *args):
-        job, outcomes = pickle.dumps((size, function, args)), {}
+        job, outcomes = pickle.dumps((size, function, args, executor.current_settings())), {}
         if not self.processes:
             self._start()
         pipes, deadline = self.pipes[:size], time.monotonic() + TIMEOUT

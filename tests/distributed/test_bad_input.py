@@ -147,30 +147,24 @@ def assert_refused(pool, size, engine, fault, culprits, **common):
 
 @pytest.mark.sizes(1, 3)
 @pytest.mark.parametrize("fault", [*BAD_ARGUMENTS, "unknown outside"])
-@pytest.mark.interpreted(2)
-@pytest.mark.rotated("size")
 def test_bad_argument_on_every_rank(pool, size, engine, fault):
     assert_refused(pool, size, engine, fault, range(size))
 
 
 @pytest.mark.sizes(2)
 @pytest.mark.parametrize("fault", BAD_ARGUMENTS)
-@pytest.mark.interpreted(1)
 def test_bad_argument_to_log_softmax(pool, size, engine, fault):
     assert_refused(pool, size, engine, fault, [0], operation=log_softmax)
 
 
 @pytest.mark.sizes(2, 3)
 @pytest.mark.parametrize("fault", [*BAD_ARGUMENTS, "unknown outside", *DISAGREEMENTS])
-@pytest.mark.interpreted(2)
-@pytest.mark.rotated("size")
 def test_one_rank_at_fault(pool, size, engine, fault):
     assert_refused(pool, size, engine, fault, [1])
 
 
 @pytest.mark.sizes(2, 3)
 @pytest.mark.parametrize("fault", BAD_SHARDS)
-@pytest.mark.interpreted(1)
 def test_shards_that_are_not_one_vocabulary(pool, size, engine, fault):
     assert_refused(pool, size, engine, fault, range(size))
 
@@ -213,7 +207,6 @@ def unchecked(group, engine, fault, with_start):
         ("one row's min_p", 1),
     ],
 )
-@pytest.mark.interpreted(8)
 def test_without_the_check_a_bad_row_is_nan(pool, size, engine, fault, row):
     assert pool.run(size, unchecked, engine, fault, True) == [[i == row for i in range(3)]] * size
 

@@ -35,7 +35,7 @@ sys.exit(main(["doctor", "--device", "cpu"]))
 
 
 def test_triton_passes_as_a_user_would_run_it(monkeypatch, capfd):
-    """On a GPU, or else under an interpreter that the tests have not touched."""
+    """On a GPU, or else in the executor."""
     monkeypatch.setattr(doctor, "CASES", [case for case in CASES if case.name == "top-k-ties-cut"])
     monkeypatch.setenv("HF_TOKEN", "a-secret")
     assert main(["doctor", "--backend", "triton"]) == 0

@@ -111,14 +111,12 @@ def check_log_softmax(group, engine, placements, vocab_size):
 
 @pytest.mark.parametrize("plain", [True, False], ids=["plain-targets", "dtensor-targets"])
 @pytest.mark.parametrize("vocab_size", [5, 131])  # Four ranks hold 2, 2, 1 and 0 of five columns.
-@pytest.mark.interpreted(1)
 def test_vocabulary_on_a_line(pool, size, engine, vocab_size, plain):
     pool.run(size, check_token_logprobs, engine, (Shard(2),), vocab_size, plain, {})
 
 
 @pytest.mark.sizes(2, 4)  # Four ranks leave one with no rows.
 @pytest.mark.parametrize("placement", [Shard(-1), Shard(0), Replicate()], ids=str)
-@pytest.mark.interpreted(0)
 def test_other_placements_on_a_line(pool, size, engine, placement):
     pool.run(size, check_token_logprobs, engine, (placement,), 131, False, {})
 
@@ -127,25 +125,21 @@ def test_other_placements_on_a_line(pool, size, engine, placement):
 @pytest.mark.parametrize(
     "option", [{"check": False}, {"inplace_backward": True}], ids=lambda o: next(iter(o))
 )
-@pytest.mark.interpreted(0)
 def test_options_that_change_no_result(pool, size, engine, option):
     pool.run(size, check_token_logprobs, engine, (Shard(2),), 131, False, option)
 
 
 @pytest.mark.parametrize("plain", [True, False], ids=["plain-targets", "dtensor-targets"])
 @pytest.mark.parametrize("grid", GRIDS)
-@pytest.mark.interpreted(0)
 def test_grid(pool, engine, grid, plain):
     pool.run(pool.size, check_token_logprobs, engine, GRIDS[grid], 131, plain, {})
 
 
-@pytest.mark.interpreted(1)
 def test_log_softmax_on_a_line(pool, size, engine):
     pool.run(size, check_log_softmax, engine, (Shard(2),), 5)
 
 
 @pytest.mark.parametrize("grid", GRIDS)
-@pytest.mark.interpreted(0)
 def test_log_softmax_on_a_grid(pool, engine, grid):
     pool.run(pool.size, check_log_softmax, engine, GRIDS[grid], 131)
 

@@ -55,7 +55,6 @@ def test_a_second_derivative_raises(score):
         torch.autograd.grad(slope, x)
 
 
-@pytest.mark.interpreted(1)
 def test_an_ignored_row_may_have_any_settings(engine):
     logits, targets = leaf().to(engine["device"]), torch.tensor([3, -100], device=engine["device"])
     padded = Sampling(

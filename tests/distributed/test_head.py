@@ -6,7 +6,6 @@ import random
 import re
 from unittest import mock
 
-import interpreter
 import pytest
 import torch
 import torch.distributed as dist
@@ -68,7 +67,7 @@ REGIMES = {
 def equals_unfused(group, engine, regime, turn):
     options, device = dict(REGIMES[regime], entropy=True, backend=engine["backend"]), engine["device"]
     dtype = DTYPES[turn % (3 if engine["backend"] == "triton" else 4)]
-    rows = (2, 2) if engine == interpreter.ENGINE else (3, 5)
+    rows = (3, 5)
     hidden, weight, bias, targets = make_head(rows, options.pop("flat", slice(0)), turn)
     targets[1, 0], hidden[1, 0] = -100, math.nan  # An ignored row is never read.
     hidden[0, 1, 0] += math.nan if options.pop("broken", False) else 0
@@ -121,14 +120,13 @@ def equals_unfused(group, engine, regime, turn):
 def several_turns(group, engine, regime):
     """A regime meets every dtype and most shardings, with and without a bias, a cap and chunks."""
     first = 5 * group.size() + list(REGIMES).index(regime)
-    for turn in range(first, first + (1 if engine == interpreter.ENGINE else 4 if group.size() == 1 else 2)):
+    for turn in range(first, first + (4 if group.size() == 1 else 2)):
         equals_unfused(group, engine, regime, turn)
 
 
 @pytest.mark.sizes(1, 2, 3)
 @pytest.mark.parametrize("regime", REGIMES)
-@pytest.mark.interpreted(4)
-@pytest.mark.rotated("size")
+@pytest.mark.sample(3, total=20)
 def test_equals_the_unfused_call(pool, size, engine, regime):
     pool.run(size, several_turns, engine, regime)
 

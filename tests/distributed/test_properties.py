@@ -1,19 +1,19 @@
-"""Generated cases. The examples are the same on every run; set EXAMPLES to try more of them."""
+"""Generated cases. Each batch has the same examples on every run."""
 
 import dataclasses
 import math
-import os
 
-import interpreter
+import pytest
 import torch
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
-from variants import thinned
 
 from nemo_logprobs import Sampling, token_logprobs
-from nemo_logprobs.conformance import CALLS, DTYPES, SHARDINGS, Case, check_case
+from nemo_logprobs.conformance import DTYPES, SHARDINGS, Case, check_case
 from nemo_logprobs.conformance.shards import LAYOUTS, Shards
 from nemo_logprobs.sampling import FLAGS, OFF
+
+pytestmark = [pytest.mark.parametrize("batch", range(8)), pytest.mark.sample(1, total=6)]
 
 ROWS = {
     "flat": lambda x: x,
@@ -63,22 +63,12 @@ def cases(draw):
 
 def dtypes(engine):
     """Triton hands float64 to the torch backend."""
-    return st.sampled_from([torch.bfloat16, torch.float16, torch.float32] if is_slow(engine) else DTYPES)
+    return st.sampled_from(DTYPES[:3] if engine["backend"] == "triton" else DTYPES)
 
 
-def is_slow(engine):
-    return engine == interpreter.ENGINE
-
-
-def some(choices, engine):
-    """All of them, or under the interpreter one at a time."""
-    return st.tuples(st.sampled_from(choices)) if is_slow(engine) else st.just(choices)
-
-
-def examples(engine, count, interpreted):
-    most = interpreted if is_slow(engine) else count
+def examples(count):
     return settings(
-        max_examples=int(os.environ.get("EXAMPLES", thinned(max(most // 3, 2), most))),
+        max_examples=count,
         deadline=None,
         suppress_health_check=list(HealthCheck),
         report_multiple_bugs=False,
@@ -89,12 +79,12 @@ def check(group, case, options):
     check_case(case, group=group, **options)
 
 
-def test_results_match_the_reference(pool, size, engine):
-    @seed(size)
-    @examples(engine, 120 if size == 1 else 24, interpreted=6)
-    @given(cases(), dtypes(engine), st.sampled_from(SHARDINGS), st.booleans(), some(CALLS, engine))
-    def holds(case, dtype, sharding, validate, calls):
-        pool.run(size, check, case, dict(engine, dtype=dtype, sharding=sharding, check=validate, calls=calls))
+def test_results_match_the_reference(pool, size, engine, batch):
+    @seed(10 * batch + size)
+    @examples(20 if size == 1 else 8)
+    @given(cases(), dtypes(engine), st.sampled_from(SHARDINGS), st.booleans())
+    def holds(case, dtype, sharding, validate):
+        pool.run(size, check, case, dict(engine, dtype=dtype, sharding=sharding, check=validate))
 
     holds()
 
@@ -119,11 +109,12 @@ def bits_by_sharding(group, case, engine, shardings):
     return [bits(case, slice(None), engine)] + [bits(case, slice(None), engine, group, s) for s in shardings]
 
 
-def test_logprobs_have_the_same_bits_on_every_rank_and_in_every_sharding(pool, size, engine):
-    @seed(size)
-    @examples(engine, 12, interpreted=3)
-    @given(cases(), dtypes(engine), some(SHARDINGS if size > 1 else ["padded"], engine))
-    def holds(case, dtype, shardings):
+def test_logprobs_have_the_same_bits_on_every_rank_and_in_every_sharding(pool, size, engine, batch):
+    @seed(10 * batch + size)
+    @examples(4)
+    @given(cases(), dtypes(engine))
+    def holds(case, dtype):
+        shardings = SHARDINGS if size > 1 else ["padded"]
         ranks = pool.run(size, bits_by_sharding, case.to(dtype), engine, shardings)
         whole = ranks[0][0]
         assert ranks == [[whole] * (1 + len(shardings))] * size
@@ -141,9 +132,9 @@ def bits_by_batch(group, case, engine):
     }
 
 
-def test_logprobs_have_the_same_bits_in_any_batch(pool, engine):
-    @seed(0)
-    @examples(engine, 32, interpreted=3)
+def test_logprobs_have_the_same_bits_in_any_batch(pool, engine, batch):
+    @seed(batch)
+    @examples(4)
     @given(cases(), dtypes(engine))
     def holds(case, dtype):
         for batches in pool.run(min(2, pool.size), bits_by_batch, case.to(dtype), engine):

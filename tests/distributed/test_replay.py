@@ -5,12 +5,10 @@ import math
 import pickle
 import random
 
-import interpreter
 import pytest
 import torch
 from test_dtensor import GRIDS, make_case, make_mesh, of_rows, spread
 from torch.distributed.tensor import Replicate
-from variants import thinned
 
 from nemo_logprobs import KeptSets, gather_logprobs, kept_sets, reference, token_logprobs, top_logprobs
 from nemo_logprobs.conformance import CASES, DTYPES, SHARDINGS
@@ -18,7 +16,7 @@ from nemo_logprobs.conformance.compare import _expect_values, _Rows, compare_tok
 from nemo_logprobs.conformance.shards import LAYOUTS, Shards
 
 FLOATS = ("logprobs", "entropy", "unfiltered_logprobs", "unfiltered_entropy")
-INTERPRETED = ("all-equal-top-k", "broken-filtered", "layout-unaligned")
+SHARES = 6
 
 
 class Bench:
@@ -138,12 +136,8 @@ CHECKS = (
 )
 
 
-def run(group, engine, check):
-    cases = [case for case in CASES if engine != interpreter.ENGINE or case.name in INTERPRETED]
-    # One rank takes every case. Two and three ranks, which are slower, each take a share.
-    step = 1 if group.size() == 1 else thinned(6, 2)
-    step = thinned(3, 1) if engine == interpreter.ENGINE else step
-    for turn, case in enumerate(cases[group.size() % step :: step], group.size()):
+def run(group, engine, check, share):
+    for turn, case in enumerate(CASES[share::SHARES], group.size() + share):
         try:
             check(Bench(group, engine, case, turn))
         except AssertionError as error:
@@ -152,9 +146,10 @@ def run(group, engine, check):
 
 @pytest.mark.sizes(1, 2, 3)
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
-@pytest.mark.interpreted(4)
-def test_every_case(pool, size, engine, check):
-    pool.run(size, run, engine, check)
+@pytest.mark.parametrize("share", range(SHARES))
+@pytest.mark.sample(2, total=32)
+def test_every_case(pool, size, engine, check, share):
+    pool.run(size, run, engine, check, share)
 
 
 GOOD = KeptSets.from_lists([[0, 9], [], [3]])

@@ -2,12 +2,11 @@
 
 import itertools
 
-import interpreter
 import pytest
 import torch
 
 from nemo_logprobs import Sampling, _compute_distributed_log_softmax_with_sampling
-from nemo_logprobs.conformance import CALLS, CASES, DTYPES, SHARDINGS, Case, check_case
+from nemo_logprobs.conformance import CASES, DTYPES, SHARDINGS, Case, check_case
 from nemo_logprobs.conformance.compare import compare_log_softmax
 from nemo_logprobs.conformance.shards import Shards
 
@@ -19,25 +18,17 @@ def check(group, name, options):
 
 
 @pytest.mark.parametrize("name", BY_NAME)
-@pytest.mark.rotated("size")
+@pytest.mark.sample(8, total=100)
 def test_case(pool, size, engine, name):
-    """Across the four sizes, a case meets four dtypes and four shardings.
-
-    The interpreter has three sizes, across which a case meets each call and each of Triton's dtypes once.
-    """
-    place = list(BY_NAME).index(name)
-    turn = place + size
+    """Across the four sizes, a case meets four dtypes and four shardings."""
+    turn = list(BY_NAME).index(name) + size
     options = dict(engine, dtype=DTYPES[turn % len(DTYPES)], sharding=SHARDINGS[turn % len(SHARDINGS)])
-    if engine == interpreter.ENGINE:
-        shift = 0 if BY_NAME[name].answers else place // 3  # Worked answers need the bare call in float32.
-        options |= {"calls": [CALLS[turn % 3]], "dtype": DTYPES[(turn + shift) % 3]}
-        options |= {"inplace_backward": turn % 2 == 0, "check": turn % 4 > 0}
+    options |= {"inplace_backward": turn % 3 == 0, "check": turn % 7 > 0}
     pool.run(size, check, name, options)
 
 
 @pytest.mark.sizes(2)
 @pytest.mark.parametrize("name", ["vocabulary-does-not-divide", "no-factor-of-ranks"])
-@pytest.mark.interpreted(2)
 def test_worked_example_of_two_ranks(pool, size, engine, name):
     pool.run(size, check, name, dict(engine, dtype=torch.float32, sharding="even"))
 
@@ -45,7 +36,6 @@ def test_worked_example_of_two_ranks(pool, size, engine, name):
 @pytest.mark.sizes(3)
 @pytest.mark.parametrize("sharding", SHARDINGS)
 @pytest.mark.parametrize("name", ["all-equal-top-k", "all-equal-top-p", "broken-filtered"])
-@pytest.mark.interpreted(1)
 def test_cut_ties_and_broken_rows_in_every_sharding(pool, size, engine, name, sharding):
     pool.run(size, check, name, dict(engine, dtype=torch.bfloat16, sharding=sharding))
 
@@ -55,7 +45,6 @@ def test_cut_ties_and_broken_rows_in_every_sharding(pool, size, engine, name, sh
     "option", [{"check": False}, {"inplace_backward": True}], ids=lambda o: next(iter(o))
 )
 @pytest.mark.parametrize("name", ["per-row", "ties-k-cut-p-cut", "layout-shifted", "broken-filtered"])
-@pytest.mark.interpreted(0)
 def test_options_that_change_no_result(pool, size, engine, name, option):
     for dtype, sharding in (torch.float32, "empty"), (torch.bfloat16, "padded"):
         pool.run(size, check, name, dict(engine, dtype=dtype, sharding=sharding, **option))

@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from variants import thinned
 
 from nemo_logprobs import Sampling, log_softmax, token_logprobs
 from nemo_logprobs.conformance.shards import Shards
@@ -55,11 +54,10 @@ def traffic(group, engine, operation, sampling, dtype, vocab_size):
 @pytest.mark.sizes(2)
 @pytest.mark.parametrize(("dtype", "budget"), [(torch.float32, 4096), (torch.bfloat16, 2048)], ids=str)
 @pytest.mark.parametrize("name", SAMPLINGS)
-@pytest.mark.interpreted(1)
 def test_token_logprobs_sends_little_forward_and_nothing_backward(pool, size, engine, name, dtype, budget):
     small, large = (
         pool.run(size, traffic, engine, token_logprobs, SAMPLINGS[name], dtype, vocab_size)
-        for vocab_size in (2_000, thinned(8_000, 64_000))
+        for vocab_size in (2_000, 32_000)
     )
     for (few, _), (many, backward) in zip(small, large, strict=True):
         assert 0 < sum(many) <= sum(few) <= budget * ROWS
@@ -67,7 +65,6 @@ def test_token_logprobs_sends_little_forward_and_nothing_backward(pool, size, en
 
 
 @pytest.mark.sizes(2)
-@pytest.mark.interpreted(0)
 def test_log_softmax_sends_one_number_per_row_backward(pool, size, engine):
     for _, backward in pool.run(size, traffic, engine, log_softmax, SAMPLINGS["both"], torch.float32, 2_000):
         assert len(backward) == 1

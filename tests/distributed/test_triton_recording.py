@@ -3,10 +3,9 @@
 import json
 from pathlib import Path
 
-import interpreter
+import executor
 import pytest
 import torch
-from variants import thinned
 
 import nemo_logprobs
 from nemo_logprobs import token_logprobs
@@ -14,7 +13,7 @@ from nemo_logprobs.parity.noise import TOLERANCE
 from nemo_logprobs.policy import load_sampling
 
 RECORDING = Path(nemo_logprobs.__file__).parent / "data" / "v0_float32.jsonl"
-TOKENS = thinned(8, 24)
+TOKENS = 24
 
 
 @pytest.fixture(scope="module")
@@ -25,8 +24,7 @@ def model():
 
 
 def score_some_rows(group, logits, targets, sampling):
-    """The ranks divide the rows, since the interpreter's time goes by their number."""
-    device = "cpu" if interpreter.is_on() else "cuda"
+    device = "cpu" if executor.is_on() else "cuda"
     logits, targets = (x.tensor_split(group.size())[group.rank()].to(device) for x in (logits, targets))
     # Unchecked, so that the torch backend cannot stand in.
     return token_logprobs(logits, targets, sampling, backend="triton", check=False).logprobs.cpu()

@@ -53,7 +53,6 @@ def assert_same(actual, expected):
         ("logprobs", {"entropy": True, "unfiltered": True}),
     ],
 )
-@pytest.mark.interpreted(2)
 def test_backward_through_one_output_alone(engine, name, options):
     logits, upstream = make_logits(engine), torch.tensor([0.5, 3.0, -2.0])
     out = score(logits, engine, **options)
@@ -64,7 +63,6 @@ def test_backward_through_one_output_alone(engine, name, options):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.interpreted(1)
 def test_without_grad(engine, operation, mode):
     logits = make_logits(engine)
     with mode():
@@ -73,7 +71,6 @@ def test_without_grad(engine, operation, mode):
     assert_same(results, [operation(logits).detach()] * 2)
 
 
-@pytest.mark.interpreted(0)
 def test_a_call_in_inference_mode_leaves_nothing_that_spoils_training(engine, operation):
     expected = value_and_gradient(operation, make_logits(engine))
     with torch.inference_mode():
@@ -82,14 +79,12 @@ def test_a_call_in_inference_mode_leaves_nothing_that_spoils_training(engine, op
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.interpreted(1)
 def test_autocast_changes_nothing(engine, operation, dtype):
     with torch.autocast(engine["device"], torch.bfloat16):
         actual = value_and_gradient(operation, make_logits(engine, dtype))
     assert_same(actual, value_and_gradient(operation, make_logits(engine, dtype)))
 
 
-@pytest.mark.interpreted(1)
 def test_the_default_dtype_changes_nothing(engine, operation):
     first, second = make_logits(engine), make_logits(engine)
     with contextlib.ExitStack() as stack:
@@ -103,7 +98,6 @@ def test_the_default_dtype_changes_nothing(engine, operation):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.interpreted(1)
 def test_activation_checkpointing(engine, operation, reentrant):
     actual = value_and_gradient(
         lambda x: checkpoint(operation, x, use_reentrant=reentrant), make_logits(engine)
@@ -111,7 +105,6 @@ def test_activation_checkpointing(engine, operation, reentrant):
     assert_same(actual, value_and_gradient(operation, make_logits(engine)))
 
 
-@pytest.mark.interpreted(1)
 def test_inside_a_compiled_loss(engine, operation):
     def loss(logits):
         return operation(logits * 2) * 4
@@ -121,7 +114,6 @@ def test_inside_a_compiled_loss(engine, operation):
     assert_same(actual, value_and_gradient(loss, make_logits(engine)))
 
 
-@pytest.mark.interpreted(1)
 def test_retain_graph(engine, operation):
     logits = make_logits(engine)
     loss = operation(logits).square().sum()
@@ -171,7 +163,6 @@ def test_outputs_can_be_edited_in_place(engine):
     assert_same(value_and_gradient(masked, make_logits(engine)), expected)
 
 
-@pytest.mark.interpreted(0)
 def test_autograd_notices_logits_edited_before_backward(engine):
     logits = make_logits(engine).clone()
     out = score(logits, engine)
@@ -180,7 +171,6 @@ def test_autograd_notices_logits_edited_before_backward(engine):
         out.logprobs.sum().backward()
 
 
-@pytest.mark.interpreted(0)
 def test_inputs_are_untouched_so_calls_commute(engine):
     logits, targets = make_logits(engine), TARGETS.to(engine["device"], copy=True)
     temperature = torch.tensor([0.5, 1.0, 0.0], dtype=torch.float64, device=logits.device)
@@ -200,13 +190,11 @@ INPLACE_CASES = ("per-row", "outside-rows", "ties-", "broken-", "ignored-", "pad
 
 
 @pytest.mark.parametrize("case", [c for c in CASES if c.name.startswith(INPLACE_CASES)], ids=lambda c: c.name)
-@pytest.mark.interpreted(2)
 def test_inplace_backward_matches_the_reference(engine, case):
     check_case(case, dtype=torch.bfloat16, inplace_backward=True, **engine)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.interpreted(1)
 def test_inplace_backward_leaves_the_same_gradient_in_the_logits(engine, dtype):
     leaf = make_logits(engine, dtype)
     (expected,) = torch.autograd.grad(score(leaf, engine).logprobs.sum(), leaf)
@@ -219,7 +207,6 @@ def test_inplace_backward_leaves_the_same_gradient_in_the_logits(engine, dtype):
 
 
 @pytest.mark.parametrize("need", ["a second backward", "another loss", "the operation that made them"])
-@pytest.mark.interpreted(1)
 def test_autograd_notices_when_overwritten_logits_are_needed(engine, need):
     leaf = make_logits(engine)
     logits = leaf.tanh() if need == "the operation that made them" else leaf.clone()
@@ -231,7 +218,6 @@ def test_autograd_notices_when_overwritten_logits_are_needed(engine, need):
         (other if need == "another loss" else loss).backward()
 
 
-@pytest.mark.interpreted(0)
 def test_inplace_backward_never_writes_rows_over_each_other(engine):
     """Expanded rows share their memory: either refusing them or a fresh gradient is right."""
     row = make_logits(engine)[0].detach().requires_grad_()

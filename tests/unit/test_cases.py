@@ -14,7 +14,7 @@ from nemo_logprobs.conformance.shards import LAYOUTS, split
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-@pytest.mark.interpreted(0)  # It takes the table in test_sharded_cases.py, on one rank too.
+@pytest.mark.sample(24)
 def test_case(engine, case, dtype):
     check_case(case, dtype=dtype, **engine)
 
@@ -88,7 +88,7 @@ def test_layouts_change_only_the_strides(layout):
     assert LAYOUTS[layout](x).is_contiguous() == (layout == "contiguous")
 
 
-@pytest.mark.interpreted(0)
+@pytest.mark.slow
 def test_the_large_cases(engine):
     for case in large_cases():
         check_case(case, dtype=torch.bfloat16, **engine)

@@ -40,7 +40,6 @@ def assert_same(actual, expected):
     ],
     ids=str,
 )
-@pytest.mark.interpreted(3)
 def test_every_spelling_of_off(engine, off):
     logits, targets = peaked(2, 70), torch.tensor([1, 69])
     expected = run(logits, targets, engine, Sampling())
@@ -50,7 +49,6 @@ def test_every_spelling_of_off(engine, off):
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int16], ids=str)
-@pytest.mark.interpreted(0)
 def test_targets_of_any_integer_type_and_stride(engine, dtype):
     logits, ids = peaked(2, 2, 70), torch.tensor([[0, 69, -100], [7, 3, 12]])
     assert_same(run(logits, ids.to(dtype)[:, 1:], engine), run(logits, ids[:, 1:].contiguous(), engine))
@@ -67,7 +65,6 @@ def test_four_leading_dimensions_in_any_order(engine):
     assert_same(run(logits, targets, engine), run(logits.contiguous(), targets, engine))
 
 
-@pytest.mark.interpreted(0)
 def test_shifted_logits_are_not_copied(engine):
     """Few rows are scored, and the others are never written or read, so this is large only in name."""
     logits = torch.empty(2, 33, 2**19, device=engine["device"])[:, :-1]
@@ -85,7 +82,6 @@ def test_shifted_logits_are_not_copied(engine):
 
 
 @pytest.mark.parametrize("inplace_backward", [False, True])
-@pytest.mark.interpreted(1)
 def test_a_row_past_element_2_to_the_31(engine, inplace_backward):
     """The stride fits in 32 bits and the last row's offset does not. Only the rows' pages are touched."""
     rows, targets, stride = peaked(3, 200).bfloat16(), torch.tensor([0, 100, 199]), 2**30 + 64
@@ -111,14 +107,12 @@ def test_a_gradient_past_element_2_to_the_31():
     ],
     ids=["flat", "unfiltered", "peaked"],
 )
-@pytest.mark.interpreted(1)
 def test_a_real_vocabulary(engine, scale, sampling, dtype):
     logits = scale * peaked(2, 151_936)
     case = Case("qwen", logits, torch.tensor([logits[0].argmax(), 151_935]), sampling)
     check_case(case, dtype=dtype, **engine)
 
 
-@pytest.mark.interpreted(0)
 def test_the_largest_vocabulary_with_the_largest_mass(engine):
     """Every token has the greatest mass that one can have, so a sum that can overflow does so here."""
     logits, targets = torch.zeros(1, 2**22, device=engine["device"]), torch.tensor([2**22 - 1])

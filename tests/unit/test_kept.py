@@ -128,7 +128,6 @@ def replay(engine, row, ids, target, sampling=Sampling(), **options):
         ([2, 1, math.nan], [0, 1], Sampling(), -1.313262),  # nothing else is read
     ],
 )
-@pytest.mark.interpreted(2)
 def test_worked_examples(engine, row, ids, sampling, expected):
     out, gradient = replay(engine, row, ids, 1, sampling)
     assert (out.logprobs.item(), out.num_kept, out.in_support) == (pytest.approx(expected, abs=1e-6), 2, True)
@@ -144,7 +143,6 @@ def test_a_target_far_above_its_set(engine):
 
 
 @pytest.mark.parametrize(("target", "outside"), [(0, "-inf"), (1, "include")])
-@pytest.mark.interpreted(1)
 def test_a_set_whose_tokens_are_all_masked_is_no_broken_row(engine, target, outside):
     options = {"outside": outside, "entropy": True, "unfiltered": True}
     out, gradient = replay(engine, [0, -math.inf, 0], [1], target, **options)
@@ -153,7 +151,6 @@ def test_a_set_whose_tokens_are_all_masked_is_no_broken_row(engine, target, outs
 
 
 @pytest.mark.parametrize(("row", "ids"), [([2, 1, math.nan, 0], [1, 2]), ([2, 1, 0, 0], [1, 4])])
-@pytest.mark.interpreted(1)
 def test_a_nan_in_the_set_or_an_unchecked_id_breaks_the_row(engine, row, ids):
     out, gradient = replay(engine, row, ids, 1, check=False)
     assert (out.logprobs.isnan(), out.num_kept, out.in_support) == (True, 0, False)

@@ -10,7 +10,6 @@ import warnings
 import pytest
 import torch
 from torch.profiler import profile
-from variants import thinned
 
 from nemo_logprobs import KeptSets, Sampling, reference, token_logprobs
 from nemo_logprobs.edits import Edits, validate
@@ -93,7 +92,6 @@ def close(actual, expected):
 
 @pytest.mark.parametrize("tempered", [False, True], ids=["untempered", "tempered"])
 @pytest.mark.parametrize("edits", EDITS.values(), ids=EDITS)
-@pytest.mark.interpreted(thinned(0, 1))
 def test_values_and_gradients(engine, edits, tempered):
     logits, ids, mask = batch(device=engine["device"])
     given, before = logits / 0.7 if tempered else logits, [x.detach().clone() for x in (logits, ids, mask)]

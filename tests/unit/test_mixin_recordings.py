@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from variants import thinned
 
 import nemo_logprobs
 from nemo_logprobs import KeptSets
@@ -32,10 +31,13 @@ def logits_of():
 
 @pytest.mark.filterwarnings("ignore:.*raw_logprobs")
 @pytest.mark.parametrize("recording", RECORDINGS)
-def test_every_setting_matches(logits_of, recording):
+@pytest.mark.parametrize("completion", range(8))
+@pytest.mark.sample(1, total=4)
+def test_every_setting_matches(logits_of, recording, completion):
     worker, errors = SamplingLogprobsMixin(), {}
     lines = RECORDINGS[recording].read_text().splitlines()  # Each setting's lie together.
-    for row in map(json.loads, thinned(lines[:: max(len(lines) // 9, 1)], lines)):
+    each = max(len(lines) // 9, 1)
+    for row in map(json.loads, lines[completion % each :: each]):
         worker.cfg = {"generation": {**row["sampling_params"], "eos_token_id": row["eos_token_id"]}}
         worker.sampling_overrides = {
             key: row[key] for key in ("engine_kind", "engine_version", "logprobs_mode")

@@ -64,7 +64,6 @@ FAULTS = [
 
 @pytest.mark.parametrize("side", ["sampler", "trainer"])
 @pytest.mark.parametrize(("name", "true", "cause", "fitted"), FAULTS, ids=str)
-@pytest.mark.rotated("side")
 def test_each_cause_on_each_side(model, drawn, side, name, true, cause, fitted):
     sound = rescored(model, drawn[name], drawn[name][0]["sampling_params"], "trainer_logprobs")
     report = check(

@@ -5,7 +5,6 @@ import importlib
 from pathlib import Path
 
 import pytest
-from variants import thinned
 
 from nemo_logprobs.parity import check_parity
 from nemo_logprobs.rollouts import read_rollouts
@@ -19,14 +18,19 @@ def suite(monkeypatch):
     return importlib.import_module("parity_faults")
 
 
-def test_every_fault_in_float32(suite):
+@pytest.mark.slow
+@pytest.mark.parametrize("first_of_each", [True, False], ids=["first-side", "other-sides"])
+@pytest.mark.sample(0, total=1)
+def test_every_fault_in_float32(suite, first_of_each):
     recording, seen = suite.from_transformers("distilgpt2", "float32", 2, seed=1), set()
 
     def wanted(case):
-        return thinned(case.fault not in seen, True) and not seen.add(case.fault)
+        first = case.fault not in seen
+        seen.add(case.fault)
+        return first == first_of_each
 
     results = list(suite.run(recording, 1, wanted))
-    assert len(results) >= thinned(9, 14) and suite.tabulate(results)
+    assert len(results) >= (9 if first_of_each else 5) and suite.tabulate(results)
 
 
 def test_vllm_in_bfloat16(suite):

@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
-from variants import thinned
 
 from nemo_logprobs import KeptSets, Sampling, gather_logprobs, kernels, log_softmax, ops, token_logprobs
 from nemo_logprobs.cutoff import Plan
@@ -79,7 +78,6 @@ def test_unchecked_replay_and_gather_need_no_value(backend, launches):
 
 
 @pytest.mark.parametrize("dense", [False, True])
-@pytest.mark.rotated("dense")
 def test_opcheck(engine, dense):
     logits, targets = inputs(engine["device"], (1, 2), 64)
     settings = torch.tensor([[0.8, 20, 0.9, 0.01]] * 2, dtype=torch.float64, device=logits.device)
@@ -101,7 +99,6 @@ def assert_compiles_to_the_same(function, compiled, logits, *arguments, **option
     assert gradients[0].any()
 
 
-@pytest.mark.interpreted(thinned(0, 1))  # The operators are opaque, and opcheck has met them.
 def test_one_graph_serves_any_rows_and_temperature(engine):
     torch.compiler.reset()
     compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
@@ -112,7 +109,6 @@ def test_one_graph_serves_any_rows_and_temperature(engine):
             assert_compiles_to_the_same(loss, compiled, *arguments, check=False, backend=engine["backend"])
 
 
-@pytest.mark.interpreted(thinned(0, 1))  # The operators are opaque, and opcheck has met them.
 def test_log_softmax_in_one_graph(engine):
     def distil(logits, weights):
         logprobs = log_softmax(logits, FILTERS, check=False, backend=engine["backend"])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from variants import thinned
+import variants
 
 from nemo_logprobs import Sampling, log_softmax, token_logprobs
 from nemo_logprobs.bench import assembly
@@ -73,7 +73,9 @@ THE_REST = [
     ("sm_100", torch.bfloat16, dense, ADJACENT),
     ("gfx942", torch.bfloat16, plain, ADJACENT),
 ]
-MATRIX = thinned(ONE_OF_EACH_MAKER, ONE_OF_EACH_MAKER + THE_REST)
+MATRIX = ONE_OF_EACH_MAKER + variants.draw("targets", THE_REST, 0)
+
+pytestmark = pytest.mark.slow
 
 
 class Call(NamedTuple):

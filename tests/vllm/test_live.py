@@ -47,12 +47,11 @@ each_engine = pytest.mark.parametrize("source", ORIGINS)
 @contextlib.contextmanager
 def started(kind, folder, script, *arguments):
     """A script in that vLLM's environment, which ends with the block, as do its children."""
-    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     folder.mkdir()
     with open(folder / "log", "w") as log:
         process = subprocess.Popen(
             [ROOT / f".venv-vllm/{kind}/bin/python", HERE / script, *arguments],
-            env=inherited | ENVIRONMENT | OF_KIND[kind],
+            env=os.environ | ENVIRONMENT | OF_KIND[kind],
             cwd=folder,
             stdout=log,
             stderr=log,
