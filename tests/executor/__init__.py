@@ -6,6 +6,7 @@ warp. Triton's compiler and launcher are the real ones. Caches, timing and ptxas
 | File | Job |
 |---|---|
 | `driver.py`, `compiler.py`, `plugin/` | The Triton plugin |
+| `cache.py` | Lets ranks share a compilation |
 | `ptx.py` | Parses a kernel |
 | `arithmetic.py`, `arithmetic.h` | C for each instruction that works on one thread's registers |
 | `warp.h` | Runs a warp: branches, memory and the instructions that cross lanes |

@@ -7,13 +7,14 @@ from pathlib import Path
 from triton import knobs
 from triton.backends.nvidia import driver as nvidia
 
-from . import MODE, build, is_on, ptx
+from . import MODE, build, cache, is_on, ptx
 
 
 class Driver(nvidia.CudaDriver):
     def __init__(self):
         build.libcuda()
         knobs.nvidia.libcuda_path = str(build.folder())
+        knobs.cache.manager_class = cache.CompileOnce
         super().__init__()
         self.get_current_device = lambda: 0
         self.get_current_stream = lambda device: 0
