@@ -19,8 +19,8 @@ from . import malloc
 from .records import Kernel
 from .team import Absent
 
-CALLS = 7
-"""In a row, for the host's time and for the kernels' times. The first finds the CPU's caches cold."""
+CALLS = 15
+"""In a row, for the host's time and for the kernels' times. The first few find the CPU's caches cold."""
 
 
 def milliseconds(call: Callable[[], object], device: torch.device) -> float:

@@ -63,7 +63,7 @@ class Host:
 
     ms: float
     launch_ms: float  # Of a trivial Triton launch, timed in turn with the call.
-    launches: float  # The one in units of the other.
+    launches: float  # The median, over the turns, of the one in units of the other.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,7 @@ Megatron's losses overwrite float32 logits, so there they get a copy that is nei
 
 HOST_LEGEND = """\
 host ms   until forward plus backward return, with any wait for the device; x launch is in trivial launches
-device ms the sum of the kernels' times, each of which follows with its number of launches"""
+device ms the sum of the kernels' times, which follow with their launches. A CPU shows torch's operations"""
 
 SHARD_LEGEND = """\
 A rank that runs alone gets each collective's recorded result by a copy. Its kernels do their real work,

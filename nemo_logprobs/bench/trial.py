@@ -68,7 +68,8 @@ class Trial:
         turns = [max(times) for _ in range(repeats) if (times := self._each(self._host_turn))]
         if turns:
             ms, launch_ms = map(statistics.median, zip(*turns, strict=True))
-            self.result.host = Host(ms=ms, launch_ms=launch_ms, launches=ms / launch_ms)
+            launches = statistics.median(call / launch for call, launch in turns)
+            self.result.host = Host(ms=ms, launch_ms=launch_ms, launches=launches)
 
     def kernels(self) -> None:
         """Raises `Failed` if the profiler doesn't work, which is not the contender's fault."""

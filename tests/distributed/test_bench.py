@@ -109,6 +109,7 @@ def check_on_ranks(device):
     check_lone_failure(device)
 
 
+@pytest.mark.slow
 def test_baselines_shards_and_a_failure_on_one_rank():
     launch.run(check_on_ranks, ranks=3, threads=1)
 
@@ -143,6 +144,7 @@ def check_peaks(device):
         assert meters.peak_bytes(call, device) == pytest.approx(expected, abs=size / 100), name
 
 
+@pytest.mark.slow
 def test_peak_memory_sees_every_allocation():
     launch.run(check_peaks, ranks=1, threads=1)
 
@@ -155,6 +157,16 @@ def test_synthetic_kept_sets_resemble_a_model():
     assert 0.4 < (ids == logits.argmax(1)).float().mean() < 0.9
 
 
+def test_report_of_a_whole_vocabulary_and_a_shard(tmp_path, capsys):
+    flags = "--logits synthetic --rows 4 --vocab-size 510 --shard-of 1 4 --allocators default"
+    status, found = bench(tmp_path, f"{flags} --contenders ours ours-unchecked all-gather")
+    sizes = [(result["case"]["shard_bytes"], result["contender"]) for result in found["results"]]
+    assert status == 0 and sizes[2:] == [(4080, "all-gather"), (1024, "ours"), (1024, "ours-unchecked")]
+    assert found["results"][-1]["agreement"]["max_abs_error"] == 0
+    assert "rank 0 of 4 alone" in capsys.readouterr().out
+
+
+@pytest.mark.slow
 def test_report_of_every_contender(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # Megatron's fused loss runs, without the wait to compile.
     status, found = bench(
@@ -195,6 +207,7 @@ def test_report_of_every_contender(tmp_path, capsys, monkeypatch):
     assert {v["target"] for v in found["targets"]} >= {"bytes per token", "peak memory / shard"}
 
 
+@pytest.mark.slow
 def test_megatron_cannot_spoil_float32_logits():
     launch.run(check_logits_survive, ranks=1, threads=1)
 
@@ -210,6 +223,7 @@ def check_logits_survive(device):
     assert torch.equal(trial.shards[0], before)
 
 
+@pytest.mark.slow
 def test_real_logits_are_the_models_and_are_cached(tmp_path, monkeypatch):
     cache = tmp_path / "logits.pt"
     logits, ids = recorded.logits_and_targets(60, cache)
@@ -224,6 +238,7 @@ def test_real_logits_are_the_models_and_are_cached(tmp_path, monkeypatch):
         recorded.logits_and_targets(500, cache)
 
 
+@pytest.mark.slow
 def test_report_of_the_fused_head(tmp_path, capsys):
     status, found = bench(tmp_path, "--head 24 --rows 16 --repeats 1 --allocators default")
     results = {(result["rows"], result["contender"]): result for result in found["head"]["results"]}
@@ -236,6 +251,7 @@ def test_report_of_the_fused_head(tmp_path, capsys):
     assert "a weight of 49,152 x 576" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_missing_model_is_reported(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))

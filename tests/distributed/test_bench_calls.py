@@ -60,6 +60,7 @@ def check_every_call(device):
 
 
 @pytest.mark.own_processes
+@pytest.mark.slow
 def test_every_call_gives_the_references_results_whole_and_as_one_rank_of_eight():
     launch.run(check_every_call, ranks=1, threads=1)
 

@@ -1,6 +1,7 @@
 """`nemo-logprobs doctor`, on a few of its cases, and the script that runs on a machine with GPUs."""
 
 import dataclasses
+import json
 import os
 import re
 import shutil
@@ -34,6 +35,7 @@ sys.exit(main(["doctor", "--device", "cpu"]))
 """
 
 
+@pytest.mark.slow
 def test_triton_passes_as_a_user_would_run_it(monkeypatch, capfd):
     """On a GPU, or else in the executor."""
     monkeypatch.setattr(doctor, "CASES", [case for case in CASES if case.name == "top-k-ties-cut"])
@@ -60,6 +62,7 @@ def test_wrong_results_are_named_and_fail_the_command(monkeypatch, capfd):
     assert "FAILED" in report.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_under_torchrun_one_report_covers_every_rank(tmp_path):
     (tmp_path / "run.py").write_text(ONE_BAD_RANK)
     status, report = torchrun(tmp_path / "run.py", PYTHONWARNINGS="")  # Here falling back is the point.
@@ -83,29 +86,71 @@ def test_gpu_script_refuses_a_machine_without_a_gpu(tmp_path):
     assert "finds no GPU" in done.stderr
 
 
-@pytest.mark.parametrize(
-    ("behaviour", "status", "summary"),
-    [
-        ("", 0, ["tests: passed", "bench: passed"]),
-        ("*' hypothesis') exit 1 ;;", 0, ["tests: NOT RUN", "doctor: passed", "bench: passed"]),
-        ("'-m pytest'*) exit 1 ;;", 1, ["tests: FAILED", "bench: passed"]),
-        ("'-m pytest'*) exec sleep 600 ;;", 1, ["tests: STOPPED at its limit", "bench: passed"]),
-        ("*' bench '*) exit 2 ;;", 1, ["tests: passed", "bench: FAILED"]),
-    ],
-)
-def test_gpu_script_reports_each_step(tmp_path, behaviour, status, summary):
+REQUIRED = ["self-check", "bench", "graphs", "capture-and-waits", "cases"]
+STEPS = [*REQUIRED, "sorts", "quick-tests", "slow-tests"]
+
+
+def outcomes(folder):
+    return dict(
+        re.findall(r"^(\S+): (passed|FAILED|STOPPED|NOT RUN)", (folder / "summary.txt").read_text(), re.M)
+    )
+
+
+def run_script(tmp_path, behaviour, **variables):
     """Its Python here only echoes its arguments, and a step that sleeps meets its limit after a second."""
     python, timeout = tmp_path / "python3", tmp_path / "timeout"
     python.write_text(f'#!/bin/sh\ncase "$*" in {behaviour} -m*) echo "$*" ;; esac\n')
-    shortened = '"${@/#250/1}"' if "sleep" in behaviour else '"$@"'
-    timeout.write_text(f"#!/usr/bin/env bash\nexec {shutil.which('timeout')} {shortened}\n")
+    shortened = '"${@:1:4}" 1 "${@:6}"' if "sleep" in behaviour else '"$@"'
+    real = shutil.which("timeout")
+    timeout.write_text(f'#!/usr/bin/env bash\n[[ $1 == -s ]] || exec {real} "$@"\nexec {real} {shortened}\n')
     for program in (python, timeout):
         program.chmod(0o755)
-    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", **variables}
     command = [ROOT / "scripts/gpu.sh", "my results"]
     done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == status
-    lines = done.stdout.splitlines()
-    assert all(any(line.startswith(expected) for line in lines) for expected in summary), done.stdout
-    if "bench: passed" in summary:
-        assert f"--json {tmp_path}/my results/bench.json" in (tmp_path / "my results/bench.log").read_text()
+    assert done.stdout.endswith((tmp_path / "my results/summary.txt").read_text())
+    return done.returncode, outcomes(tmp_path / "my results")
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "status", "others"),
+    [
+        ("", 0, {}),
+        ("*self_check.py*) exit 1 ;;", 1, {"self-check": "FAILED"}),
+        ("*ours-graph*) exit 1 ;;", 1, {"graphs": "FAILED"}),
+        ("*'-m triton') exec sleep 600 ;;", 1, {"cases": "STOPPED"}),
+        ("*'--tier slow') echo ..s.; exec sleep 600 ;;", 0, {"slow-tests": "STOPPED"}),
+        ("*'--tier slow') echo ..F.; exec sleep 600 ;;", 1, {"slow-tests": "FAILED"}),
+    ],
+)
+def test_gpu_script_takes_its_steps_in_order_whichever_fails(tmp_path, behaviour, status, others):
+    found, steps = run_script(tmp_path, behaviour)
+    assert (found, list(steps.items())) == (status, [(name, others.get(name, "passed")) for name in STEPS])
+    assert f"--json {tmp_path}/my results/bench.json" in (tmp_path / "my results/bench.log").read_text()
+
+
+def test_gpu_script_runs_the_doctor_without_pytest(tmp_path):
+    status, steps = run_script(tmp_path, "*' hypothesis') exit 1 ;;")
+    assert (status, steps["tests"], steps["doctor"]) == (0, "NOT RUN", "passed")
+
+
+def test_gpu_script_keeps_to_its_limit(tmp_path):
+    assert run_script(tmp_path, "", LIMIT="5") == (1, dict.fromkeys(STEPS, "NOT RUN"))
+
+
+@pytest.mark.slow
+@pytest.mark.executor
+def test_gpu_script_rehearsed_on_a_cpu(tmp_path):
+    # Inductor would take longer to compile a rival than all the rest.
+    environment = {**os.environ, "PYTHON": sys.executable, "LIMIT": "3000", "TORCHDYNAMO_DISABLE": "1"}
+    command = [ROOT / "scripts/gpu.sh", "--rehearse", tmp_path]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    assert outcomes(tmp_path) == dict.fromkeys([*REQUIRED, "sorts"], "passed")
+    results = json.loads((tmp_path / "bench.json").read_text())["results"]
+    ours = [result for result in results if result["contender"] != "clone"]
+    assert {(result["case"]["shard_of"], result["forward"]["count"] > 0) for result in ours} == {
+        (1, False),
+        (8, True),
+    }
+    assert all(result["host"]["launches"] > 1 and result["kernels"] for result in ours)

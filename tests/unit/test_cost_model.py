@@ -50,6 +50,7 @@ def counted():
     return in_new_process(count_cases, interpret=True)
 
 
+@pytest.mark.slow
 def test_counts_of_a_known_kernel(counted):
     assert counted["known"] == {
         "known": Counts(
@@ -64,6 +65,7 @@ def test_counts_of_a_known_kernel(counted):
     }
 
 
+@pytest.mark.slow
 def test_dead_blocks_and_ignored_rows_are_not_read(counted):
     def reads(name):
         return sum(counts.logit_bytes_loaded for counts in counted[name].values()) / (2 * WIDTH * 2)
@@ -96,6 +98,7 @@ def test_verdicts_follow_the_counts():
         assert outcomes(kind, setting, bound + 0.02)[0] == "missed"
 
 
+@pytest.mark.slow
 def test_command(tmp_path, capsys):
     path = tmp_path / "cost.json"
     flags = f"--cost-model 2 --logits randn --vocab-size {WIDTH} --json {path}"
