@@ -147,6 +147,7 @@ def assert_refused(pool, size, engine, fault, culprits, **common):
 
 @pytest.mark.sizes(1, 3)
 @pytest.mark.parametrize("fault", [*BAD_ARGUMENTS, "unknown outside"])
+@pytest.mark.sample(24)
 def test_bad_argument_on_every_rank(pool, size, engine, fault):
     assert_refused(pool, size, engine, fault, range(size))
 

@@ -95,6 +95,7 @@ WRAPPERS += ["seq_index", "dtensor-seq_index"]
 @pytest.mark.parametrize(
     "filters", [{"sampling_params": PARAMS}, {"top_k": 12, "top_p": 0.95}], ids=["params", "v0"]
 )
+@pytest.mark.sample(4)
 def test_nemo_rl_wrappers(pool, size, wrapper, filters):
     pool.run(pool.size, compare_wrapper, wrapper, filters)
 

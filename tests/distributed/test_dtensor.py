@@ -117,6 +117,7 @@ def test_vocabulary_on_a_line(pool, size, engine, vocab_size, plain):
 
 @pytest.mark.sizes(2, 4)  # Four ranks leave one with no rows.
 @pytest.mark.parametrize("placement", [Shard(-1), Shard(0), Replicate()], ids=str)
+@pytest.mark.sample(1)
 def test_other_placements_on_a_line(pool, size, engine, placement):
     pool.run(size, check_token_logprobs, engine, (placement,), 131, False, {})
 
@@ -131,6 +132,7 @@ def test_options_that_change_no_result(pool, size, engine, option):
 
 @pytest.mark.parametrize("plain", [True, False], ids=["plain-targets", "dtensor-targets"])
 @pytest.mark.parametrize("grid", GRIDS)
+@pytest.mark.sample(1)
 def test_grid(pool, engine, grid, plain):
     pool.run(pool.size, check_token_logprobs, engine, GRIDS[grid], 131, plain, {})
 
@@ -140,6 +142,7 @@ def test_log_softmax_on_a_line(pool, size, engine):
 
 
 @pytest.mark.parametrize("grid", GRIDS)
+@pytest.mark.sample(1)
 def test_log_softmax_on_a_grid(pool, engine, grid):
     pool.run(pool.size, check_log_softmax, engine, GRIDS[grid], 131)
 

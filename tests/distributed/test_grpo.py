@@ -48,6 +48,7 @@ def log(checkpoint):
     return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
 
 
+@pytest.mark.slow
 def test_on_policy_ratios_are_one_and_unfiltered_ones_are_not(log):
     fresh = [line for line in log if line["epoch"] == 0]
     assert len(fresh) == 3
@@ -58,6 +59,7 @@ def test_on_policy_ratios_are_one_and_unfiltered_ones_are_not(log):
         assert line["unfiltered_ratio"] < 0.95
 
 
+@pytest.mark.slow
 def test_ratios_and_gradients_stay_finite_when_the_policy_leaves_its_samples_behind(log):
     stale = [line for line in log if line["epoch"] == EPOCHS - 1]
     assert all(line["outside_rate"] > 0 and line["max_abs_error"] > 0.1 for line in stale)
@@ -67,6 +69,7 @@ def test_ratios_and_gradients_stay_finite_when_the_policy_leaves_its_samples_beh
         assert line["grad_norm"] > 0
 
 
+@pytest.mark.slow
 def test_the_pages_plot(log, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
@@ -103,6 +106,7 @@ def losses(group, checkpoint, flags):
     return [[line["loss"], line["grad_norm"]] for line in map(json.loads, output.getvalue().splitlines())]
 
 
+@pytest.mark.slow
 def test_the_fused_head_trains_to_the_same_losses(pool, checkpoint):
     unfused, fused = (pool.run(pool.size, losses, checkpoint, flags)[0] for flags in ([], ["--fused-head"]))
     assert len(unfused) == 4

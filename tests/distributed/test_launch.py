@@ -72,7 +72,6 @@ def test_result_environment_and_threads():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_nccl():
     assert launch.run(describe, 10, ranks=1, device="cuda")[:2] == (0, 10)
 
@@ -85,6 +84,8 @@ def test_nccl():
         ("killed", ChildProcessError, "Rank 1 was ended by signal 9"),
     ],
 )
+@pytest.mark.slow
+@pytest.mark.sample(0, total=2)
 def test_one_failure_ends_every_rank(tmp_path, how, kind, message):
     with pytest.raises(kind, match=message) as caught:
         launch.run(fail_on_rank_1, tmp_path, how, ranks=2)
@@ -93,6 +94,8 @@ def test_one_failure_ends_every_rank(tmp_path, how, kind, message):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda s: s.name)
+@pytest.mark.slow
+@pytest.mark.sample(0, total=2)
 def test_nothing_outlives_the_parent(tmp_path, ending):
     command, env = [sys.executable, __file__, "hang", tmp_path], {**os.environ, "TMPDIR": str(tmp_path)}
     with subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL) as parent:
@@ -105,6 +108,7 @@ def test_nothing_outlives_the_parent(tmp_path, ending):
     assert not list(tmp_path.glob("nemo-logprobs-*"))
 
 
+@pytest.mark.slow
 def test_joins_torchrun():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

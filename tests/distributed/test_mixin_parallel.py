@@ -132,12 +132,14 @@ LAYOUTS = ["zigzag", "packed", "seq_index", "dtensor-zigzag", "dtensor", "dtenso
 @CONFIGS
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("cp_size", [2, 4], ids=["cp2-tp2", "cp4"])
+@pytest.mark.sample(4)
 def test_equals_one_process(pool, size, cp_size, layout, generation):
     pool.run(pool.size, compare_with_one_process, cp_size, layout, generation)
 
 
 @CONFIGS
 @pytest.mark.parametrize("layout", LAYOUTS[:3])
+@pytest.mark.sample(2)
 def test_hidden_states_and_replayed_sets_equal_one_process(pool, size, layout, generation):
     pool.run(pool.size, compare_with_one_process, 2, layout, generation, (3, 14, 5), True, True)
 
@@ -159,6 +161,7 @@ def test_unchecked(pool, size, generation):
 
 @CONFIGS
 @pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.sample(1)
 def test_a_rank_with_no_scored_token(pool, size, generation, fused):
     silent = pool.run(pool.size, compare_with_one_process, 2, "zigzag", generation, (2, 2), True, fused)
     assert silent[:4] == [False, False, True, True]
@@ -188,6 +191,7 @@ def split_by_batch(_, generation):
 
 
 @CONFIGS
+@pytest.mark.sample(1)
 def test_results_follow_dtensor_ids(pool, size, generation):
     pool.run(pool.size, split_by_batch, generation)
 
@@ -271,6 +275,7 @@ def test_context_parallel_ranks_need_the_same_sets(pool, size):
 
 @pytest.mark.parametrize("culprits", [(3,), (2, 3)], ids=["one-rank", "one-vocabulary-group"])
 @pytest.mark.parametrize("message", FAULTS)
+@pytest.mark.sample(8)
 def test_bad_input_raises_on_every_rank(pool, size, message, culprits):
     (error,) = set(pool.run(pool.size, call_with_fault, message, culprits))
     # A value that is bad only for the whole vocabulary is first seen as a difference between its ranks.

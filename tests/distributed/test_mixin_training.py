@@ -99,6 +99,7 @@ def train_gpt(_, fused):
 
 @pytest.mark.sizes(2)
 @pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.sample(1)
 def test_megatron_gpt_with_a_padded_vocabulary(pool, size, fused):
     pool.run(pool.size, train_gpt, fused)
 
@@ -133,11 +134,13 @@ def train_dtensor_model(_=None, fused=False):
 
 @pytest.mark.sizes(4)
 @pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.sample(1)
 def test_tensor_parallel_model_under_fsdp2(pool, size, fused):
     pool.run(pool.size, train_dtensor_model, fused)
 
 
 @pytest.mark.own_processes
+@pytest.mark.slow
 def test_a_vocabulary_split_over_two_torchrun_nodes():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

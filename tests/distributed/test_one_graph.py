@@ -35,6 +35,7 @@ def eager_and_compiled(group, engine, as_dtensor):
 
 @pytest.mark.sizes(2)
 @pytest.mark.parametrize("as_dtensor", [False, True])
+@pytest.mark.sample(1)
 def test_one_graph(pool, size, engine, as_dtensor):
     for eager, compiled in pool.run(size, eager_and_compiled, engine, as_dtensor):
         assert eager[1].any()

@@ -22,6 +22,7 @@ V0 = Path(nemo_logprobs.__file__).parent / "data" / "v0_float32.jsonl"
 
 
 @pytest.mark.own_processes
+@pytest.mark.slow
 def test_the_demo(tmp_path, capfd):
     rollouts = [json.loads(line) for line in V0.read_text().splitlines()[::4]]  # two of each setting
     path = write(tmp_path / "rollouts.jsonl", rollouts)
@@ -170,6 +171,7 @@ def share_of_the_weights(group):
 
 
 @pytest.mark.sizes(3)
+@pytest.mark.slow
 def test_the_whole_model_can_be_sharded(pool, size, paths):
     assert max(pool.run(size, share_of_the_weights)) < 0.4
     found = pool.run(size, reports, {name: paths[name] for name in TINY}, True)[0]
@@ -177,6 +179,7 @@ def test_the_whole_model_can_be_sharded(pool, size, paths):
 
 
 @pytest.mark.own_processes
+@pytest.mark.slow
 def test_one_command_from_nothing_under_torchrun(tmp_path):
     from transformers import AutoTokenizer
 

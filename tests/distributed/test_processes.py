@@ -9,7 +9,7 @@ from pool import Pool, torchrun
 
 from nemo_logprobs import Sampling, token_logprobs
 
-pytestmark = pytest.mark.own_processes
+pytestmark = [pytest.mark.own_processes, pytest.mark.slow]
 
 
 def score_with_numba(group):

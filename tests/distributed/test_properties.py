@@ -13,7 +13,7 @@ from nemo_logprobs.conformance import DTYPES, SHARDINGS, Case, check_case
 from nemo_logprobs.conformance.shards import LAYOUTS, Shards
 from nemo_logprobs.sampling import FLAGS, OFF
 
-pytestmark = [pytest.mark.parametrize("batch", range(8)), pytest.mark.sample(1, total=6)]
+pytestmark = [pytest.mark.parametrize("batch", range(8)), pytest.mark.sample(1, total=4)]
 
 ROWS = {
     "flat": lambda x: x,

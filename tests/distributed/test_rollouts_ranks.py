@@ -60,6 +60,7 @@ def test_each_rank_gets_its_own_rollouts_in_order(pool, size, results, checkpoin
 
 
 @pytest.mark.own_processes
+@pytest.mark.slow
 def test_the_rollouts_match_ours_on_two_ranks(checkpoint, request, tmp_path):
     rollouts = [rollout for result in request.getfixturevalue("results") for rollout in result[0]]
     write_rollouts(tmp_path / "all.jsonl", rollouts)

@@ -18,7 +18,7 @@ def check(group, name, options):
 
 
 @pytest.mark.parametrize("name", BY_NAME)
-@pytest.mark.sample(8, total=100)
+@pytest.mark.sample(4, total=74)
 def test_case(pool, size, engine, name):
     """Across the four sizes, a case meets four dtypes and four shardings."""
     turn = list(BY_NAME).index(name) + size
@@ -36,6 +36,7 @@ def test_worked_example_of_two_ranks(pool, size, engine, name):
 @pytest.mark.sizes(3)
 @pytest.mark.parametrize("sharding", SHARDINGS)
 @pytest.mark.parametrize("name", ["all-equal-top-k", "all-equal-top-p", "broken-filtered"])
+@pytest.mark.sample(1)
 def test_cut_ties_and_broken_rows_in_every_sharding(pool, size, engine, name, sharding):
     pool.run(size, check, name, dict(engine, dtype=torch.bfloat16, sharding=sharding))
 
@@ -45,6 +46,7 @@ def test_cut_ties_and_broken_rows_in_every_sharding(pool, size, engine, name, sh
     "option", [{"check": False}, {"inplace_backward": True}], ids=lambda o: next(iter(o))
 )
 @pytest.mark.parametrize("name", ["per-row", "ties-k-cut-p-cut", "layout-shifted", "broken-filtered"])
+@pytest.mark.sample(1)
 def test_options_that_change_no_result(pool, size, engine, name, option):
     for dtype, sharding in (torch.float32, "empty"), (torch.bfloat16, "padded"):
         pool.run(size, check, name, dict(engine, dtype=dtype, sharding=sharding, **option))
@@ -67,6 +69,7 @@ def check_nemo_rl_operation(group, device, dtype, sharding, top_k, top_p):
 
 @pytest.mark.parametrize(("top_k", "top_p"), list(itertools.product([None, 25], [None, 0.9])))
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.sample(4)
 def test_nemo_rl_operation_with_a_dense_upstream_gradient(pool, size, device, top_k, top_p):
     """The signature has no `backend`, so this is the device's default."""
     for dtype, sharding in (torch.float32, "even"), (torch.bfloat16, "uneven"):

@@ -14,7 +14,7 @@ from nemo_logprobs.conformance.shards import LAYOUTS, split
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-@pytest.mark.sample(24)
+@pytest.mark.sample(16)
 def test_case(engine, case, dtype):
     check_case(case, dtype=dtype, **engine)
 

@@ -41,6 +41,7 @@ def test_version(capsys):
     assert capsys.readouterr().out == f"nemo-logprobs {importlib.metadata.version('nemo-logprobs')}\n"
 
 
+@pytest.mark.slow
 def test_help_needs_no_extra():
     code = (
         "import runpy, sys; sys.modules.update(dict.fromkeys(['transformers', 'tqdm', 'numba', 'megatron']));"

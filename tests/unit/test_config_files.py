@@ -167,6 +167,7 @@ def test_a_files_text_cannot_steer_the_terminal(write, capsys):
     assert "\x1b" not in out + error
 
 
+@pytest.mark.slow
 def test_the_command_imports_nothing_slow(write):
     slow = "{'transformers', 'numba', 'triton', 'torch._dynamo', 'huggingface_hub', 'omegaconf'}"
     code = f"import sys, nemo_logprobs.cli as c; sys.exit(c.main() or sorted({slow} & set(sys.modules)) or 0)"

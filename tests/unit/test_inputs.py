@@ -65,6 +65,7 @@ def test_four_leading_dimensions_in_any_order(engine):
     assert_same(run(logits, targets, engine), run(logits.contiguous(), targets, engine))
 
 
+@pytest.mark.slow
 def test_shifted_logits_are_not_copied(engine):
     """Few rows are scored, and the others are never written or read, so this is large only in name."""
     logits = torch.empty(2, 33, 2**19, device=engine["device"])[:, :-1]
@@ -107,12 +108,14 @@ def test_a_gradient_past_element_2_to_the_31():
     ],
     ids=["flat", "unfiltered", "peaked"],
 )
+@pytest.mark.sample(1)
 def test_a_real_vocabulary(engine, scale, sampling, dtype):
     logits = scale * peaked(2, 151_936)
     case = Case("qwen", logits, torch.tensor([logits[0].argmax(), 151_935]), sampling)
     check_case(case, dtype=dtype, **engine)
 
 
+@pytest.mark.slow
 def test_the_largest_vocabulary_with_the_largest_mass(engine):
     """Every token has the greatest mass that one can have, so a sum that can overflow does so here."""
     logits, targets = torch.zeros(1, 2**22, device=engine["device"]), torch.tensor([2**22 - 1])
@@ -125,6 +128,7 @@ def test_the_largest_vocabulary_with_the_largest_mass(engine):
 
 
 @pytest.mark.parametrize("backend", ["torch", "numba"])
+@pytest.mark.slow
 def test_many_rows_have_the_same_bits_on_any_number_of_threads(backend):
     engine, logits = {"backend": backend, "device": "cpu"}, peaked(301, 8_001).bfloat16()
     targets = logits.argmax(1).where(torch.arange(301) % 7 > 0, -100)

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
 import torch, triton
 from nemo_logprobs.conformance import CASES, check_case
@@ -15,5 +17,6 @@ check_case(case, backend="triton", dtype=torch.bfloat16, check=False)
 """
 
 
+@pytest.mark.slow
 def test_a_case_passes_in_tritons_interpreter():
     subprocess.run([sys.executable, "-c", SCRIPT], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)

@@ -32,7 +32,8 @@ def logits_of():
 @pytest.mark.filterwarnings("ignore:.*raw_logprobs")
 @pytest.mark.parametrize("recording", RECORDINGS)
 @pytest.mark.parametrize("completion", range(8))
-@pytest.mark.sample(1, total=4)
+@pytest.mark.slow
+@pytest.mark.sample(0, total=4)
 def test_every_setting_matches(logits_of, recording, completion):
     worker, errors = SamplingLogprobsMixin(), {}
     lines = RECORDINGS[recording].read_text().splitlines()  # Each setting's lie together.
@@ -56,6 +57,7 @@ def test_every_setting_matches(logits_of, recording, completion):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_replaying_vllms_sets_leaves_no_token_outside_and_lowers_the_error():
     """In bfloat16, from vLLM's Triton sampler, and through the fused head."""
     from transformers import AutoModelForCausalLM

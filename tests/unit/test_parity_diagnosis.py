@@ -64,6 +64,7 @@ FAULTS = [
 
 @pytest.mark.parametrize("side", ["sampler", "trainer"])
 @pytest.mark.parametrize(("name", "true", "cause", "fitted"), FAULTS, ids=str)
+@pytest.mark.sample(3, total=12)
 def test_each_cause_on_each_side(model, drawn, side, name, true, cause, fitted):
     sound = rescored(model, drawn[name], drawn[name][0]["sampling_params"], "trainer_logprobs")
     report = check(
@@ -104,6 +105,7 @@ def test_one_token_of_known_logits():
     assert "twice" in entry["summary"]
 
 
+@pytest.mark.slow
 def test_settings_with_different_faults_are_each_named(model, drawn):
     rollouts = rescored(model, drawn["cool"], COOL | {"top_k": 2}) + rescored(model, drawn["all"], {})
     entry = check(rollouts + draw(model, 20, {}), model)["diagnosis"]["sampler"]
@@ -154,6 +156,7 @@ def test_an_engine_that_is_stated_to_be_raw(model, drawn, sampler, trainer, expe
         ({}, {"temperature": 0}, "would drop"),
     ],
 )
+@pytest.mark.sample(1)
 def test_tokens_that_are_no_draws_from_the_stated_distribution(model, true, stated, words):
     torch.manual_seed(0)
     rollouts = [one for first in range(10) for one in draw(model, 50, true, prompt=(first,))]
@@ -174,6 +177,7 @@ def other_weights(model, size):
     return other
 
 
+@pytest.mark.slow
 def test_what_an_unexplained_error_suggests(model, drawn):
     def summary(rollouts):
         entry = check(rollouts, model)["diagnosis"]["sampler"]
@@ -234,6 +238,7 @@ def half(model):
     return changed(draw(copy.deepcopy(model).bfloat16(), 50, COOL, count=30), dtype="bfloat16")
 
 
+@pytest.mark.slow
 def test_16_bits(model, half):
     report = check(half, model)
     low, high = report["mean_error_interval"]
@@ -251,6 +256,7 @@ def test_16_bits(model, half):
     )
 
 
+@pytest.mark.slow
 def test_a_trainer_in_16_bits_beside_a_sampler_in_32(model, drawn):
     rollouts = rescored(
         copy.deepcopy(model).bfloat16(), drawn["cool"], {"temperature": 0.75}, "trainer_logprobs"
@@ -290,6 +296,7 @@ def test_kept_sets_are_replayed_and_compared_with_the_stated_filters(model):
         (None, "shift", ("mismatch", "none", "shifted")),
     ],
 )
+@pytest.mark.sample(4)
 def test_without_a_model(model, drawn, half, dtype, sampler, trainer, expected):
     rollouts = drawn["cool"] if dtype == "float32" else half
     rollouts = rescored(model, rollouts, sampler) if sampler else rollouts
@@ -301,6 +308,7 @@ def test_without_a_model(model, drawn, half, dtype, sampler, trainer, expected):
 
 
 @pytest.mark.parametrize("with_model", [False, True])
+@pytest.mark.sample(1)
 def test_nearby_weights_do_not_pass_for_rounding(model, with_model):
     torch.manual_seed(3)
     rollouts = changed(draw(other_weights(model, 0.07), 50, {}, count=12), dtype="bfloat16")
@@ -430,6 +438,7 @@ def test_the_interval_allows_for_errors_that_a_rollout_shares():
     assert 180 <= covered < 200
 
 
+@pytest.mark.slow
 def test_what_is_remembered_does_not_grow_with_the_file(model, half, monkeypatch):
     monkeypatch.setattr(tally, "SAMPLE_ROWS", 300)
     monkeypatch.setattr(tally, "POINTS", 100)

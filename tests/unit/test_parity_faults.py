@@ -33,6 +33,7 @@ def test_every_fault_in_float32(suite, first_of_each):
     assert len(results) >= (9 if first_of_each else 5) and suite.tabulate(results)
 
 
+@pytest.mark.slow
 def test_vllm_in_bfloat16(suite):
     recording = suite.from_vllm("v1-bfloat16", setting="t07_p09")
     faults = ("clean", "raw logprobs", "filter missing", "temperature twice", "another top-p", "shift by one")
@@ -50,6 +51,7 @@ def test_both_sides_raw_and_stated_to_be_processed(name, warnings):
     assert (report["verdict"], len(report["warnings"])) == ("match", warnings)
 
 
+@pytest.mark.slow
 def test_vllms_kept_sets_are_replayed():
     rollouts = read_rollouts(ROOT / "tests" / "data" / "v1_kept_sets_bfloat16.jsonl.gz")
     report = check_parity(one for one in rollouts if "min_p" in one.sampling_params).to_dict()

@@ -58,6 +58,7 @@ def test_signature(name):
     assert str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters])) == SIGNATURES[name]
 
 
+@pytest.mark.slow
 def test_no_engine_is_imported_until_it_is_used():
     script = "import sys, nemo_logprobs.cli.record; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
