@@ -17,10 +17,10 @@ from torch import Tensor
 
 from . import kernels, selfcheck
 from .arguments import Arguments, Call, parse, require_enough_tokens
-from .cutoff import Plan
 from .dtensor import Layout
 from .exchange import column_digests, device_for, first_problem, problem_of, sets_digest, text_digest
 from .kept import NO_TOKEN
+from .kernels.state import Plan
 from .sampling import EXPECTED, IGNORE_INDEX, OFF, in_range
 from .shard import lay_out
 
@@ -130,7 +130,9 @@ def _record(given: Arguments, call: Call, options: dict[str, str], distrust: boo
     head = torch.tensor(known, dtype=torch.int64, device="cpu").to(call.targets.device, non_blocking=True)
     if not len(call.targets):
         return torch.nn.functional.pad(head, (0, len(FIELDS) - len(known)))
-    table = torch.cat([(call.settings + 0.0).view(torch.int64), call.targets[:, None]], 1)  # -0 becomes +0
+    table = torch.cat(
+        [(call.settings.per_row(call.targets) + 0.0).view(torch.int64), call.targets[:, None]], 1
+    )  # -0 becomes +0
     ids = call.targets.masked_fill((call.targets == IGNORE_INDEX) | (given.targets is None), 0)
     per_row = any(isinstance(getattr(given.sampling, name), Tensor) for name in OFF)  # `parse` checks numbers
     invalid = _invalid(call).sum(1) if per_row else ids.new_zeros(len(OFF))
@@ -155,13 +157,18 @@ def _listed(call: Call) -> Tensor:
 
 def _invalid(call: Call) -> Tensor:
     """[settings, rows]: where one is out of range. An ignored row may hold anything, such as zero padding."""
-    valid = torch.stack([in_range(name, column) for name, column in zip(OFF, call.settings.T, strict=True)])
+    valid = torch.stack(
+        [
+            in_range(name, column)
+            for name, column in zip(OFF, call.settings.per_row(call.targets).T, strict=True)
+        ]
+    )
     return ~valid & (call.targets != IGNORE_INDEX)
 
 
 def _invalid_setting(call: Call) -> str | None:
     for column, row in _invalid(call).nonzero()[:1].tolist():
-        name, value = list(OFF)[column], call.settings[row, column].item()
+        name, value = list(OFF)[column], call.settings.per_row(call.targets)[row, column].item()
         return (
             f"{name} is {int(value) if name == 'top_k' else value} in row {row}. It must be {EXPECTED[name]}."
         )

@@ -11,14 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .cutoff import Plan
 from .dtensor import Layout, broadcasts, is_dtensor
-from .guards import may_overwrite
+from .guards import is_plain, may_overwrite
 from .head.inputs import Head
 from .kept import KeptSets
 from .kernels import BACKENDS
 from .kernels.keys import FORMATS
-from .kernels.state import NO_TARGET
+from .kernels.state import NO_TARGET, Plan, Query, Settings
+from .ops import Begun
 from .sampling import FLAGS, IGNORE_INDEX, OFF, Sampling, is_integer, setting
 from .shard import MAX_VOCAB, Shard, lay_out, require_supported_size
 from .validation import describe, is_dense, require_choice, whole_number
@@ -53,7 +53,7 @@ class Call:
 
     logits: Tensor  # [..., width]
     targets: Tensor  # int64 [rows]
-    settings: Tensor  # float64 [rows, 4]
+    settings: Settings
     plan: Plan
     group: dist.ProcessGroup | None
     vocab_start: int | None
@@ -64,6 +64,11 @@ class Call:
     ids: Tensor | None  # int64 [rows, n]
     n: int | None
     head: Head | None
+    begun: Begun | None = None
+
+    @property
+    def query(self) -> Query:
+        return Query(self.targets, self.settings, self.plan)
 
     @property
     def shard(self) -> Shard:
@@ -75,11 +80,9 @@ class Call:
     def select(self, rows: Tensor) -> Call:
         """With the targets, settings and sets of some rows, by their numbers. `logits` stays as it is."""
         kept = None if self.kept is None else self.kept[rows]
-        return dataclasses.replace(self, targets=self.targets[rows], settings=self.settings[rows], kept=kept)
-
-
-def is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, torch.nn.Parameter)
+        return dataclasses.replace(
+            self, targets=self.targets[rows], settings=self.settings.select(rows), kept=kept
+        )
 
 
 def vocabulary_group(group: Any, layout: Layout | None) -> dist.ProcessGroup | None:
@@ -250,7 +253,9 @@ def _top_count(n: Any) -> int:
     return int(n)
 
 
-def _settings(values: dict[str, float | Tensor], logits: Tensor) -> Tensor:
+def _settings(values: dict[str, float | Tensor], logits: Tensor) -> Settings:
+    if not any(isinstance(value, Tensor) for value in values.values()):
+        return Settings._make([*map(float, values.values()), None])
     rows = logits.shape[:-1]
     table = logits.new_empty((*rows, len(values)), dtype=torch.float64)
     for column, (name, value) in enumerate(values.items()):
@@ -266,7 +271,7 @@ def _settings(values: dict[str, float | Tensor], logits: Tensor) -> Tensor:
             table[..., column].copy_(value.to(logits.device, non_blocking=not logits.is_cpu))
         else:
             table[..., column].fill_(value)
-    return table.view(-1, len(values))
+    return Settings(table=table.view(-1, len(values)))
 
 
 def _require_own_layout(group: Any, start: int | None, layout: Layout) -> None:

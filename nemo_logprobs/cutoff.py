@@ -1,81 +1,77 @@
-"""The distributed search for each row's cutoff.
+"""The distributed radix select that finds each row's cutoff.
 
 Every filter keeps a prefix of the vocabulary in descending order, so a kept set is one cutoff. The ranks
-agree on it by all-reducing counts and masses. Nobody moves or sorts a logit.
+agree on it by all-reducing histograms of counts and masses. Nobody sorts a logit.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import functools
 
 import torch
 from torch import Tensor
 
-from .kernels.contract import Kernels, Scans
-from .kernels.state import COUNT, SCORED, TARGET, Bracket, Cutoff, Rows, Scores
+from .kernels.contract import Counted, FusedKernels, Kernels, Scans
+from .kernels.state import MAX_CANDIDATES, SEARCH_COLUMNS, Query, Round, Scores
+
+MAX_GATHERED_K = 128
 
 
-class Plan(NamedTuple):
-    """What a call does. It is known on the host, and is the same on every rank."""
-
-    top_k: bool  # whether any row may have this filter
-    top_p: bool
-    min_p: bool
-    keep_top_k_ties: bool
-    keep_top_p_ties: bool
-    min_p_last: bool
-    include_outside: bool
-    entropy: bool
-    unfiltered: bool
-    token_rank: bool = False
-
-    def without_filters(self) -> Plan:
-        return self._replace(top_k=False, top_p=False, min_p=False)
+@functools.cache
+def schedule(key_bits: int, by_mass: bool) -> tuple[Round, ...]:
+    """The rounds of one filter's search. They narrow any bracket to one key."""
+    left = key_bits - (5 if by_mass else 6)  # top-p's first 64 bins are uneven, so are sure of only 5 bits
+    bins = [64] * (1 + left % 5) + [32] * (left // 5 - left % 5)
+    return tuple(Round(by_mass, not place, count) for place, count in enumerate(bins))
 
 
-def schedule(key_bits: int, by_mass: bool) -> list[int]:
-    """The number of bins in each round of a search. They narrow any bracket to one key."""
-    # Top-p's first bins are uneven, so all that they are sure to settle is the sign.
-    left = key_bits - (1 if by_mass else 6)
-    return [64] * (1 + left % 5) + [32] * (left // 5 - left % 5)
+def gathers(kernels: Scans, query: Query) -> bool:
+    """Whether each rank sends its k greatest logits, among which the whole kept set must lie."""
+    settings, k = query.settings, query.settings.top_k
+    few = settings.table is None and k <= MAX_GATHERED_K and k * kernels.shard.ranks <= MAX_CANDIDATES
+    return query.plan.top_k and few and isinstance(kernels, FusedKernels)
 
 
-def search(kernels: Scans, targets: Tensor, settings: Tensor, plan: Plan) -> tuple[Rows, Scores, Tensor]:
-    """Find the kept sets, then score and rank the targets.
+def first_pass(kernels: Scans, query: Query) -> Scores | Tensor:
+    """The work before the first collective. With no group that is all of it, if the backend is fused."""
+    if not isinstance(kernels, FusedKernels):
+        return kernels.row_stats(query)
+    if kernels.shard.group is None:
+        return kernels.forward(query)
+    return kernels.candidates(query) if gathers(kernels, query) else kernels.row_stats(query)
 
-    It takes two all-reduces, one for each round of a search, and one for `token_rank`.
-    """
-    shard, steps = kernels.shard, kernels.steps
-    min_p_waits = plan.min_p and plan.min_p_last and plan.top_p  # it commutes with top-k
 
-    peaks = shard.max(kernels.index(targets, settings, plan.top_k))
-    rows, cutoff = steps.start(peaks, targets, settings, plan.min_p and not min_p_waits)
+def search(kernels: Scans, query: Query, first: Scores | Tensor | None = None) -> Scores:
+    """Find the kept sets, and score the targets. `first` is the result of `first_pass`, if that has run."""
+    first = first_pass(kernels, query) if first is None else first
+    if isinstance(first, Scores):
+        return first
+    return (
+        by_gathering(kernels, query, first) if gathers(kernels, query) else by_rounds(kernels, query, first)
+    )
 
-    def close(bracket: Bracket, cutoff: Cutoff, before: Cutoff | None, keep_ties: bool) -> Cutoff:
-        """Search by count, or by mass among the tokens that the cutoff `before` keeps."""
+
+def by_gathering(kernels: Scans, query: Query, candidates: Tensor) -> Scores:
+    """One all-gather. Results that depend on dropped tokens take an all-reduce too."""
+    assert isinstance(kernels, FusedKernels)
+    shard, state = kernels.shard, kernels.new(torch.int64, SEARCH_COLUMNS)
+    stats, sums = kernels.merge(query, shard.gather(candidates), state)
+    if query.plan.unfiltered or query.plan.token_rank:
+        sums = shard.sum(kernels.sums(query, stats, state, None))
+    return kernels.finish(query, stats, state, sums)
+
+
+def by_rounds(kernels: Scans, query: Query, stats: Tensor) -> Scores:
+    """One all-reduce for the statistics, one for each round, and one for the sums."""
+    shard, plan = kernels.shard, query.plan
+    stats, state = shard.max(stats), None
+    last: Counted | None = None
+    for by_mass in (False,) * plan.top_k + (True,) * plan.top_p:
         assert isinstance(kernels, Kernels)
-        by_mass = before is not None
-        rounds = schedule(kernels.format.bits, by_mass)
-        kernels.begin_search()
-        for bins, next_bins in zip(rounds, [*rounds[1:], 1], strict=True):
-            if kernels.free_to_read and not bracket.goal.any():
-                break  # on every rank alike, since they hold the same brackets
-            tally = shard.sum(kernels.tally(rows, bracket, bins, by_mass, before.key if before else None))
-            if before:
-                bracket, before = steps.aim(settings, rows, before, bracket, tally), None
-            bracket, cutoff = steps.narrow(bracket, cutoff, tally[:, :bins], by_mass, keep_ties, next_bins)
-        return cutoff
-
-    if plan.top_k:
-        bracket = steps.open_top_k(peaks, settings, rows, cutoff, 64)
-        cutoff = close(bracket, cutoff, None, plan.keep_top_k_ties)
-    if plan.top_p:
-        bracket, standing = steps.open_top_p(peaks, settings, rows, cutoff, min_p_waits, 64)
-        cutoff = close(bracket, standing, cutoff, plan.keep_top_p_ties)
-
-    sums = shard.sum(kernels.sums(rows, cutoff.key, plan.entropy, plan.unfiltered))
-    scores = steps.finish(peaks, targets, rows, cutoff, sums, plan.include_outside)
-    if not plan.token_rank:
-        return rows, scores, torch.zeros_like(targets)
-    greater = kernels.sums(rows, peaks[:, TARGET].long().contiguous(), False, False)[0, :, COUNT]
-    return rows, scores, (shard.sum(greater.contiguous()) + 1).where(rows.state == SCORED, 0)
+        state = kernels.new(torch.int64, SEARCH_COLUMNS) if state is None else state
+        for step in schedule(kernels.format.bits, by_mass):
+            last = step, kernels.histogram(query, stats, state, last, step)
+            if kernels.free_to_read and not (state[:, 0] <= state[:, 1]).any():
+                break  # no bracket is open, on any rank, since they all hold the same ones
+            shard.sum(last[1])
+    return kernels.finish(query, stats, state, shard.sum(kernels.sums(query, stats, state, last)))

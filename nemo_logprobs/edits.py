@@ -17,7 +17,7 @@ from . import ops, replay
 from .arguments import Call
 from .guards import first_order
 from .head.chunks import score_head
-from .ops import Results
+from .kernels.state import Results
 
 Index = tuple[Tensor, ...]
 """Some rows of the logits: an index for each leading dimension, as from `nonzero(as_tuple=True)`."""

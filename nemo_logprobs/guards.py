@@ -11,6 +11,10 @@ import torch
 from torch import Tensor
 
 
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter)
+
+
 def may_overwrite(given: Tensor, local: Tensor) -> bool:
     """Whether backward may write over `local`, the given logits' memory. If so, autograd will notice."""
     if not (local.requires_grad and torch.is_grad_enabled()):
@@ -52,10 +56,10 @@ def first_order(backward: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple
     @functools.wraps(backward)
     def wrapper(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
         saved = ctx.saved_tensors
+        if not torch.is_grad_enabled():
+            return backward(ctx, saved, *map(_plain, grads))
         with torch.no_grad():
             gradients = backward(ctx, saved, *map(_plain, grads))
-        if not torch.is_grad_enabled():
-            return gradients
         return tuple(g if g is None else _Undifferentiable.apply(g, *saved, *grads) for g in gradients)
 
     return torch._disable_dynamo(wrapper)

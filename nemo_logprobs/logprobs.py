@@ -16,6 +16,7 @@ from .dtensor import Layout, is_dtensor
 from .head.chunks import score_head
 from .head.inputs import Head
 from .kept import KeptSets
+from .kernels.state import Results
 from .result import TokenLogprobs, TopLogprobs, shaped
 from .sampling import Sampling
 
@@ -254,7 +255,7 @@ def score_arguments(given: Arguments, check: bool) -> TokenLogprobs:
     return _dispatch(_token_logprobs, given, check)
 
 
-def score(call: Call) -> ops.Results:
+def score(call: Call) -> Results:
     if call.head is not None:
         return score_head(call)
     return ops.score_targets(call) if call.kept is None else replay.score_replayed(call)
@@ -265,11 +266,13 @@ def _place(group: Any, vocab_start: Any, vocab_size: Any, backend: Any) -> dict[
 
 
 def _token_logprobs(given: Arguments, call: Call, layout: Layout | None) -> TokenLogprobs:
-    def placed(flat: Tensor) -> Tensor:
-        local = shaped(flat, call.logits.shape[:-1])
+    def placed(local: Tensor) -> Tensor:
+        local = local if local.shape == call.logits.shape[:-1] else shaped(local, call.logits.shape[:-1])
         return layout.like_targets(local, given.targets) if layout and is_dtensor(given.targets) else local
 
-    return TokenLogprobs(**{name: placed(value) for name, value in score(call).asked_for(call.plan).items()})
+    return TokenLogprobs(
+        **{name: placed(value) for name, value in score(call)._asdict().items() if value is not None}
+    )
 
 
 def _top_logprobs(given: Arguments, call: Call, layout: Layout | None) -> TopLogprobs:

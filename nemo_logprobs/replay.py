@@ -6,7 +6,6 @@ maximum. The other rows, and any result that needs a whole row, take the usual p
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,14 +13,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import ops
+from . import kernels, ops
 from .arguments import Call
+from .cutoff import search
 from .guards import first_order
 from .kept import KeptSets, rows_of
 from .kernels.contract import Kernels
 from .kernels.listed import ELSEWHERE, Listed, Listing, list_columns, put, take
-from .kernels.state import BROKEN
-from .ops import SAVED, Results
+from .kernels.state import BROKEN, Query, Results, Scores, Upstream, fields
 from .sampling import IGNORE_INDEX
 from .shard import Shard
 
@@ -32,6 +31,15 @@ class Replay(NamedTuple):
     listing: Listing  # with nothing in the rows that aren't replayed
     targets: Tensor  # as `Listed` knows them, and ignored in those rows
     member: Tensor  # whether each row's set has its target
+
+
+class SavedSets(NamedTuple):
+    """What the backward pass needs of replayed rows, besides the state of the pass over the logits."""
+
+    state: Tensor
+    listing: Listing
+    values: Tensor  # the listed tokens' logits
+    replayed: Tensor  # bool [rows]
 
 
 def list_sets(
@@ -62,79 +70,87 @@ def lay_out_sets(call: Call) -> Replay:
     return Replay(listing, known, in_row(ids == targets[row]))
 
 
-def score_sets(call: Call, replay: Replay, values: Tensor) -> tuple[Results, list[Tensor]]:
-    """The replayed rows' results, and what `ops.backward` needs. `values` are the listed tokens' logits."""
+def score_sets(call: Call, replay: Replay, values: Tensor) -> Scores:
+    """The replayed rows' filtered results, as [rows]. `values` are the listed tokens' logits."""
     listing, targets, member = replay
     if not call.plan.include_outside:
         values = values.clone()
         values[listing.first, 0] = values[listing.first, 0].where(member, -math.inf)
     plan = call.plan.without_filters()._replace(unfiltered=False, token_rank=False)
-    scans = Listed(ops.backend_for(call.backend, values), listing, values, call.shard)
-    out, saved = ops.split(ops.forward(scans, targets, call.settings, plan, dense=False))
+    listed = Listed(kernels.for_logits(call.backend, values), listing, values, call.shard)
+    out, state = search(listed, Query(targets, call.settings, plan))
     added = out.in_support & ~member & (targets != IGNORE_INDEX)
-    return out._replace(in_support=out.in_support & ~added, num_kept=out.num_kept - added.long()), saved
+    return Scores(
+        out._replace(in_support=out.in_support & ~added, num_kept=out.num_kept - added.long()), state
+    )
 
 
-def forward(scans: Kernels, call: Call) -> tuple[Results, list[Tensor]]:
-    """`ops.forward` on the logits of `scans`, with the rows that have a set replayed."""
-    targets, settings, plan = call.targets, call.settings, call.plan
+def forward(bound: Kernels, call: Call) -> tuple[Scores, SavedSets | None]:
+    """`search` on the logits of `bound`, with the rows that have a set replayed."""
     if call.kept is None:
-        return ops.split(ops.forward(scans, targets, settings, plan, dense=False))
-    replay = lay_out_sets(call)
+        return search(bound, call.query), None
+    replay, query = lay_out_sets(call), call.query
     listing, replayed = replay.listing, replay.targets != IGNORE_INDEX
-    values = take(scans.logits, listing.row, listing.columns)
-    listed, listed_saved = score_sets(call, replay, values)
-    if not (plan.unfiltered or plan.token_rank):
-        targets = targets.masked_fill(replayed, IGNORE_INDEX)
-    whole, saved = ops.split(ops.forward(scans, targets, settings, plan, dense=False))
+    values = take(bound.logits, listing.row, listing.columns)
+    listed = score_sets(call, replay, values)
+    if not (query.plan.unfiltered or query.plan.token_rank):
+        query = query._replace(targets=query.targets.masked_fill(replayed, IGNORE_INDEX))
+    out, state = search(bound, query)
 
-    state = ops.unpack(saved).rows.state
-    broken = (state == BROKEN) | (ops.unpack(listed_saved).rows.state == BROKEN)
-    state.masked_fill_(broken, BROKEN)
-    filtered = ("logprobs", "entropy", "in_support", "num_kept")
-    out = whole._replace(**{n: getattr(listed, n).where(replayed, getattr(whole, n)) for n in filtered})
-    out = Results(*(each.masked_fill(broken, math.nan if each.is_floating_point() else 0) for each in out))
-    return out, [*saved, *listed_saved, *listing, values, replayed]
+    status = fields(state).status
+    broken = (status == BROKEN) | (fields(listed.state).status == BROKEN)
+    status.masked_fill_(broken, BROKEN)
+    for whole, of_set in zip(out, listed.results, strict=True):
+        if whole is not None:
+            flat = whole.view(-1)
+            if of_set is not None:
+                torch.where(replayed, of_set, flat, out=flat)
+            flat.masked_fill_(broken, math.nan if flat.is_floating_point() else 0)
+    return Scores(out, state), SavedSets(listed.state, listing, values, replayed)
 
 
 def backward(
-    scans: Kernels, saved: Sequence[Tensor], grads: Sequence[Tensor | None], inplace: bool = False
+    bound: Kernels, state: Tensor, sets: SavedSets | None, upstream: Upstream, inplace: bool = False
 ) -> Tensor:
-    """The logits' gradient, from what `forward` saved. It takes no collective."""
-    if len(saved) == SAVED:
-        return ops.backward(scans, saved, grads, False, inplace)
-    whole, listed, (*parts, values, replayed) = saved[:SAVED], saved[SAVED : 2 * SAVED], saved[2 * SAVED :]
-    listing, unfiltered = Listing(*parts), grads[2] is not None or grads[3] is not None
+    """The logits' gradient, from what `forward` gave. It takes no collective."""
+    if sets is None:
+        return ops.gradient(bound, state, upstream, inplace)
+    listing, filtered = sets.listing, Upstream(upstream.logprobs, upstream.entropy)
     # A listed token has a term from each pass. They may cancel, so they are rounded only once added.
-    values = values.to(scans.format.compute) if unfiltered else values
-    sets = Listed(type(scans), listing, values, scans.shard)
-    sparse = ops.backward(sets, listed, [*grads[:2], None, None], False)
-    if unfiltered:
-        sparse += ops.backward(sets, whole, [None, None, *grads[2:]], False)
-    sparse.masked_fill_(ops.unpack(whole).rows.state[listing.row, None] == BROKEN, math.nan)
+    values = sets.values.to(bound.format.compute) if upstream.unfiltered else sets.values
+    listed = Listed(type(bound), listing, values, bound.shard)
+    sparse = listed.gradient_of(sets.state, filtered)
+    if upstream.unfiltered:
+        sparse += listed.gradient_of(state, upstream._replace(logprobs=None, entropy=None))
+    sparse.masked_fill_(fields(state).status[listing.row, None] == BROKEN, math.nan)
 
-    recomputed = [None if grad is None else grad.masked_fill(replayed, 0) for grad in grads[:2]]
-    out = ops.backward(scans, whole, [*recomputed, *grads[2:]], False, inplace)
+    logprobs, entropy = (g if g is None else g.flatten().masked_fill(sets.replayed, 0) for g in filtered[:2])
+    out = ops.gradient(bound, state, upstream._replace(logprobs=logprobs, entropy=entropy), inplace)
     put(out, listing.row, listing.columns, sparse)
     return out
 
 
 class _Replayed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, call: Call) -> tuple[Tensor, ...]:
-        ctx.bind = functools.partial(ops.bind, call.backend, call.shard)
-        out, saved = forward(ctx.bind(logits), call)
-        ctx.save_for_backward(logits, *saved)
+    def forward(ctx: Any, logits: Tensor, call: Call) -> tuple[Tensor | None, ...]:
+        bound = ops.bind(call.backend, call.shard, logits)
+        (results, state), sets = forward(bound, call)
+        assert sets is not None
+        ctx.save_for_backward(
+            logits, bound.block_max, state, sets.state, sets.values, sets.replayed, *sets.listing
+        )
         ctx.set_materialize_grads(False)
-        ctx.inplace = call.inplace_backward
-        return tuple(out)
+        ctx.backend, ctx.shard, ctx.inplace = type(bound), bound.shard, call.inplace_backward
+        return tuple(results)
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, tensors: Sequence[Tensor], *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        logits, *saved = tensors
-        return backward(ctx.bind(logits, blocks=saved[0]), saved, grads[:4], ctx.inplace), None
+    def backward(ctx: Any, saved: Sequence[Tensor], *grads: Tensor | None) -> tuple[Tensor, None]:
+        logits, block_max, state, sets_state, values, replayed, *listing = saved
+        sets = SavedSets(sets_state, Listing(*listing), values, replayed)
+        bound = ctx.backend(logits, ctx.shard, block_max)
+        return backward(bound, state, sets, Upstream(*grads[:4]), ctx.inplace), None
 
 
 def score_replayed(call: Call) -> Results:
-    return Results(*_Replayed.apply(call.logits, call))
+    return Results._make(_Replayed.apply(call.logits, call))

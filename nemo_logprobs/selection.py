@@ -6,7 +6,6 @@ The ranks exchange only those tokens' ids and logits.
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,23 +15,20 @@ from torch import Tensor
 
 from . import ops
 from .arguments import Call
-from .cutoff import search
 from .guards import first_order
 from .kept import NO_TOKEN, KeptSets, assemble
 from .kernels import state as s
-from .kernels.keys import key_of
+from .kernels.keys import key_of, z_of
 from .kernels.listed import find_kept, put, take
-from .kernels.state import Kept, Rows
-from .sampling import IGNORE_INDEX, OFF
+from .kernels.state import Settings, Upstream
+from .sampling import IGNORE_INDEX
 
 
 @torch.no_grad()
 def find_sets(call: Call) -> KeptSets:
     """Every row's kept set, in ascending ids, on every rank."""
     shard, count = call.shard, len(call.targets)
-    scans = ops.bind(call.backend, shard, call.logits)
-    rows, scores, _ = search(scans, call.targets, call.settings, call.plan)
-    row, column = find_kept(scans, rows, ops.locate_kept(scans, scores))
+    row, column = find_kept(*ops.forward(call))
     own = torch.bincount(row, minlength=count)
     if shard.group is None:
         return assemble(column, own)
@@ -49,7 +45,7 @@ def find_sets(call: Call) -> KeptSets:
 
 def score_top(call: Call, n: int) -> tuple[Tensor, Tensor]:
     """[rows, n]: the ids of the greatest logits, in descending order, and their logprobs."""
-    settings = call.settings.new_tensor(list((OFF | {"top_k": n}).values())).repeat(len(call.targets), 1)
+    settings = Settings(top_k=float(n))
     plan = call.plan.without_filters()._replace(top_k=True, keep_top_k_ties=False)
     greatest = find_sets(dataclasses.replace(call, settings=settings, plan=plan))
     ids = call.targets.new_full((len(greatest), n), NO_TOKEN)
@@ -68,41 +64,46 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, call: Call, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The logprobs of [rows, n] ids, and their logits' keys."""
-        ctx.bind = functools.partial(ops.bind, call.backend, call.shard)
-        scans, columns = ctx.bind(logits), call.shard.columns_of(ids)
-        form = scans.format
-        rows, scores, _ = search(scans, call.targets, call.settings, call.plan)
-        kept = ops.locate_kept(scans, scores)
+        bound, (_, state) = ops.forward(call)
+        form, columns, row, stop = (
+            bound.format,
+            call.shard.columns_of(ids),
+            s.fields(state),
+            bound.locate(state),
+        )
 
-        keys = key_of(take(scans.logits, torch.arange(len(ids), device=ids.device), columns)).to(form.wire)
+        keys = key_of(take(bound.logits, torch.arange(len(ids), device=ids.device), columns)).to(form.wire)
         keys.masked_fill_(columns < 0, form.missing)
-        held = (keys > kept.key[:, None]) | ((keys == kept.key[:, None]) & (columns < kept.stop[:, None]))
-        held &= (rows.state == s.SCORED)[:, None]
+        held = (keys > row.key[:, None]) | ((keys == row.key[:, None]) & (columns < stop[:, None]))
+        held &= (row.status == s.SCORED)[:, None]
         keys, is_kept = call.shard.max(torch.stack([keys, held.to(form.wire)]))
 
-        z = scans.steps.z(keys.long().T, rows).T
-        exact = (z - scores.filtered.log_mass[:, None]).where(is_kept > 0, -math.inf)
+        z = z_of(keys.long().T, row.peak, row.temperature, logits.dtype).T
+        exact = (z - row.log_mass[:, None]).where(is_kept > 0, -math.inf)
         out = exact.clamp(min=torch.finfo(form.compute).min).where(is_kept > 0, exact).to(form.compute)
         unknown = (keys == form.missing) & (ids != NO_TOKEN)
-        out.masked_fill_(unknown | (rows.state == s.BROKEN)[:, None], math.nan)
+        out.masked_fill_(unknown | (row.status == s.BROKEN)[:, None], math.nan)
 
-        saved = (scans.blocks, scores.filtered.log_mass, columns.where(held, -1), exact, *rows, *kept)
-        ctx.save_for_backward(logits, *saved)
+        row.logprob.zero_()  # with no target, any finite value lets the normaliser's gradient through
+        ctx.save_for_backward(logits, bound.block_max, state, columns.where(held, -1), exact)
+        ctx.backend, ctx.shard = type(bound), bound.shard
         return out.masked_fill_(ids == IGNORE_INDEX, 0), keys
 
     @staticmethod
     @first_order
     def backward(ctx: Any, tensors: Sequence[Tensor], grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-        logits, blocks, log_mass, columns, logprobs, *per_row = tensors
-        scans, rows, kept = ctx.bind(logits, blocks=blocks), Rows(*per_row[:3]), Kept(*per_row[3:])
+        logits, block_max, state, columns, logprobs = tensors
+        bound = ctx.backend(logits, ctx.shard, block_max)
         grad = grad.double().where(logprobs > -math.inf, 0)
-        total, out = grad.sum(1), scans.new_like_logits(logits.dtype)
-        scans.gradient(rows, kept, ops.normaliser_slopes(rows, log_mass, total), False, None, out)
+        total = grad.sum(1)
+        out = ops.gradient(bound, state, Upstream(total.to(bound.format.compute)))
 
         # Each named token has its own terms too: one for each time that it was named.
         columns, order = columns.sort(dim=1, stable=True)
         run = (columns.diff(dim=1, prepend=columns[:, :1]) != 0).cumsum(1)
         own = torch.zeros_like(grad).scatter_add_(1, run, grad.gather(1, order)).gather(1, run)
-        values = (own - total[:, None] * logprobs.gather(1, order).exp()) / rows.temperature[:, None]
+        values = (own - total[:, None] * logprobs.gather(1, order).exp()) / s.fields(state).temperature[
+            :, None
+        ]
         put(out, torch.arange(len(columns), device=columns.device), columns, values)
         return out, None, None

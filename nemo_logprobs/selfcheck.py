@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from . import kernels, ops
-from .cutoff import Plan
-from .kernels.contract import Kernels
-from .kernels.state import Outputs
+from .cutoff import by_gathering, by_rounds, gathers, search
+from .kernels.contract import FusedKernels, Kernels
+from .kernels.state import Plan, Query, Scores, Settings, Upstream
 from .shard import Shard
 
 PLAN = Plan(
@@ -23,38 +24,62 @@ PLAN = Plan(
     keep_top_p_ties=False,
     min_p_last=False,
     include_outside=True,
-    entropy=True,
-    unfiltered=True,
+    entropy=False,
+    unfiltered=False,
 )
-PLANS = (PLAN, PLAN._replace(entropy=False, unfiltered=False))  # only the second skips dead blocks
-GPU_WIDTH, CPU_WIDTH = 140_003, 2_501  # the first spans every warp of a program; the interpreter has none
+CASES = (
+    (PLAN._replace(entropy=True, unfiltered=True, token_rank=True), Settings(1.5, 40, 0.91)),
+    (PLAN, Settings(0.7, 12, 0.83)),  # this skips dead blocks,
+    (PLAN._replace(top_k=False), Settings(1.5, 0, 0.91)),  # and this weighs whole rows
+)
+GPU_WIDTH, CPU_WIDTH = 140_003, 2_501  # the first fills every warp of a program; a CPU only imitates them
+
+Path = Callable[[Kernels, Query], Scores]
 
 
 @functools.cache
-def failure(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why the backend can't be trusted here, if it can't. This is local: no collective is involved."""
+def failure(backend: str, device: torch.device, dtype: torch.dtype, sharded: bool = False) -> str | None:
+    """Why the backend can't be trusted here, if it can't. This is local: no collective is involved.
+
+    `sharded` chooses the kernels that a call with a group runs, in place of those for whole rows.
+    """
     if not kernels.load(backend).checks_itself:
         return None
-    for plan in PLANS:
-        # Activation checkpointing, for one, would see operations that its second pass doesn't repeat.
-        with _disable_current_modes(), torch.no_grad():
-            expected = _results(kernels.load("torch"), device, dtype, plan)
-            try:
-                found = _results(kernels.load(backend), device, dtype, plan)
-            except torch.OutOfMemoryError:  # no verdict on the kernels, so none may be cached
-                raise
-            except Exception as error:
-                return f"its kernels don't compile or run ({type(error).__name__}: {error})"
-        for name, value in found.items():
-            rtol = 1e-6 + (torch.finfo(dtype).eps if name == "gradient" else 0)
-            if not torch.allclose(value, expected[name], rtol=rtol, atol=1e-5, equal_nan=True):
-                return f"its {name} on a test case is {value}, where the torch backend has {expected[name]}"
+    # Activation checkpointing, for one, would see operations that its second pass doesn't repeat.
+    with _disable_current_modes(), torch.no_grad():
+        for plan, settings in CASES:
+            (logits, targets), reference = _rows(device, dtype), kernels.load("torch")
+            query = Query(targets, settings, plan)
+            expected = _results(reference, search, logits, query)
+            for path in _paths(kernels.load(backend)(logits, _shard(logits)), query, sharded):
+                try:
+                    found = _results(kernels.load(backend), path, logits, query)
+                except torch.OutOfMemoryError:  # no verdict on the kernels, so none may be cached
+                    raise
+                except Exception as error:
+                    return f"its kernels don't compile or run ({type(error).__name__}: {error})"
+                for name, value in found.items():
+                    rtol = 1e-6 + (torch.finfo(dtype).eps if name == "gradient" else 0)
+                    if not torch.allclose(value, expected[name], rtol=rtol, atol=1e-5, equal_nan=True):
+                        return f"its {name} on a test case is {value}, where the torch backend has {expected[name]}"
     return None
 
 
-def _results(
-    backend: type[Kernels], device: torch.device, dtype: torch.dtype, plan: Plan
-) -> dict[str, Tensor]:
+def _paths(bound: Kernels, query: Query, sharded: bool) -> Iterator[Path]:
+    if not sharded:
+        yield search
+        return
+    yield lambda bound, query: by_rounds(bound, query, bound.row_stats(query))
+    if gathers(bound, query):
+        yield _by_gathering
+
+
+def _by_gathering(bound: Kernels, query: Query) -> Scores:
+    assert isinstance(bound, FusedKernels)
+    return by_gathering(bound, query, bound.candidates(query))
+
+
+def _rows(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Rows that start off a vector's boundary, with padding, -inf, cut ties and an outside target.
 
     The likely tokens are scattered among dead blocks. Each weighs so much that rounding can't move a cutoff.
@@ -65,20 +90,19 @@ def _results(
     logits[:, ::197] += 20
     logits[0, 1::3], logits[:, -2:], logits[2, 77] = -math.inf, math.nan, math.nan
     targets = torch.tensor([int(logits[0, :-2].argmax()), int(logits[1, :-2].argmin()), 0], device=device)
-    settings = [[0.7, 12, 0.83, 0], [1.5, 0, 0.91, 0], [1, 0, 1, 0]]
-    logits, shard = logits.to(device, dtype), Shard(0, width - 2, None)
+    return logits.to(device, dtype), targets
 
-    table = torch.tensor(settings, dtype=torch.float64, device=device)
-    results = ops.forward(backend(logits, shard), targets, table, plan, dense=False)
-    saved = results[-ops.SAVED :]
-    upstream = [
-        torch.full((3,), value, dtype=torch.float32, device=device) if plan.entropy or value == 1 else None
-        for value in (1, -0.5, 0.25, 0.7)
-    ]
-    gradient = ops.backward(
-        backend(logits, shard, saved[0]), saved, upstream, dense=False, inplace=not plan.entropy
+
+def _shard(logits: Tensor) -> Shard:
+    return Shard(0, logits.shape[1] - 2, None)
+
+
+def _results(backend: type[Kernels], path: Path, logits: Tensor, query: Query) -> dict[str, Tensor]:
+    bound = backend(logits.clone(), _shard(logits))
+    results, state = path(bound, query)
+    weights = zip(results, (1, -0.5, 0.25, 0.7), strict=False)
+    upstream = Upstream(
+        *(each if each is None else torch.full_like(each, weight) for each, weight in weights)
     )
-    named = {**dict(zip(Outputs._fields, results, strict=False)), "gradient": gradient}
-    return {
-        name: value.cpu().double() for name, value in named.items() if plan.entropy or "entropy" not in name
-    }
+    named = results._asdict() | {"gradient": ops.gradient(bound, state, upstream, not query.plan.entropy)}
+    return {name: value.cpu().double() for name, value in named.items() if value is not None}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
@@ -12,8 +12,7 @@ MAX_VOCAB = 1 << 22
 """A row's fixed-point masses, each at most 2^40, must sum within an int64."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Shard:
+class Shard(NamedTuple):
     """This rank's part of the vocabulary."""
 
     start: int  # the id of the first column
@@ -43,6 +42,15 @@ class Shard:
         if self.group is not None:
             dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group)
         return tensor
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """[ranks, rows, columns], from each rank's [rows, columns]."""
+        if self.group is None:
+            return tensor[None]
+        (rows, columns), ranks = tensor.shape, self.group.size()
+        out = tensor.new_empty((ranks * rows, columns))
+        dist.all_gather_into_tensor(out, tensor, self.group)
+        return out.view(ranks, rows, columns)
 
 
 def lay_out(

@@ -23,7 +23,7 @@ from ..kernels.contract import Kernels
 from ..kernels.keys import FORMATS
 from ..kernels.listed import Listed, Listing, find_kept, list_columns, take
 from ..kernels.state import BLOCK
-from ..ops import SAVED, Results
+from ..kernels.state import Results
 from ..sampling import IGNORE_INDEX
 from .inputs import Head
 from .products import Gradients, Projection, occupied

@@ -21,6 +21,11 @@ BACKENDS = {
 FASTEST = {"cpu": "numba", "cuda": "triton"}
 
 
+def for_logits(name: str | None, logits: torch.Tensor) -> type[Kernels]:
+    return load(choose(name, logits.device.type, logits.dtype))
+
+
+@functools.cache
 def load(name: str) -> type[Kernels]:
     module, kernels = BACKENDS[name]
     return getattr(importlib.import_module(f"{__name__}.{module}"), kernels)

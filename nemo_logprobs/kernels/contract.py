@@ -1,124 +1,159 @@
-"""The kernels that read the logits. A backend implements each of them.
+"""The kernels that a backend implements. `cutoff.py` puts the collectives between them.
 
-They take and return per-row tensors (see `state.py`), run no collective, and need no value on the host.
-They skip the rows that are not scored, and the blocks that the index shows to hold nothing of interest.
+They take and return per-row tables (see `state.py`), and need no value on the host. They skip the rows that
+are not scored, and the blocks whose maximum shows that they hold nothing of interest.
 """
 
 from __future__ import annotations
 
 import abc
-import math
 
 import torch
 from torch import Tensor
 
 from ..shard import Shard
 from .keys import FORMATS, Format
-from .state import BLOCK, TIES, Bracket, Kept, Rows, Slopes, Ties
-from .steps import Steps
+from .state import BLOCK, STATE_COLUMNS, TIES, Plan, Query, Results, Round, Scores, Settings, Upstream
+
+Counted = tuple[Round, Tensor]
+"""A round of a search, and its histogram, summed over the ranks."""
+
+NO_PLAN = Plan(*[False] * len(Plan._fields))
 
 
 class Scans(abc.ABC):
     """The kernels that it takes to score rows with no filter, and to differentiate any."""
 
     logits: Tensor
-    blocks: Tensor  # the index
     shard: Shard
-    steps: Steps
-    dtype: torch.dtype
     format: Format
 
     def new_like_logits(self, dtype: torch.dtype) -> Tensor:
         return self.logits.new_empty(self.logits.shape, dtype=dtype)
 
     @abc.abstractmethod
-    def index(self, targets: Tensor, settings: Tensor, top_k: bool) -> Tensor:
-        """Fill `blocks` with each block's greatest key, and return this rank's peaks.
+    def row_stats(self, query: Query) -> Tensor:
+        """Find each block's greatest key, and return this rank's row statistics.
 
-        A peak that this rank knows nothing of is `Format.missing`. With `top_k`, BOUND is at most the
-        k-th greatest entry of the index: k blocks, so k tokens, reach it.
+        One that this rank knows nothing of is `Format.missing`. With top-k, BOUND is at most the k-th
+        greatest block maximum: k blocks, so k tokens, reach it.
         """
 
     @abc.abstractmethod
-    def sums(self, rows: Rows, key: Tensor, entropy: bool, unfiltered: bool) -> Tensor:
-        """This rank's sums for a cutoff at `key`. Moments need `entropy`, and ALL_* need `unfiltered`."""
+    def sums(self, query: Query, stats: Tensor, search: Tensor | None, last: Counted | None) -> Tensor:
+        """This rank's sums. First it applies the `last` round to `search`, which is None if none ran."""
 
     @abc.abstractmethod
-    def locate(self, ties: Ties) -> Kept:
-        """Find the column after the last tied token that the quota covers."""
+    def finish(self, query: Query, stats: Tensor, search: Tensor | None, sums: Tensor) -> Scores:
+        """Cut the ties, share them out between the ranks, and score the targets. It reads no logit."""
 
     @abc.abstractmethod
-    def gradient(
-        self, rows: Rows, kept: Kept, slopes: Slopes, unfiltered: bool, upstream: Tensor | None, out: Tensor
-    ) -> None:
-        """Write the gradient to `out`, which may be the logits: 0 in ignored rows, NaN in broken ones.
-
-        `slopes.all` and `.all_z` count only with `unfiltered`. Given a dense `upstream`, each kept token
-        gets its entry over the temperature too, and the target is a token like any other.
-        """
+    def gradient(self, state: Tensor, upstream: Upstream, out: Tensor) -> None:
+        """Write the gradient to `out`, which may be the logits: 0 in ignored rows, NaN in broken ones."""
 
 
 class Kernels(Scans):
     """All the kernels of one backend, bound to one shard of logits: [..., width], with any strides."""
 
     dtypes: tuple[torch.dtype, ...] = tuple(FORMATS)  # logits of any other go to the torch backend
-    steps_type: type[Steps] = Steps
     checks_itself = False  # whether to compare with the torch backend on first use
 
-    def __init__(self, logits: Tensor, shard: Shard, blocks: Tensor | None = None) -> None:
-        """`blocks` is the index, if `index` has already run on these logits."""
-        self.logits, self.shard = logits.detach().resolve_neg(), shard
-        self.dtype, self.format = logits.dtype, FORMATS[logits.dtype]
-        self.steps = self.steps_type(logits.dtype, shard)
-        self.row_count = math.prod(logits.shape[:-1])
-        self.blocks = self.empty_index(logits, shard.columns) if blocks is None else blocks
+    def __init__(self, logits: Tensor, shard: Shard, block_max: Tensor | None = None) -> None:
+        """`block_max` is given if a forward pass has already filled it for these logits."""
+        self.logits, self.shard = logits.resolve_neg() if logits.is_neg() else logits, shard
+        self.format, self.row_shape = FORMATS[logits.dtype], logits.shape[:-1]
+        self.row_count = self.row_shape.numel()
+        self.block_max = self.new_block_max(logits, shard.columns) if block_max is None else block_max
 
     @classmethod
     def require_device(cls, device_type: str) -> None:
         """Raise ValueError if these kernels can't run on such a device."""
 
     @classmethod
-    def empty_index(cls, logits: Tensor, columns: int) -> Tensor:
-        shape = (math.prod(logits.shape[:-1]), (columns + BLOCK - 1) // BLOCK)
+    def new_block_max(cls, logits: Tensor, columns: int) -> Tensor:
+        shape = (logits.shape[:-1].numel(), (columns + BLOCK - 1) // BLOCK)
         return logits.new_empty(shape, dtype=FORMATS[logits.dtype].integer)
 
     @property
     def free_to_read(self) -> bool:
         """Whether the host can look at a tensor without waiting for a device."""
-        return self.logits.device.type == "cpu"
+        return self.logits.is_cpu
 
     def new(self, dtype: torch.dtype, *shape: int) -> Tensor:
         """An uninitialised [rows, *shape] tensor."""
         return self.logits.new_empty((self.row_count, *shape), dtype=dtype)
 
     def new_sums(self) -> Tensor:
-        return self.logits.new_empty(
-            (self.format.limbs, self.row_count, TIES + self.shard.ranks), dtype=torch.int64
+        shape = (self.format.limbs, self.row_count, TIES + self.shard.ranks)
+        return self.logits.new_empty(shape, dtype=torch.int64)
+
+    def new_histogram(self, step: Round) -> Tensor:
+        """Counts or masses. Top-p's first round has one more column, for the row's total mass."""
+        if step.by_mass:
+            return self.new(torch.int64, step.bins + step.first)
+        return self.new(torch.int32, step.bins)
+
+    def new_scores(self, plan: Plan) -> Scores:
+        new, shape, real = self.logits.new_empty, self.row_shape, self.format.compute
+        results = Results(
+            new(shape, dtype=real),
+            new(shape, dtype=real) if plan.entropy else None,
+            new(shape, dtype=real) if plan.unfiltered else None,
+            new(shape, dtype=real) if plan.unfiltered and plan.entropy else None,
+            new(shape, dtype=torch.bool),
+            new(shape, dtype=torch.int64),
+            new(shape, dtype=torch.int64) if plan.token_rank else None,
         )
+        return Scores(results, self.new(torch.int64, STATE_COLUMNS))
 
-    def reindex(self) -> None:
-        """Fill `blocks` for a backward pass that wasn't given them."""
-        self.index(self.new(torch.int64).zero_(), self.new(torch.float64, 4).zero_(), top_k=False)
-
-    def live_blocks(self, key: Tensor) -> tuple[Tensor, Tensor]:
-        """A [rows, blocks] mask of the blocks that may reach `key`, and the column where each row's begin."""
-        return self.blocks >= key.to(self.blocks.dtype)[:, None], torch.zeros_like(key)
+    def find_block_max(self) -> None:
+        """Fill `block_max` for a backward pass that wasn't given it."""
+        self.row_stats(Query(self.new(torch.int64).zero_(), Settings(), NO_PLAN))
 
     @abc.abstractmethod
-    def tally(self, rows: Rows, bracket: Bracket, bins: int, by_mass: bool, floor: Tensor | None) -> Tensor:
-        """[rows, bins]: the count (int32) or mass (int64) of each bin of the bracket.
+    def histogram(
+        self, query: Query, stats: Tensor, search: Tensor, last: Counted | None, step: Round
+    ) -> Tensor:
+        """Apply the `last` round to `search`, or if there was none fill that in. Then bin the bracket."""
 
-        Given `floor`, one more column has the mass of every token above that key, and the bracket reaches
-        the top. Between two calls of `begin_search`, each bracket lies within the one before.
+    @abc.abstractmethod
+    def locate(self, state: Tensor) -> Tensor:
+        """[rows]: the column after the last tied token that the quota covers."""
+
+    @abc.abstractmethod
+    def list_kept(self, state: Tensor, starts: Tensor, out: Tensor) -> None:
+        """Write the columns of this rank's kept tokens to a flat int32 `out`, ascending from each row's start.
+
+        An outside target is not among them. What would fall past the end of `out` is left out.
         """
 
-    def begin_search(self) -> None:
-        """Forget whatever `tally` has learnt about which blocks reach the brackets."""
-
     @abc.abstractmethod
-    def log_softmax(self, rows: Rows, kept: Kept, log_mass: Tensor) -> Tensor:
+    def log_softmax(self, state: Tensor) -> Tensor:
         """z - log_mass for kept tokens and -inf for the rest; 0 in ignored rows, NaN in broken ones."""
 
     @abc.abstractmethod
-    def sum_kept(self, rows: Rows, kept: Kept, upstream: Tensor) -> Tensor:
-        """The float64 sum of a dense `upstream` over each row's kept tokens."""
+    def sum_kept(self, state: Tensor, dense: Tensor) -> Tensor:
+        """The float64 sum of a tensor that is shaped like the logits, over each row's kept tokens."""
+
+    @abc.abstractmethod
+    def dense_gradient(self, state: Tensor, dense: Tensor, total: Tensor, out: Tensor) -> None:
+        """The gradient through `log_softmax` of `dense`, whose `sum_kept` over all ranks is `total`."""
+
+
+class FusedKernels(Kernels):
+    """A backend that also has two shortcuts. Both give the same bits as the rounds do."""
+
+    @abc.abstractmethod
+    def forward(self, query: Query) -> Scores:
+        """For whole rows: everything from `row_stats` to `finish`, in one kernel."""
+
+    @abc.abstractmethod
+    def candidates(self, query: Query) -> Tensor:
+        """`row_stats`, followed by this rank's k greatest keys. All rows have the same settings."""
+
+    @abc.abstractmethod
+    def merge(self, query: Query, candidates: Tensor, search: Tensor) -> tuple[Tensor, Tensor]:
+        """Run the whole search on [ranks, rows, ...] candidates, and return the reduced statistics and sums.
+
+        The sums over all tokens, and ABOVE_TARGET, are left at 0.
+        """

@@ -32,6 +32,11 @@ class Format(NamedTuple):
         return 2 if self.bits == 64 else 1
 
     @property
+    def compression(self) -> int:
+        """`compress` divides by 2 to this power, which packs all the format's binades into eight."""
+        return self.bits - self.mantissa - 4
+
+    @property
     def missing(self) -> int:
         """Lower than any key."""
         return -(1 << (self.bits - 1))
@@ -58,6 +63,11 @@ def value_of(keys: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(keys < 0, -magnitude, magnitude)
 
 
+def z_of(keys: Tensor, peak: Tensor, temperature: Tensor, dtype: torch.dtype) -> Tensor:
+    """(value - peak) / temperature in float64, with -inf raised to a finite number."""
+    return ((value_of(keys, dtype) - peak) / temperature).clamp(min=torch.finfo(torch.float64).min)
+
+
 def key_below(peak: Tensor, gap: Tensor, dtype: torch.dtype) -> Tensor:
     """The highest key whose value x has x - peak < gap, for gap <= 0. It is at least the key of -inf."""
     nearest = key_of((peak + gap).to(dtype)).long()
@@ -65,6 +75,16 @@ def key_below(peak: Tensor, gap: Tensor, dtype: torch.dtype) -> Tensor:
     return key.clamp(min=-FORMATS[dtype].infinity)
 
 
-def squash(keys: Tensor, zone: Tensor) -> Tensor:
-    """Close up the keys within `zone` of zero, keeping their order and their sign."""
-    return torch.where(keys >= 0, (keys - zone).clamp(min=0), (keys + zone).clamp(max=-1))
+def compress(keys: Tensor, zero_band: Tensor, form: Format) -> Tensor:
+    """Move the keys within `zero_band` of zero closer together, keeping their order.
+
+    Nearly all keys lie close to zero, and few logits do. Even bins would be wasted there.
+    """
+    near = keys.clamp(-zero_band, zero_band)
+    return keys - near + (near >> form.compression)
+
+
+def expand(compressed: Tensor, zero_band: Tensor, form: Format) -> Tensor:
+    """The lowest key that `compress` takes to this value."""
+    near = compressed.clamp(-zero_band >> form.compression, zero_band >> form.compression)
+    return compressed - near + (near << form.compression)

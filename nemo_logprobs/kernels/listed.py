@@ -1,14 +1,14 @@
 """Tokens that are listed one by one, and a backend's kernels run on those alone.
 
-A row's list is cut into pieces of one block, and each piece goes to the backend as a row of its own. Sums are
-integers, so adding up the pieces gives the bits that the whole row would. Memory follows the lists' total
+A row's list is cut into tiles of one block, and each tile goes to the backend as a row of its own. Sums are
+integers, so adding up the tiles gives the bits that the whole row would. Memory follows the lists' total
 length, however uneven they are.
 """
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,24 +16,19 @@ from torch import Tensor
 from ..sampling import IGNORE_INDEX
 from ..shard import Shard
 from . import state as s
-from .contract import Kernels, Scans
-from .keys import value_of
-from .state import BLOCK, Kept, Rows, Slopes, Ties
+from .contract import Counted, Kernels, Scans
+from .state import BLOCK, Query, Scores, Upstream
 
 ELSEWHERE = BLOCK
 """As a target of `Listed`: this rank doesn't hold it. The rank that does has 0, a row's first slot."""
-
-CPU_BLOCKS, DEVICE_BLOCKS = 1 << 12, 1 << 17  # read at a time by `find_kept`
-
-PerRow = TypeVar("PerRow", Rows, Slopes)
 
 
 class Listing(NamedTuple):
     """Some of this rank's columns in each row, none of them twice. A row's first slot is for its target."""
 
-    first: Tensor  # [rows]: each row's first piece. A row has at least one
-    row: Tensor  # [pieces], ascending
-    columns: Tensor  # int32 [pieces, BLOCK], with -1 in an empty slot
+    first: Tensor  # [rows]: each row's first tile. A row has at least one
+    row: Tensor  # [tiles], ascending
+    columns: Tensor  # int32 [tiles, BLOCK], with -1 in an empty slot
 
     @property
     def targets(self) -> Tensor:
@@ -43,37 +38,25 @@ class Listing(NamedTuple):
 
 def list_columns(row: Tensor, column: Tensor, target: Tensor) -> Listing:
     """From entries in ascending rows, and each row's target. Any column may be -1. No tensor is read."""
-    rows, pieces = torch.arange(len(target), device=row.device), len(target) + len(row) // BLOCK
+    rows, tiles = torch.arange(len(target), device=row.device), len(target) + len(row) // BLOCK
     before = torch.searchsorted(row, rows)
-    first = rows + before // BLOCK  # which leaves a row with n entries at least 1 + n // BLOCK pieces
-    columns = row.new_full((pieces, BLOCK), -1, dtype=torch.int32)
+    first = rows + before // BLOCK  # which leaves a row with n entries at least 1 + n // BLOCK tiles
+    columns = row.new_full((tiles, BLOCK), -1, dtype=torch.int32)
     slots = (first * BLOCK + 1 - before)[row] + torch.arange(len(row), device=row.device)
     columns.view(-1)[slots] = column.masked_fill(column == target[row], -1).int()
     columns[first, 0] = target.int()
-    owner = torch.searchsorted(first, torch.arange(pieces, device=row.device), right=True) - 1
+    owner = torch.searchsorted(first, torch.arange(tiles, device=row.device), right=True) - 1
     return Listing(first, owner, columns)
 
 
-def find_kept(scans: Kernels, rows: Rows, kept: Kept) -> tuple[Tensor, Tensor]:
-    """The row and the column of each of this rank's kept tokens, in order. It waits for the device."""
-    width = min(BLOCK, scans.shard.columns)
-    live, origin = scans.live_blocks(kept.key)
-    blocks = (live & (rows.state == s.SCORED)[:, None]).nonzero()
-    if not width or not len(blocks):
-        return kept.key[:0], kept.key[:0]
-    windows = scans.logits[..., : scans.shard.columns].unfold(-1, width, 1)
-    edge, found = value_of(kept.key, scans.dtype).to(scans.dtype), []
-    for part in blocks.split(CPU_BLOCKS if scans.free_to_read else DEVICE_BLOCKS):
-        row, start = part[:, 0], origin[part[:, 0]] + part[:, 1] * BLOCK
-        window = start.clamp(0, windows.shape[-2] - 1)  # at either end it overlaps the next block
-        values = windows[(*unravel(row, scans.logits), window)]
-        block, offset = (values >= edge[row, None]).nonzero(as_tuple=True)
-        row, start, column = row[block], start[block], window[block] + offset
-        keep = (values[block, offset] > edge[row]) | (column < kept.stop[row]) | (column == kept.target[row])
-        keep &= (column >= start) & (column < start + BLOCK)
-        found.append(torch.stack([row, column])[:, keep])
-    row, column = torch.cat(found, 1)
-    return row, column
+def find_kept(kernels: Kernels, scores: Scores) -> tuple[Tensor, Tensor]:
+    """The row and the column of each of this rank's kept tokens, in order. It waits for the device twice."""
+    room = scores.results.num_kept.flatten().clamp(max=kernels.shard.columns)
+    ends = room.cumsum(0)
+    columns = room.new_full((int(room.sum()),), -1, dtype=torch.int32)
+    kernels.list_kept(scores.state, ends - room, columns)
+    places = (columns >= 0).nonzero()[:, 0]
+    return torch.searchsorted(ends, places, right=True), columns[places].long()
 
 
 def unravel(row: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
@@ -111,36 +94,41 @@ class Listed(Scans):
     """
 
     def __init__(self, backend: type[Kernels], listing: Listing, values: Tensor, shard: Shard) -> None:
-        self.listing, self.pieces = listing, backend(values, Shard(0, BLOCK, shard.group))
-        self.logits, self.shard, self.steps = self.pieces.logits, self.pieces.shard, self.pieces.steps
-        self.blocks, self.dtype, self.format = self.pieces.blocks, self.pieces.dtype, self.pieces.format
+        self.listing, self.tiles = listing, backend(values, Shard(0, BLOCK, shard.group))
+        self.logits, self.shard, self.format = self.tiles.logits, self.tiles.shard, self.tiles.format
 
-    def index(self, targets: Tensor, settings: Tensor, top_k: bool) -> Tensor:
+    def row_stats(self, query: Query) -> Tensor:
         first, row, _ = self.listing
-        each = torch.where(targets[row] == IGNORE_INDEX, IGNORE_INDEX, ELSEWHERE)
-        each[first] = targets
-        peaks = self.pieces.index(each, settings[row], top_k=False)
+        targets = torch.where(query.targets[row] == IGNORE_INDEX, IGNORE_INDEX, ELSEWHERE)
+        targets[first] = query.targets
+        stats = self.tiles.row_stats(Query(targets, query.settings.select(row), query.plan))
         # A list of nothing but -inf is an empty kept set, and no broken row.
-        peaks[:, s.TOP].clamp_(min=1 - self.format.infinity)
-        return peaks[first].scatter_reduce_(0, row[:, None].expand_as(peaks), peaks, "amax")
+        stats[:, s.TOP].clamp_(min=1 - self.format.infinity)
+        return stats[first].scatter_reduce_(0, row[:, None].expand_as(stats), stats, "amax")
 
-    def sums(self, rows: Rows, key: Tensor, entropy: bool, unfiltered: bool) -> Tensor:
+    def sums(self, query: Query, stats: Tensor, search: Tensor | None, last: Counted | None) -> Tensor:
         first, row, _ = self.listing
-        sums = self.pieces.sums(self._spread(rows), key[row], entropy, unfiltered)
+        each = Query(query.targets[row], query.settings.select(row), query.plan)
+        sums = self.tiles.sums(each, stats[row], None, None)
         return sums.new_zeros((len(sums), len(first), sums.shape[2])).index_add_(1, row, sums)
 
-    def locate(self, ties: Ties) -> Kept:
-        key = torch.full_like(ties.key, -self.format.infinity)
-        return Kept(key, torch.zeros_like(key), torch.where(ties.target >= 0, 0, -1))
+    def finish(self, query: Query, stats: Tensor, search: Tensor | None, sums: Tensor) -> Scores:
+        rows = type(self.tiles)(self.logits[: len(stats)], self.shard)  # only its number of rows matters
+        return rows.finish(query, stats, None, sums)
 
-    def gradient(
-        self, rows: Rows, kept: Kept, slopes: Slopes, unfiltered: bool, upstream: Tensor | None, out: Tensor
-    ) -> None:
+    def gradient(self, state: Tensor, upstream: Upstream, out: Tensor) -> None:
+        """`state` may come from whole rows, if the lists hold their kept sets."""
         first, row, _ = self.listing
-        self.pieces.reindex()
-        target = torch.full_like(row, -1).index_copy_(0, first, kept.target)
-        kept = Kept(kept.key[row], kept.stop[row], target)
-        self.pieces.gradient(self._spread(rows), kept, self._spread(slopes), unfiltered, upstream, out)
+        spread = state[row]
+        tiles = s.fields(spread)
+        tiles.key.fill_(-self.format.infinity)
+        tiles.quota.zero_()
+        tiles.tied_target.fill_(-1)
+        tiles.target.fill_(-1).index_copy_(0, first, s.fields(state).target.clamp(max=0))
+        self.tiles.find_block_max()
+        self.tiles.gradient(spread, Upstream(*(g if g is None else g.flatten()[row] for g in upstream)), out)
 
-    def _spread(self, per_row: PerRow) -> PerRow:
-        return type(per_row)(*(field[self.listing.row] for field in per_row))
+    def gradient_of(self, state: Tensor, upstream: Upstream) -> Tensor:
+        out = self.new_like_logits(self.logits.dtype)
+        self.gradient(state, upstream, out)
+        return out

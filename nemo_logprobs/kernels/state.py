@@ -1,116 +1,187 @@
-"""What the kernels exchange: a few numbers for each row.
+"""What the kernels take and give: a call's settings, and tables with a few numbers for each row.
 
-Every field is a contiguous [rows] tensor on the logits' device: int64, or float64 where it says so.
 z is (logit - peak) / temperature. A token's mass is exp(z) and its moment is -z exp(z). Both are summed
 as integers, in units of 1 / ONE, so that a sum has the same bits in any order and for any sharding.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-BLOCK = 64  # columns that share an entry in the index
+BLOCK = 64  # columns that share an entry in `block_max`
 ONE = float(1 << 40)  # the mass of the likeliest token
 MASSLESS = -32.0  # below this z, a mass and a moment round to 0
 ALL = 1 << 62  # a count or mass that sets no limit
 NO_TARGET = -(1 << 63)  # the target of every row, in a call that has none
+MAX_BINS = 64  # of a histogram
+MAX_CANDIDATES = 2048  # that the ranks may send between them, for one row
 
-# Values of Rows.state
+# A row's status
 SCORED, IGNORED, BROKEN = range(3)
 
-# Columns of the settings, float64 [rows, 4]
-TEMPERATURE, TOP_K, TOP_P, MIN_P = range(4)
-
-# Columns of the peaks, [rows, 4], which are reduced by their maximum: the keys of the greatest logit and of
-# the target's, a key that top-k's cutoff is at or above, and the id after the last token
+# Columns of the row statistics, [rows, 4], which are reduced by their maximum: the keys of the greatest logit
+# and of the target's, a key that top-k's cutoff is at or above, and the id after the last token
 TOP, TARGET, BOUND, END = range(4)
 
-# Columns of the sums, [limbs, rows, TIES + ranks]: over the tokens above the cutoff's key, over those at
-# it, and over all. Column TIES + r is (rank r's first id << 32) + its number of tokens at the key.
-# float64 logits have a second limb, with what rounding left of each mass and moment, in units of 1 / ONE^2
-COUNT, MASS, MOMENT, TIED_MASS, TIED_MOMENT, ALL_MASS, ALL_MOMENT, TIES = range(8)
+# Columns of a rank's candidates for top-k, [rows, CANDIDATES + k - 1]. The first four are its statistics,
+# with its k-th greatest key as the bound. Then come its first id, how many of its tokens have that key, and
+# the keys above that one, in any order and filled up with `Format.missing`
+FIRST_ID, BOUND_TIES, CANDIDATES = range(4, 7)
+
+# Columns of the sums, [limbs, rows, TIES + ranks]: over the tokens above the cutoff's key, over those at it,
+# over all, and the number above the target. Column TIES + r is (rank r's first id << 32) + its number of
+# tokens at the key. float64 logits have a second limb, with what rounding left, in units of 1 / ONE^2
+COUNT, MASS, MOMENT, TIED_MASS, TIED_MOMENT, ALL_MASS, ALL_MOMENT, ABOVE_TARGET, TIES = range(9)
 
 
-class Rows(NamedTuple):
-    state: Tensor
-    peak: Tensor  # float64: the greatest logit; 0 unless the row is scored
-    temperature: Tensor  # float64; 1 for a greedy row
+class Plan(NamedTuple):
+    """What a call does. It is known on the host, and is the same on every rank."""
+
+    top_k: bool  # whether any row may have this filter
+    top_p: bool
+    min_p: bool
+    keep_top_k_ties: bool
+    keep_top_p_ties: bool
+    min_p_last: bool
+    include_outside: bool
+    entropy: bool
+    unfiltered: bool
+    token_rank: bool = False
+
+    def without_filters(self) -> Plan:
+        return self._replace(top_k=False, top_p=False, min_p=False)
+
+
+class Settings(NamedTuple):
+    """The sampler's four numbers, as kernel arguments. If they vary by row, `table` stands in for them all.
+
+    The ranks of a group must agree on whether there is a table, since that decides their collectives.
+    """
+
+    temperature: float = 1.0
+    top_k: float = 0.0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    table: Tensor | None = None  # contiguous float64 [rows, 4]
+
+    def select(self, rows: Tensor | slice) -> Settings:
+        return self if self.table is None else self._replace(table=self.table[rows])
+
+    def per_row(self, targets: Tensor) -> Tensor:
+        """As a table, with a row for each target."""
+        if self.table is not None:
+            return self.table
+        table = targets.new_empty((len(targets), 4), dtype=torch.float64)
+        for column, value in enumerate(self[:4]):
+            table[:, column].fill_(value)  # copying a list to a GPU would wait for it
+        return table
+
+
+class Query(NamedTuple):
+    """What is asked of some rows of logits."""
+
+    targets: Tensor  # contiguous int64 [rows]
+    settings: Settings
+    plan: Plan
+
+
+class Results(NamedTuple):
+    """The fields of `TokenLogprobs`, shaped like the logits' rows. Those that were not asked for are None."""
+
+    logprobs: Tensor
+    entropy: Tensor | None
+    unfiltered_logprobs: Tensor | None
+    unfiltered_entropy: Tensor | None
+    in_support: Tensor
+    num_kept: Tensor
+    token_rank: Tensor | None
+
+
+class Upstream(NamedTuple):
+    """The loss's gradient for each float result, shaped like it. None stands for zeros."""
+
+    logprobs: Tensor | None = None
+    entropy: Tensor | None = None
+    unfiltered_logprobs: Tensor | None = None
+    unfiltered_entropy: Tensor | None = None
+
+    @property
+    def unfiltered(self) -> bool:
+        """Whether dropped tokens get a gradient too."""
+        return self.unfiltered_logprobs is not None or self.unfiltered_entropy is not None
+
+
+class Round(NamedTuple):
+    """One round of a radix select."""
+
+    by_mass: bool  # top-p's, rather than top-k's
+    first: bool
+    bins: int
+
+
+# The records below hold a [rows] tensor in each field, or inside a kernel one row's number. The numbers are
+# integers, except where they are said to be float64.
+
+
+class Row(NamedTuple):
+    status: Any
+    peak: Any  # float64: the greatest logit; 0 unless the row is scored
+    temperature: Any  # float64; 1 for a greedy row
 
 
 class Cutoff(NamedTuple):
     """A kept set: every token above `key`, and some of those at it."""
 
-    key: Tensor
-    limit: Tensor  # at most this many of them,
-    need: Tensor  # and only as many as it takes to reach this mass
+    key: Any
+    limit: Any  # at most this many of them,
+    need: Any  # and only as many as it takes to reach this mass
 
 
 class Bracket(NamedTuple):
-    """Where a cutoff may still lie. A row that is done has the goal 0, and low > high.
+    """The keys among which a cutoff may still lie. A row whose search is over has low > high.
 
-    A key in it falls in bin (squash(high, zone) >> shift) - (squash(key, zone) >> shift).
+    A key falls in bin (compress(high, zero_band) >> shift) - (compress(key, zero_band) >> shift).
     """
 
-    low: Tensor
-    high: Tensor
-    zone: Tensor
-    shift: Tensor
-    goal: Tensor  # the count or mass still to keep, from `high` down
+    low: Any
+    high: Any
+    zero_band: Any
+    remaining: Any  # the count or mass still to keep, from `high` down
 
 
-class Ties(NamedTuple):
-    """This rank's part of a kept set: every token above `key`, and `quota` of those at it."""
-
-    key: Tensor
-    quota: Tensor  # besides the target; ALL when none is dropped
-    target: Tensor  # the target's column, or -1 on a rank that doesn't hold it
+SEARCH_COLUMNS = len(Bracket._fields) + len(Cutoff._fields)
+"""Between rounds, a search is an int64 table of a Bracket and a Cutoff."""
 
 
-class Kept(NamedTuple):
-    """The same, located: a token at `key` is kept if it lies before the column `stop`, or is the target."""
+class RowState(NamedTuple):
+    """What the forward pass leaves for the backward pass. It travels as one int64 table, [rows, fields]."""
 
-    key: Tensor
-    stop: Tensor
-    target: Tensor
+    status: Any
+    key: Any  # this rank keeps every token above the key,
+    quota: Any  # the first so many at it, which is ALL when none is dropped,
+    tied_target: Any  # and besides those this column, if the target is a kept tie; otherwise -1
+    target: Any  # the target's column, or -1 on a rank that doesn't hold it
+    peak: Any  # float64, as are all the rest
+    temperature: Any
+    logprob: Any  # the target's, in the filtered distribution
+    log_mass: Any
+    entropy: Any
+    all_logprob: Any  # the same three for the unfiltered distribution
+    all_log_mass: Any
+    all_entropy: Any
 
 
-class Softmax(NamedTuple):
-    """A row's filtered or unfiltered distribution, in float64."""
-
-    logprob: Tensor  # the target's
-    log_mass: Tensor
-    entropy: Tensor
+STATE_COLUMNS, STATE_INTEGERS = len(RowState._fields), RowState._fields.index("peak")
 
 
-class Outputs(NamedTuple):
-    """The fields of `TokenLogprobs`. The float ones that were not asked for hold nothing of use."""
-
-    logprobs: Tensor
-    entropy: Tensor
-    unfiltered_logprobs: Tensor
-    unfiltered_entropy: Tensor
-    in_support: Tensor
-    num_kept: Tensor
+def fields(state: Tensor) -> RowState:
+    """Views of a state table's columns."""
+    return RowState(*state.unbind(1)[:STATE_INTEGERS], *state.view(torch.float64).unbind(1)[STATE_INTEGERS:])
 
 
 class Scores(NamedTuple):
-    outputs: Outputs
-    ties: Ties
-    filtered: Softmax
-    unfiltered: Softmax
-
-
-class Slopes(NamedTuple):
-    """A row's gradient, in float64.
-
-    A token gets exp(z) (all + all_z z), plus exp(z) (kept + kept_z z) if it is kept. The target gets
-    `target` instead, which is worked out apart because the formula cancels when it is nearly certain.
-    """
-
-    kept: Tensor
-    kept_z: Tensor
-    all: Tensor
-    all_z: Tensor
-    target: Tensor
+    results: Results
+    state: Tensor  # the table of a RowState
