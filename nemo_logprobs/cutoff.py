@@ -22,7 +22,7 @@ def schedule(key_bits: int, by_mass: bool) -> tuple[Round, ...]:
     """The rounds of one filter's search. They narrow any bracket to one key."""
     left = key_bits - (5 if by_mass else 6)  # top-p's first 64 bins are uneven, so are sure of only 5 bits
     bins = [64] * (1 + left % 5) + [32] * (left // 5 - left % 5)
-    return tuple(Round(by_mass, not place, count) for place, count in enumerate(bins))
+    return tuple(Round(by_mass, number, count) for number, count in enumerate(bins))
 
 
 def gathers(kernels: Scans, query: Query) -> bool:
@@ -55,10 +55,10 @@ def by_gathering(kernels: Scans, query: Query, candidates: Tensor) -> Scores:
     """One all-gather. Results that depend on dropped tokens take an all-reduce too."""
     assert isinstance(kernels, FusedKernels)
     shard, state = kernels.shard, kernels.new(torch.int64, SEARCH_COLUMNS)
-    stats, sums = kernels.merge(query, shard.gather(candidates), state)
-    if query.plan.unfiltered or query.plan.token_rank:
-        sums = shard.sum(kernels.sums(query, stats, state, None))
-    return kernels.finish(query, stats, state, sums)
+    stats, scores = kernels.merge(query, shard.gather(candidates), state)
+    if not (query.plan.unfiltered or query.plan.token_rank):
+        return scores
+    return kernels.finish(query, stats, state, shard.sum(kernels.sums(query, stats, state, None)))
 
 
 def by_rounds(kernels: Scans, query: Query, stats: Tensor) -> Scores:

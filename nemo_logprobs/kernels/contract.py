@@ -7,6 +7,7 @@ are not scored, and the blocks whose maximum shows that they hold nothing of int
 from __future__ import annotations
 
 import abc
+import math
 
 import torch
 from torch import Tensor
@@ -71,7 +72,7 @@ class Kernels(Scans):
 
     @classmethod
     def new_block_max(cls, logits: Tensor, columns: int) -> Tensor:
-        shape = (logits.shape[:-1].numel(), (columns + BLOCK - 1) // BLOCK)
+        shape = (math.prod(logits.shape[:-1]), (columns + BLOCK - 1) // BLOCK)
         return logits.new_empty(shape, dtype=FORMATS[logits.dtype].integer)
 
     @property
@@ -132,12 +133,12 @@ class Kernels(Scans):
         """z - log_mass for kept tokens and -inf for the rest; 0 in ignored rows, NaN in broken ones."""
 
     @abc.abstractmethod
-    def sum_kept(self, state: Tensor, dense: Tensor) -> Tensor:
+    def sum_kept(self, state: Tensor, upstream: Tensor) -> Tensor:
         """The float64 sum of a tensor that is shaped like the logits, over each row's kept tokens."""
 
     @abc.abstractmethod
-    def dense_gradient(self, state: Tensor, dense: Tensor, total: Tensor, out: Tensor) -> None:
-        """The gradient through `log_softmax` of `dense`, whose `sum_kept` over all ranks is `total`."""
+    def dense_gradient(self, state: Tensor, upstream: Tensor, total: Tensor, out: Tensor) -> None:
+        """The gradient through `log_softmax` of `upstream`, whose `sum_kept` over all ranks is `total`."""
 
 
 class FusedKernels(Kernels):
@@ -152,8 +153,8 @@ class FusedKernels(Kernels):
         """`row_stats`, followed by this rank's k greatest keys. All rows have the same settings."""
 
     @abc.abstractmethod
-    def merge(self, query: Query, candidates: Tensor, search: Tensor) -> tuple[Tensor, Tensor]:
-        """Run the whole search on [ranks, rows, ...] candidates, and return the reduced statistics and sums.
+    def merge(self, query: Query, candidates: Tensor, search: Tensor) -> tuple[Tensor, Scores]:
+        """Run the whole search on [ranks, rows, ...] candidates. Gives the reduced statistics, and the scores.
 
-        The sums over all tokens, and ABOVE_TARGET, are left at 0.
+        The unfiltered results and the token's rank hold nothing of use, since they depend on dropped tokens.
         """

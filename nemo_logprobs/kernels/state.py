@@ -17,7 +17,7 @@ MASSLESS = -32.0  # below this z, a mass and a moment round to 0
 ALL = 1 << 62  # a count or mass that sets no limit
 NO_TARGET = -(1 << 63)  # the target of every row, in a call that has none
 MAX_BINS = 64  # of a histogram
-MAX_CANDIDATES = 2048  # that the ranks may send between them, for one row
+MAX_CANDIDATES = 1024  # the longest list of one row's greatest keys
 
 # A row's status
 SCORED, IGNORED, BROKEN = range(3)
@@ -118,12 +118,40 @@ class Round(NamedTuple):
     """One round of a radix select."""
 
     by_mass: bool  # top-p's, rather than top-k's
-    first: bool
+    number: int  # from 0, within that filter's search
     bins: int
+
+    @property
+    def first(self) -> bool:
+        return self.number == 0
 
 
 # The records below hold a [rows] tensor in each field, or inside a kernel one row's number. The numbers are
 # integers, except where they are said to be float64.
+
+
+class Stats(NamedTuple):
+    """The row statistics' columns."""
+
+    top: Any
+    target_key: Any
+    bound: Any
+    end: Any
+
+
+class Sums(NamedTuple):
+    """The sums' columns, with those for the ties worked out."""
+
+    above: Any  # how many tokens are above the cutoff's key
+    mass: Any
+    moment: Any
+    each_mass: Any  # of one token at the cutoff's key
+    each_moment: Any
+    all_mass: Any
+    all_moment: Any
+    above_target: Any
+    tied: Any  # how many tokens are at that key,
+    tied_ahead: Any  # and how many of those are on ranks with lower ids
 
 
 class Row(NamedTuple):

@@ -179,10 +179,10 @@ class TorchKernels(Kernels):
     def gradient(self, state: Tensor, upstream: Upstream, out: Tensor) -> None:
         self._gradient(state, grad_coeffs(s.fields(state), upstream), upstream.unfiltered, None, out)
 
-    def dense_gradient(self, state: Tensor, dense: Tensor, total: Tensor, out: Tensor) -> None:
+    def dense_gradient(self, state: Tensor, upstream: Tensor, total: Tensor, out: Tensor) -> None:
         rows, zero = s.fields(state), torch.zeros_like(total)
         coeffs = GradCoeffs(-total / (rows.log_mass.exp() * rows.temperature), zero, zero, zero, zero)
-        self._gradient(state, coeffs, False, dense, out)
+        self._gradient(state, coeffs, False, upstream, out)
 
     def _gradient(
         self, state: Tensor, coeffs: GradCoeffs, unfiltered: bool, upstream: Tensor | None, out: Tensor
@@ -218,10 +218,10 @@ class TorchKernels(Kernels):
             self._write(part, blocks, logprobs.where(is_kept(blocks), -math.inf), -math.inf, rows)
         return out
 
-    def sum_kept(self, state: Tensor, dense: Tensor) -> Tensor:
+    def sum_kept(self, state: Tensor, upstream: Tensor) -> Tensor:
         total, rows, is_kept = self.new(torch.float64).zero_(), s.fields(state), self._is_kept(state)
         everything = self._by_chunk(rows.status == s.SCORED, rows.key)
-        for blocks, (_, part) in zip(everything, self._chunks(dense), strict=True):
+        for blocks, (_, part) in zip(everything, self._chunks(upstream), strict=True):
             terms = self._in_blocks(part)[blocks.place].where(is_kept(blocks), 0)
             by_block = total.new_zeros(self.block_max[blocks.chunk].shape)
             by_block[blocks.place] = terms.sum(1, dtype=torch.float64)

@@ -4,27 +4,32 @@ from __future__ import annotations
 
 import functools
 import math
+import struct
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import state as s
-from ..contract import Kernels
+from ..contract import Counted, FusedKernels
 from ..keys import FORMATS
-from ..state import Bracket, Kept, Rows, Slopes, Ties
-from . import dense, scans
-from .launch import launch, serves
-from .steps import TritonSteps
-from .tiles import MARK, Grid
+from ..state import Plan, Query, Round, Scores, Upstream
+from . import dense, sharded, whole
+from .dense import PerRow
+from .launch import Kernel, serves
+from .sharded import Histogram, Search
+from .steps import Outputs, Request
+from .tiles import Grid, Source
 
 __all__: list[str] = []
 
+NO_HISTOGRAM, NO_UPSTREAM = Histogram(None, 0, 0, 0), PerRow(None, -1)
 
-class TritonKernels(Kernels):
+
+class TritonKernels(FusedKernels):
     dtypes = (torch.bfloat16, torch.float16, torch.float32)
-    steps_type = TritonSteps
     checks_itself = True
+    _source: Source | None = None
 
     @classmethod
     def require_device(cls, device_type: str) -> None:
@@ -35,86 +40,132 @@ class TritonKernels(Kernels):
             )
 
     @classmethod
-    def empty_index(cls, logits: Tensor, columns: int) -> Tensor:
-        shape = (math.prod(logits.shape[:-1]), (columns // s.BLOCK // 16 + 1) * 16)  # see tiles.index_size
+    def new_block_max(cls, logits: Tensor, columns: int) -> Tensor:
+        shape = (math.prod(logits.shape[:-1]), (columns // s.BLOCK // 16 + 1) * 16)  # see tiles.table_size
         return logits.new_empty(shape, dtype=FORMATS[logits.dtype].integer)
 
     @property
     def free_to_read(self) -> bool:
-        return False  # so that the interpreter runs what a GPU runs
+        return False  # so that a CPU runs what a GPU runs
 
-    def index(self, targets: Tensor, settings: Tensor, top_k: bool) -> Tensor:
-        peaks = self.new(self.format.wire, 4)
-        self._run(scans.index, targets, settings, self.shard.start, peaks, top_k)
-        return peaks
-
-    def live_blocks(self, key: Tensor) -> tuple[Tensor, Tensor]:
-        # Only a row's whole blocks are indexed. Its head and its tail each become a block that is live.
-        head, count = self.blocks[:, -1].long(), self.shard.columns // s.BLOCK
-        live = super().live_blocks(key)[0][:, :count]
-        live[:, -1:] |= (head > self.shard.columns % s.BLOCK)[:, None]
-        return torch.nn.functional.pad(live, (1, 1), value=True), head - s.BLOCK
-
-    def begin_search(self) -> None:
-        # Only float32 takes enough rounds to repay remembering which blocks have left the bracket.
-        self._stamps = torch.zeros_like(self.blocks, dtype=torch.int8) if self.format.bits == 32 else None
-        self._round = 0
-
-    def tally(self, rows: Rows, bracket: Bracket, bins: int, by_mass: bool, floor: Tensor | None) -> Tensor:
-        out = self.new(torch.int64 if by_mass else torch.int32, bins + (floor is not None))
-        self._run(scans.tally, rows, bracket, floor, self._stamps, self._round, out, out.shape[1], by_mass)
-        self._round += 1
-        return out
-
-    def sums(self, rows: Rows, key: Tensor, entropy: bool, unfiltered: bool) -> Tensor:
-        out, shard = self.new_sums(), self.shard
-        self._run(scans.sums, rows, key, shard.start, out, shard.rank, shard.ranks, entropy, unfiltered)
-        return out
-
-    def locate(self, ties: Ties) -> Kept:
-        stop = self.new(torch.int64)
-        self._run(scans.locate, ties, stop)
-        return Kept(ties.key, stop, ties.target)
-
-    def gradient(
-        self, rows: Rows, kept: Kept, slopes: Slopes, unfiltered: bool, upstream: Tensor | None, out: Tensor
-    ) -> None:
-        grid = None if upstream is None else _grid(upstream)
-        self._run(dense.write, rows, kept, slopes, None, grid, _grid(out), out.shape[-1], unfiltered)
-
-    def log_softmax(self, rows: Rows, kept: Kept, log_mass: Tensor) -> Tensor:
-        out = self.new_like_logits(torch.float32)
-        self._run(dense.write, rows, kept, None, log_mass, None, _grid(out), out.shape[-1], False)
-        return out
-
-    def sum_kept(self, rows: Rows, kept: Kept, upstream: Tensor) -> Tensor:
-        out = self.new(torch.float64)
-        self._run(scans.sum_kept, rows, kept, _grid(upstream), out)
-        return out
-
-    @functools.cached_property
-    def _source(self) -> scans.Source:
-        live = torch.empty_like(self.blocks, dtype=torch.uint16)  # a row has at most MAX_VOCAB / BLOCK blocks
-        return scans.Source(_grid(self.logits), self.blocks, live)
-
-    def _run(self, kernel: Any, *arguments: Any) -> None:
-        constants = (self.format.mantissa, self.logits.stride(-1) == 1)
-        launch(
-            kernel,
-            self.logits.device,
-            self.row_count,
-            self._source,
-            self.shard.columns,
-            *arguments,
-            *constants,
+    def forward(self, query: Query) -> Scores:
+        scores = self.new_scores(query.plan)
+        shortlist = s.MAX_CANDIDATES * self.format.bits // 8  # which a histogram may take over
+        self._run(
+            whole.forward, _request(query), Outputs(*scores.results, scores.state), spare_bytes=shortlist
         )
+        return scores
+
+    def row_stats(self, query: Query) -> Tensor:
+        stats = self.new(torch.int32, 4)
+        self._run(sharded.row_stats, _request(query), stats)
+        return stats
+
+    def histogram(
+        self, query: Query, stats: Tensor, search: Tensor, last: Counted | None, step: Round
+    ) -> Tensor:
+        out, so_far = self.new_histogram(step), Search(stats, search, last is not None, _histogram(last))
+        self._run(sharded.histogram, _request(query), so_far, _histogram((step, out)))
+        return out
+
+    def sums(self, query: Query, stats: Tensor, search: Tensor | None, last: Counted | None) -> Tensor:
+        out, so_far = self.new_sums(), Search(stats, search, search is not None, _histogram(last))
+        self._run(sharded.sums, _request(query), so_far, out, self.shard.rank, self.shard.ranks)
+        return out
+
+    def finish(self, query: Query, stats: Tensor, search: Tensor | None, sums: Tensor) -> Scores:
+        scores, so_far = self.new_scores(query.plan), Search(stats, search, search is not None, NO_HISTOGRAM)
+        place = self.shard.ranks, self.shard.start, self.shard.columns
+        self._run_steps(
+            sharded.finish, _request(query), so_far, sums, *place, Outputs(*scores.results, scores.state)
+        )
+        return scores
+
+    def candidates(self, query: Query) -> Tensor:
+        k = int(query.settings.top_k)
+        out, plan = (
+            self.new(torch.int32, s.CANDIDATES + k - 1),
+            query.plan._replace(min_p=False, keep_top_k_ties=True),
+        )
+        self._run(sharded.candidates, _request(query._replace(plan=plan)), k, out, spare_bytes=8 * s.MAX_BINS)
+        return out
+
+    def merge(self, query: Query, candidates: Tensor, search: Tensor) -> tuple[Tensor, Scores]:
+        stats, scores = self.new(torch.int32, 4), self.new_scores(query.plan)
+        given = candidates, int(query.settings.top_k), len(candidates), self.shard.start, self.shard.columns
+        self._run_steps(
+            sharded.merge, _request(query), *given, stats, search, Outputs(*scores.results, scores.state)
+        )
+        return stats, scores
+
+    def gradient(self, state: Tensor, upstream: Upstream, out: Tensor) -> None:
+        self._run(dense.backward, state, *map(_per_row, upstream), _grid(out), out.shape[-1])
+
+    def locate(self, state: Tensor) -> Tensor:
+        stop = self.new(torch.int64)
+        self._run(dense.locate, state, stop)
+        return stop
+
+    def list_kept(self, state: Tensor, starts: Tensor, out: Tensor) -> None:
+        self._run(dense.list_kept, state, starts.contiguous(), out, len(out))
+
+    def log_softmax(self, state: Tensor) -> Tensor:
+        out = self.new_like_logits(torch.float32)
+        self._run(dense.log_softmax, state, _grid(out), out.shape[-1])
+        return out
+
+    def sum_kept(self, state: Tensor, upstream: Tensor) -> Tensor:
+        out = self.new(torch.float64)
+        self._run(dense.sum_kept, state, _grid(upstream), out)
+        return out
+
+    def dense_gradient(self, state: Tensor, upstream: Tensor, total: Tensor, out: Tensor) -> None:
+        self._run(dense.dense_gradient, state, _grid(upstream), total, _grid(out), out.shape[-1])
+
+    def _run(self, kernel: Kernel, *arguments: Any, spare_bytes: int = 0) -> None:
+        """Launch a kernel that reads the logits. The scratch lasts from one launch to the next."""
+        source, mantissa = self._source, self.format.mantissa
+        if source is None or spare_bytes:
+            size = (self.block_max.shape[1] * (self.format.bits // 16) + spare_bytes // 2) // 16
+            scratch = self.new(torch.int16, 16 * size)
+            source = Source(
+                _grid(self.logits), self.shard.columns, self.shard.start, self.block_max, scratch, size
+            )
+            self._source = source
+        contiguous = source.logits.stride == 1
+        variant = mantissa, contiguous, len(source.logits.sizes)
+        kernel(self.logits.device, variant, self.row_count, source, *arguments, mantissa, contiguous)
+
+    def _run_steps(self, kernel: Kernel, *arguments: Any) -> None:
+        kernel(self.logits.device, self.format.mantissa, self.row_count, *arguments, self.format.mantissa)
 
 
 def _grid(tensor: Tensor) -> Grid:
-    def marked(numbers: Any, filler: int) -> tuple[int, ...]:  # [N, V] and [B, S, V] share their kernels
-        return tuple(MARK.value + 16 * n for n in [*numbers[-2::-1], *[filler] * (3 - len(numbers))])
+    """[V], [N, V] and [B, S, V] share their kernels."""
+    sizes, strides = tuple(tensor.shape), tensor.stride()
+    missing = 3 - len(sizes)
+    return Grid(tensor, sizes[-2::-1] + (1,) * missing, strides[-2::-1] + (0,) * missing, strides[-1])
 
-    data = tensor.detach().view(FORMATS[tensor.dtype].integer)
-    return Grid(
-        data, marked(tensor.shape, 1), marked(tensor.stride(), 0), MARK.value + 16 * tensor.stride(-1)
-    )
+
+def _per_row(grad: Tensor | None) -> PerRow:
+    """A gradient from `.sum()` has no strides, and so needs no copy either."""
+    if grad is None:
+        return NO_UPSTREAM
+    if grad.dim() != 1 or grad.dtype != torch.float32:
+        grad = grad.reshape(-1).float()
+    return PerRow(grad, grad.stride(0))
+
+
+def _histogram(counted: Counted | None) -> Histogram:
+    return NO_HISTOGRAM if counted is None else Histogram(counted[1], *counted[0])
+
+
+def _request(query: Query) -> Request:
+    table = query.settings.table
+    return Request(query.targets, table, *_scalars(query.plan, table is not None, query.settings[:4]))
+
+
+@functools.lru_cache(maxsize=256)
+def _scalars(plan: Plan, per_row: bool, settings: tuple[float, ...]) -> tuple[int, ...]:
+    options = sum(on << place for place, on in enumerate((*plan, per_row)))
+    return options, *struct.unpack("4q", struct.pack("4d", *settings))

@@ -1,182 +1,283 @@
-"""The kernel that writes a number for every logit: a gradient, or the whole distribution."""
+"""The kernels that start from a forward pass's state: the gradients, the whole distribution, and the kept set."""
 
-import torch
+from typing import NamedTuple
+
 import triton.language as tl
 
-from ..state import Kept, Rows, Slopes
-from .floats import FLOAT32, INF, LN2, decode, encode, infinity, missing, power
-from .launch import inline, kernel
+from ..state import RowState
+from .floats import FLOAT32, INF, LN2, decode, double, encode, power, scale_of
+from .launch import Float32s, Float64s, Int32, Int32s, Int64, Int64s, Kernel, inline
 from .names import BROKEN, SCORED
-from .scans import Source, is_kept, lowest_live, open_kept, open_source, scaling
+from .passes import Edge, collect, is_kept, locate_edge
+from .steps import LOWEST, grad_coeffs, load_state
 from .tiles import (
     BLOCK,
     TILE,
     Grid,
-    Row,
+    Logits,
+    Source,
     at,
+    ends_of,
     is_aligned,
-    list_blocks,
     load,
-    open_row,
-    rim_of,
+    open_logits,
+    per_vector,
+    row_number,
     row_pointer,
+    split_row,
     tile_of,
 )
 
-NAN_BITS, LOWEST = tl.constexpr(0x7FC00000), tl.constexpr(torch.finfo(torch.float32).min)
+NAN_BITS = tl.constexpr(0x7FC00000)
+GRADIENT, DENSE_GRADIENT, LOGPROBS = map(tl.constexpr, range(3))  # what a kernel writes for each logit
+
+
+class PerRow(NamedTuple):
+    """One float32 for each row. A stride of -1 means that there is none."""
+
+    data: Float32s
+    stride: Int64
 
 
 @inline
 def _values(
-    x: tl.tensor,
-    offset: tl.tensor,
-    upstream: tl.tensor,
-    cut: tl.tuple,
-    terms: tl.tuple,
-    UNFILTERED: tl.constexpr,
+    x: tl.tensor, offset: tl.tensor, dense: tl.tensor, edge: Edge, terms: tl.tuple, KIND: tl.constexpr
 ) -> tl.tensor:
-    """`cut` holds the last arguments of `is_kept`. Logprobs take three `terms`, and a gradient six."""
-    if len(terms) == 3:
-        peak, scale, log_mass = terms
-        logprob = (x * 0.5 - peak * 0.5) * (scale * (2 * LN2)) - log_mass  # halves can't overflow
-        result = tl.where(is_kept(x, offset, cut[0], cut[1], cut[2]), tl.maximum(logprob, LOWEST), -INF)
-    else:
-        peak, scale, kept, kept_t, every, every_t = terms
-        t, mass = power(x, peak, scale)
-        if upstream is None:  # the target is written apart
-            result = tl.where(is_kept(x, offset, cut[0], cut[1], None), mass * (kept + kept_t * t), 0.0)
-        else:
-            result = mass * kept + decode(upstream, FLOAT32) * (scale * LN2)
-            result = tl.where(is_kept(x, offset, cut[0], cut[1], cut[2]), result, 0.0)
-        if UNFILTERED:
-            result += mass * (every + every_t * t)
+    """`terms` are the peak and the scale, then the log of the mass, or the coefficients of the gradient."""
+    peak, scale = terms[0], terms[1]
+    t, mass = power(x, peak, scale)
+    if KIND == LOGPROBS:
+        logprob = tl.fma(x * 0.5 - peak * 0.5, scale * (2 * LN2), -terms[2])  # halves can't overflow
+        result = tl.where(is_kept(x, offset, edge), tl.maximum(logprob, LOWEST), -INF)
+    elif KIND == DENSE_GRADIENT:
+        result = tl.fma(mass, terms[2], decode(dense, FLOAT32) * (scale * LN2))
+        result = tl.where(is_kept(x, offset, edge), result, 0.0)
+    else:  # the target is written apart
+        kept = (x > edge.value) | ((x == edge.value) & (offset < edge.stop))
+        result = mass * (tl.where(kept, tl.fma(terms[3], t, terms[2]), 0.0) + tl.fma(terms[5], t, terms[4]))
     return result
 
 
 @inline
-def _write_dead(
-    row: Row,
-    entries: tl.tensor,
-    low: tl.tensor,
-    count: tl.tensor,
-    raw: tl.tensor,
-    out: tl.tuple,
-    ALIGNED: tl.constexpr,
-) -> None:
-    BLOCKS: tl.constexpr = 2 * TILE if ALIGNED else TILE // 2  # single stores take registers for addresses
-    first = 0
-    while (first < row.blocks) & (count < row.blocks):
-        block = first + tl.arange(0, BLOCKS)[:, None]
-        dead = (block < row.blocks) & (tl.load(entries + block, mask=block < row.blocks, other=0) < low)
-        within = block * BLOCK + tl.arange(0, BLOCK)[None, :]
-        tl.store(at(out[0], out[1], row.head, within, ALIGNED), raw, mask=dead)
-        first += BLOCKS
-
-
-@inline
-def _write_live(
-    row: Row,
-    live: tl.tensor,
-    count: tl.tensor,
-    cut: tl.tuple,
+def _write_blocks(
+    row: Logits,
+    located: tl.tuple,
     terms: tl.tuple,
     dense: tl.tuple,
+    rest: tl.tensor,
     out: tl.tuple,
-    UNFILTERED: tl.constexpr,
-    M: tl.constexpr,
-    OUT: tl.constexpr,
-    UNIT: tl.constexpr,
+    KIND: tl.constexpr,
+    MANTISSA: tl.constexpr,
+    CONTIGUOUS: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    BLOCKS: tl.constexpr = TILE if ALIGNED else TILE // 2
+    """The dead blocks get `rest`, and the listed ones their `_values`."""
+    LIVE: tl.constexpr = TILE if ALIGNED else TILE // 2  # single stores take registers for addresses
+    DEAD: tl.constexpr = 2 * TILE if ALIGNED else TILE // 2
+    low, count, edge = located
+    first = 0
+    while (first < row.blocks) & (count < row.blocks):
+        block = first + tl.arange(0, DEAD)[:, None]
+        dead = (block < row.blocks) & (tl.load(row.block_max + block, mask=block < row.blocks, other=0) < low)
+        within = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+        tl.store(at(out[0], out[1], row.head, within, ALIGNED), rest, mask=dead)
+        first += DEAD
     first = 0
     while first < count:
-        offset, used = tile_of(row, live, count, first, M, BLOCKS)
+        offset, used = tile_of(row, count, first, MANTISSA, LIVE)
         upstream = None
-        if dense is not None:
+        if KIND == DENSE_GRADIENT:
             upstream = tl.load(at(dense[0], dense[1], row.head, offset, ALIGNED), mask=used, other=0)
-        result = _values(load(row, offset, used, M, UNIT), offset, upstream, cut, terms, UNFILTERED)
-        tl.store(at(out[0], out[1], row.head, offset, ALIGNED), encode(result, OUT), mask=used)
-        first += BLOCKS
+        result = _values(load(row, offset, used, MANTISSA, CONTIGUOUS), offset, upstream, edge, terms, KIND)
+        raw = encode(result, FLOAT32 if KIND == LOGPROBS else MANTISSA)
+        tl.store(at(out[0], out[1], row.head, offset, ALIGNED), raw, mask=used)
+        first += LIVE
 
 
 @inline
-def _fill(out: tl.tuple, start: tl.tensor, stop: tl.tensor, raw: tl.tensor, OUT: tl.constexpr) -> None:
+def _fill(out: tl.tuple, start: tl.tensor, stop: tl.tensor, raw: tl.tensor, MANTISSA: tl.constexpr) -> None:
     """Whole blocks by vectors, if the columns are adjacent, and then the columns around them."""
-    part = open_row((at(out[0], out[1], 0, start, False), out[1]), stop - start, OUT)
-    blocks, first = tl.where(part.stride == 1, part.blocks, 0), 0
+    part, stride, columns = at(out[0], out[1], 0, start, False), out[1], stop - start
+    head, blocks = split_row(part, columns, MANTISSA)
+    blocks, first = tl.where(stride == 1, blocks, 0), 0
     while first < blocks:
         block = first + tl.arange(0, TILE)[:, None]
         within = block * BLOCK + tl.arange(0, BLOCK)[None, :]
-        tl.store(at(part.first, part.stride, part.head, within, True), raw, mask=block < blocks)
+        tl.store(at(part, stride, head, within, True), raw, mask=block < blocks)
         first += TILE
     first = 0
-    while first < part.columns - blocks * BLOCK:
+    while first < columns - blocks * BLOCK:
         column = first + tl.arange(0, 4 * BLOCK)
-        column += tl.where(column < part.head, 0, blocks * BLOCK)
-        tl.store(at(part.first, part.stride, 0, column, False), raw, mask=column < part.columns)
+        column += tl.where(column < head, 0, blocks * BLOCK)
+        tl.store(at(part, stride, 0, column, False), raw, mask=column < columns)
         first += 4 * BLOCK
 
 
-@kernel
-def write(
-    source: Source,
-    columns: tl.int32,
-    rows: Rows,
-    kept: Kept,
-    slopes: Slopes,
-    log_mass: tl.tensor,
-    upstream: Grid,
-    output: Grid,
-    width: tl.int32,
-    UNFILTERED: tl.constexpr,
-    M: tl.constexpr,
-    UNIT: tl.constexpr,
+@inline
+def _write_row(
+    row: Logits,
+    state: RowState,
+    terms: tl.tuple,
+    everywhere: tl.tensor,
+    dense: tl.tuple,
+    out: tl.tuple,
+    width: tl.tensor,
+    KIND: tl.constexpr,
+    MANTISSA: tl.constexpr,
+    CONTIGUOUS: tl.constexpr,
 ) -> None:
-    """The gradient, given `slopes`, or else the logprobs. Each logit is read before its place is written."""
-    OUT: tl.constexpr = FLOAT32 if slopes is None else M
-    r, row, entries, live = open_source(source, columns, M)
-    state, out = tl.load(rows.state + r), row_pointer(output, r)
-    rest = tl.where(state == BROKEN, NAN_BITS, 0).to(tl.float32, bitcast=True)
-    if slopes is None:
-        rest = tl.where(state == SCORED, -INF, rest)
+    """A number for every column, padding included. Each logit is read before its place is written."""
+    OUT: tl.constexpr = FLOAT32 if KIND == LOGPROBS else MANTISSA
+    rest = tl.where(state.status == BROKEN, NAN_BITS, 0).to(tl.float32, bitcast=True)
+    if KIND == LOGPROBS:
+        rest = tl.where(state.status == SCORED, -INF, rest)
     raw_rest = encode(rest, OUT)
-    _fill(out, tl.where(state == SCORED, columns, 0), width, raw_rest, OUT)
+    _fill(out, tl.where(state.status == SCORED, row.columns, 0), width, raw_rest, OUT)
 
-    if state == SCORED:
-        key, edge, stop, target = open_kept(kept, r, row, M)
-        peak, scale = scaling(rows, r)
-        if slopes is None:
-            terms = (peak, scale, tl.load(log_mass + r).to(tl.float32))
-        else:
-            terms = (
-                peak,
-                scale,
-                tl.load(slopes.kept + r).to(tl.float32),
-                (tl.load(slopes.kept_z + r) * LN2).to(tl.float32),
-                tl.load(slopes.all + r).to(tl.float32),
-                (tl.load(slopes.all_z + r) * LN2).to(tl.float32),
-            )
-        cut = (edge, stop, target)
-        low = missing(M) if UNFILTERED else lowest_live(row, entries, key, M)
-        count = list_blocks(row, entries, low, infinity(M), None, 0, live)
-
-        rim, used = rim_of(row)
-        aligned, dense, ends = is_aligned(out[0], out[1], row.head), None, None
-        if upstream is not None:
-            dense = row_pointer(upstream, r)
+    if state.status == SCORED:
+        low, count, edge = locate_edge(row, state, MANTISSA, CONTIGUOUS)
+        located = (low, tl.where(everywhere, row.blocks, count), edge)
+        tl.debug_barrier()
+        ends, used = ends_of(row)
+        aligned, upstream = is_aligned(out[0], out[1], row.head), None
+        if KIND == DENSE_GRADIENT:
             aligned &= is_aligned(dense[0], dense[1], row.head)
-            ends = tl.load(at(dense[0], dense[1], row.head, rim, False), mask=used, other=0)
-        result = _values(load(row, rim, used, M, False), rim, ends, cut, terms, UNFILTERED)
-        tl.store(at(out[0], out[1], row.head, rim, False), encode(result, OUT), mask=used)
+            upstream = tl.load(at(dense[0], dense[1], row.head, ends, False), mask=used, other=0)
+        result = _values(load(row, ends, used, MANTISSA, False), ends, upstream, edge, terms, KIND)
+        tl.store(at(out[0], out[1], row.head, ends, False), encode(result, OUT), mask=used)
         if aligned:
-            _write_dead(row, entries, low, count, raw_rest, out, True)
-            _write_live(row, live, count, cut, terms, dense, out, UNFILTERED, M, OUT, UNIT, True)
+            _write_blocks(row, located, terms, dense, raw_rest, out, KIND, MANTISSA, CONTIGUOUS, True)
         else:
-            _write_dead(row, entries, low, count, raw_rest, out, False)
-            _write_live(row, live, count, cut, terms, dense, out, UNFILTERED, M, OUT, UNIT, False)
+            _write_blocks(row, located, terms, dense, raw_rest, out, KIND, MANTISSA, CONTIGUOUS, False)
 
-        if slopes is not None and upstream is None:
-            tl.debug_barrier()
-            at_target = encode(tl.load(slopes.target + r).to(tl.float32), OUT)
-            tl.store(at(out[0], out[1], row.head, target, False), at_target, mask=target >= -row.head)
+
+@inline
+def _upstream(given: PerRow, temperature: tl.tensor) -> tl.tensor:
+    value = double(0)
+    if given.stride >= 0:
+        value = tl.load(given.data + row_number() * given.stride).to(tl.float64) / temperature
+    return value
+
+
+@Kernel
+def backward(
+    source: Source,
+    states: Int64s,
+    of_logprob: PerRow,
+    of_entropy: PerRow,
+    of_all_logprob: PerRow,
+    of_all_entropy: PerRow,
+    output: Grid,
+    width: Int32,
+    MANTISSA: tl.constexpr,
+    CONTIGUOUS: tl.constexpr,
+) -> None:
+    row, state, out = open_logits(source, MANTISSA), load_state(states), row_pointer(output)
+    g, h = _upstream(of_logprob, state.temperature), _upstream(of_entropy, state.temperature)
+    kept, kept_z, at_target = grad_coeffs(state.logprob, state.log_mass, state.entropy, g, h)
+    every, every_z, unfiltered = (
+        double(0),
+        double(0),
+        (of_all_logprob.stride >= 0) | (of_all_entropy.stride >= 0),
+    )
+    if unfiltered:
+        g, h = _upstream(of_all_logprob, state.temperature), _upstream(of_all_entropy, state.temperature)
+        every, every_z, more = grad_coeffs(state.all_logprob, state.all_log_mass, state.all_entropy, g, h)
+        at_target += more
+    terms = (
+        state.peak.to(tl.float32),
+        scale_of(state.temperature),
+        kept.to(tl.float32),
+        (kept_z * double(LN2)).to(tl.float32),
+        every.to(tl.float32),
+        (every_z * double(LN2)).to(tl.float32),
+    )
+    _write_row(row, state, terms, unfiltered, None, out, width, GRADIENT, MANTISSA, CONTIGUOUS)
+    tl.debug_barrier()
+    if (state.status == SCORED) & (state.target >= 0):
+        tl.store(at(out[0], out[1], 0, state.target, False), encode(at_target.to(tl.float32), MANTISSA))
+
+
+@Kernel
+def log_softmax(
+    source: Source,
+    states: Int64s,
+    output: Grid,
+    width: Int32,
+    MANTISSA: tl.constexpr,
+    CONTIGUOUS: tl.constexpr,
+) -> None:
+    row, state = open_logits(source, MANTISSA), load_state(states)
+    terms = (state.peak.to(tl.float32), scale_of(state.temperature), state.log_mass.to(tl.float32))
+    _write_row(row, state, terms, False, None, row_pointer(output), width, LOGPROBS, MANTISSA, CONTIGUOUS)
+
+
+@Kernel
+def dense_gradient(
+    source: Source,
+    states: Int64s,
+    dense: Grid,
+    totals: Float64s,
+    output: Grid,
+    width: Int32,
+    MANTISSA: tl.constexpr,
+    CONTIGUOUS: tl.constexpr,
+) -> None:
+    row, state, out = open_logits(source, MANTISSA), load_state(states), row_pointer(output)
+    per_mass = -tl.load(totals + row_number()) / (tl.exp(state.log_mass) * state.temperature)
+    terms = (state.peak.to(tl.float32), scale_of(state.temperature), per_mass.to(tl.float32))
+    _write_row(row, state, terms, False, row_pointer(dense), out, width, DENSE_GRADIENT, MANTISSA, CONTIGUOUS)
+
+
+@Kernel
+def sum_kept(
+    source: Source,
+    states: Int64s,
+    dense: Grid,
+    out: Float64s,
+    MANTISSA: tl.constexpr,
+    CONTIGUOUS: tl.constexpr,
+) -> None:
+    row, state, total = open_logits(source, MANTISSA), load_state(states), double(0)
+    if state.status == SCORED:
+        _, count, edge = locate_edge(row, state, MANTISSA, CONTIGUOUS)
+        given, stride = row_pointer(dense)
+        totals, first = per_vector(tl.float64, MANTISSA, TILE // 2), 0  # single loads take registers too
+        while first < count:
+            offset, used = tile_of(row, count, first, MANTISSA, TILE // 2)
+            wanted = used & is_kept(load(row, offset, used, MANTISSA, CONTIGUOUS), offset, edge)
+            terms = tl.load(at(given, stride, row.head, offset, False), mask=wanted, other=0)
+            totals += tl.sum(decode(terms, FLOAT32), 1).to(tl.float64)
+            first += TILE // 2
+        ends, kept = ends_of(row)
+        kept &= is_kept(load(row, ends, kept, MANTISSA, False), ends, edge)
+        last = decode(tl.load(at(given, stride, row.head, ends, False), mask=kept, other=0), FLOAT32)
+        total = tl.sum(totals) + tl.sum(last.to(tl.float64))
+    tl.store(out + row_number(), total)
+
+
+@Kernel
+def locate(
+    source: Source, states: Int64s, out: Int64s, MANTISSA: tl.constexpr, CONTIGUOUS: tl.constexpr
+) -> None:
+    row, state, stop = open_logits(source, MANTISSA), load_state(states), 0
+    if state.status == SCORED:
+        stop = locate_edge(row, state, MANTISSA, CONTIGUOUS)[2].stop + row.head
+    tl.store(out + row_number(), stop)
+
+
+@Kernel
+def list_kept(
+    source: Source,
+    states: Int64s,
+    starts: Int64s,
+    out: Int32s,
+    size: Int64,
+    MANTISSA: tl.constexpr,
+    CONTIGUOUS: tl.constexpr,
+) -> None:
+    row, state, start = open_logits(source, MANTISSA), load_state(states), tl.load(starts + row_number())
+    if (state.status == SCORED) & (start < size):
+        _, count, edge = locate_edge(row, state, MANTISSA, CONTIGUOUS)
+        room = tl.minimum(size - start, row.columns).to(tl.int32)
+        collect(row, count, edge, out + start, room, True, MANTISSA, CONTIGUOUS)

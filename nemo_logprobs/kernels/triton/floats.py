@@ -1,6 +1,6 @@
 """Keys, values and masses, as in `keys.py` and `state.py`, for use inside kernels.
 
-Logits are loaded and stored as integers. M, the number of mantissa bits, names their format.
+Logits are loaded and stored as integers. MANTISSA, the number of mantissa bits, names their format.
 """
 
 import math
@@ -15,27 +15,29 @@ ONE, LN2, INF = tl.constexpr(state.ONE), tl.constexpr(math.log(2)), tl.constexpr
 
 
 @inline
-def missing(M: tl.constexpr) -> tl.tensor:
-    return tl.full([], -(1 << 31) if M == FLOAT32 else -(1 << 15), tl.int32)
+def missing(MANTISSA: tl.constexpr) -> tl.tensor:
+    return tl.full([], -(1 << 31) if MANTISSA == FLOAT32 else -(1 << 15), tl.int32)
 
 
 @inline
-def infinity(M: tl.constexpr) -> tl.tensor:
-    return ~missing(M) - ((1 << M) - 1)
+def infinity(MANTISSA: tl.constexpr) -> tl.tensor:
+    return ~missing(MANTISSA) - ((1 << MANTISSA) - 1)
 
 
 @inline
-def key_of(raw: tl.tensor, M: tl.constexpr) -> tl.tensor:
+def key_of(raw: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
     # As signed integers, the negative floats from -0 to -inf are the lowest, and negative NaNs follow.
     raw = raw.to(tl.int32)
-    return tl.where(raw <= missing(M) + infinity(M), missing(M) - raw, raw & ~missing(M))
+    return tl.where(
+        raw <= missing(MANTISSA) + infinity(MANTISSA), missing(MANTISSA) - raw, raw & ~missing(MANTISSA)
+    )
 
 
 @inline
-def decode(raw: tl.tensor, M: tl.constexpr) -> tl.tensor:
-    if M == BFLOAT16:
+def decode(raw: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
+    if MANTISSA == BFLOAT16:
         x = (raw.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-    elif M == FLOAT16:
+    elif MANTISSA == FLOAT16:
         x = raw.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     else:
         x = raw.to(tl.float32, bitcast=True)
@@ -43,11 +45,11 @@ def decode(raw: tl.tensor, M: tl.constexpr) -> tl.tensor:
 
 
 @inline
-def encode(x: tl.tensor, M: tl.constexpr) -> tl.tensor:
+def encode(x: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
     """Round float32 to the nearest of a format."""
-    if M == FLOAT32:
+    if MANTISSA == FLOAT32:
         raw = x.to(tl.int32, bitcast=True)
-    elif M == FLOAT16:
+    elif MANTISSA == FLOAT16:
         raw = x.to(tl.float16).to(tl.int16, bitcast=True)
     elif INTERPRETED:  # the interpreter's own conversion truncates
         word = x.to(tl.int32, bitcast=True)
@@ -58,21 +60,40 @@ def encode(x: tl.tensor, M: tl.constexpr) -> tl.tensor:
 
 
 @inline
-def value_of(key: tl.tensor, M: tl.constexpr) -> tl.tensor:
+def value_of(key: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
     key = key.to(tl.int32)
-    return decode(tl.where(key < 0, missing(M) - key, key), M)
+    return decode(tl.where(key < 0, missing(MANTISSA) - key, key), MANTISSA)
 
 
 @inline
-def key_below(peak: tl.tensor, gap: tl.tensor, M: tl.constexpr) -> tl.tensor:
-    nearest = key_of(encode((peak + gap).to(tl.float32), M), M).to(tl.int64)
-    key = nearest - (value_of(nearest, M).to(tl.float64) - peak >= gap).to(tl.int64)
-    return tl.maximum(key, -infinity(M))
+def key_below(peak: tl.tensor, gap: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
+    nearest = key_of(encode((peak + gap).to(tl.float32), MANTISSA), MANTISSA)
+    key = nearest - (value_of(nearest, MANTISSA).to(tl.float64) - peak >= gap).to(tl.int32)
+    return tl.maximum(key, -infinity(MANTISSA))
 
 
 @inline
-def squash(key: tl.tensor, zone: tl.tensor) -> tl.tensor:
-    return tl.where(key >= 0, tl.maximum(key - zone, 0), tl.minimum(key + zone, -1))
+def compress(key: tl.tensor, zero_band: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
+    near = tl.minimum(tl.maximum(key, -zero_band), zero_band)
+    return key - near + (near >> (2 if MANTISSA == FLOAT16 else 5))
+
+
+@inline
+def expand(compressed: tl.tensor, zero_band: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
+    COMPRESSION: tl.constexpr = 2 if MANTISSA == FLOAT16 else 5
+    near = tl.minimum(tl.maximum(compressed, -(zero_band >> COMPRESSION)), zero_band >> COMPRESSION)
+    return compressed - near + (near << COMPRESSION)
+
+
+@inline
+def double(value: tl.constexpr) -> tl.tensor:
+    return tl.full([], value, tl.float64)  # a bare literal would pass through float32
+
+
+@inline
+def scale_of(temperature: tl.tensor) -> tl.tensor:
+    """The last argument of `power`."""
+    return (1.0 / (temperature * double(LN2))).to(tl.float32)
 
 
 @inline
@@ -84,4 +105,15 @@ def power(x: tl.tensor, peak: tl.tensor, scale: tl.tensor) -> tl.tuple:
 
 @inline
 def fixed(real: tl.tensor) -> tl.tensor:
-    return (real * ONE + 0.5).to(tl.int64)
+    return tl.fma(real, ONE, 0.5).to(tl.int64)
+
+
+@inline
+def mass_of(x: tl.tensor, peak: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    return fixed(power(x, peak, scale)[1])
+
+
+@inline
+def moment_of(x: tl.tensor, peak: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    t, mass = power(x, peak, scale)
+    return fixed(mass * (t * -LN2))

@@ -1,16 +1,21 @@
-"""Launching kernels: on the tensors' device, with one fixed configuration, and compiled once for any size."""
+"""Compiling each kernel once for the types that it declares, and launching it directly.
+
+`triton.jit` inspects every argument of every launch, and compiles again for new values: an integer that
+becomes 1, or a pointer that is no longer aligned. Here the annotations alone decide what is compiled.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import inspect
+import typing
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from triton.compiler import ASTSource
+from triton.runtime import driver
 
 if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
     raise ImportError(f"it needs Triton 3.6, which comes with torch 2.11, and this is {triton.__version__}")
@@ -18,19 +23,25 @@ if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 THREADS = 128  # of a program: the smallest tile has one 128-bit vector for each
 
-
-def inline(function: Callable[..., Any]) -> Any:
-    """`triton.jit` for a function that kernels call. The interpreter needn't set itself up again for each."""
-    jitted = triton.jit(function)
-    return jitted.rewrite() if INTERPRETED else jitted
+_FUNCTIONS: list[Any] = []  # in the order of their definitions
 
 
-def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit`, without specialising on the value of an integer or the address of a caller's tensor."""
-    parameters = inspect.signature(function).parameters
-    plain = [name for name, parameter in parameters.items() if parameter.annotation in (tl.int32, tl.int64)]
-    tensors = [name for name in parameters if name.startswith(("targets", "grad"))]
-    return triton.jit(function, do_not_specialize=plain, do_not_specialize_on_alignment=tensors)
+def declare(triton_type: str, aligned: bool = False) -> Any:
+    """An annotation for a kernel's argument. Any pointer may be None if the kernel won't follow it."""
+    return type("Declared", (), {"triton_type": triton_type, "aligned": aligned})
+
+
+Int32: Any = declare("i32")
+Int64: Any = declare("i64")
+Bytes: Any = declare("*i8")
+Int32s: Any = declare("*i32")
+Int64s: Any = declare("*i64")
+Float32s: Any = declare("*fp32")
+Float64s: Any = declare("*fp64")
+Bits: Any = declare("*")  # integers as wide as the tensor's own elements
+AlignedBits: Any = declare(
+    "*", aligned=True
+)  # the same, in a tensor of ours, which starts at a multiple of 16 bytes
 
 
 def serves(device_type: str) -> bool:
@@ -38,26 +49,93 @@ def serves(device_type: str) -> bool:
     if INTERPRETED:
         return device_type in ("cpu", "cuda")
     try:
-        return triton.runtime.driver.active.get_active_torch_device().type == device_type
+        return driver.active.get_active_torch_device().type == device_type
     except RuntimeError:  # no GPU, so no driver
         return False
 
 
-def launch(function: Any, device: torch.device, programs: int, *arguments: Any) -> None:
-    if programs:
-        with _on(device):
-            function[(programs,)](*arguments, num_warps=_warps(device), enable_fp_fusion=True)
+def inline(function: Callable[..., Any]) -> Any:
+    """`triton.jit` for a function that kernels call. The interpreter needn't set itself up again for each."""
+    _FUNCTIONS.append(jitted := triton.jit(function))
+    return jitted.rewrite() if INTERPRETED else jitted
 
 
-@functools.cache
-def _warps(device: torch.device) -> int:
-    """For the current device, which is `device`. A warp has 32 threads, or on most AMD GPUs 64."""
-    return 1 if INTERPRETED else THREADS // triton.runtime.driver.active.get_current_target().warp_size
+class Kernel:
+    """A kernel whose parameters are declared types, named tuples of those, or `tl.constexpr`."""
 
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.jitted, self.parameters = triton.jit(function), inspect.signature(function).parameters
+        self.compiled: dict[Any, Any] = {}
+        _FUNCTIONS.append(self.jitted)
 
-def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    if INTERPRETED:  # NumPy warns of the overflows and NaNs that a GPU takes in silence
+    def __call__(self, device: torch.device, variant: Any, programs: int, *arguments: Any) -> None:
+        """`variant` must change with the constants, the widths of `Bits` and the lengths of plain tuples."""
+        if not programs:
+            return
+        if INTERPRETED:
+            self._interpret(programs, arguments)
+        elif device.index is not None and device.index != driver.active.get_current_device():
+            with torch.cuda.device(device):
+                self(device, variant, programs, *arguments)
+        else:
+            compiled = self.compiled.get((device, variant))
+            if compiled is None:
+                compiled = self.compiled[device, variant] = self._compile(arguments)
+            compiled[programs, 1, 1](*arguments)
+
+    def _compile(self, arguments: tuple[Any, ...]) -> Any:
+        # A function's cache key depends on which of its callees already have one. So fix their order.
+        for function in _FUNCTIONS:
+            _ = function.cache_key
+        constants, attributes = {}, {}
+
+        def type_of(annotation: Any, value: Any, path: tuple[int, ...]) -> Any:
+            if annotation is tl.constexpr:
+                constants[path] = value
+                return "constexpr"
+            if isinstance(value, tuple):
+                return _rebuild(
+                    value, [type_of(*part, (*path, i)) for i, part in enumerate(_parts(annotation, value))]
+                )
+            if annotation.aligned:
+                attributes[path] = [["tt.divisibility", 16]]
+            return (
+                f"*i{8 * value.element_size()}" if annotation.triton_type == "*" else annotation.triton_type
+            )
+
+        declared = zip(self.parameters.values(), arguments, strict=True)
+        signature = {
+            each.name: type_of(each.annotation, value, (i,)) for i, (each, value) in enumerate(declared)
+        }
+        target = driver.active.get_current_target()
+        # Without contraction, a function that several kernels inline rounds alike in all of them.
+        options = {"num_warps": THREADS // target.warp_size, "enable_fp_fusion": False}
+        return triton.compile(ASTSource(self.jitted, signature, constants, attributes), target, options)
+
+    def _interpret(self, programs: int, arguments: tuple[Any, ...]) -> None:
         import numpy
 
-        return numpy.errstate(all="ignore")
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+        def as_declared(annotation: Any, value: Any) -> Any:
+            if isinstance(value, tuple):
+                return _rebuild(value, [as_declared(*part) for part in _parts(annotation, value)])
+            if not isinstance(value, torch.Tensor):
+                return value if annotation is tl.constexpr or value is None else int(value)
+            element = annotation.triton_type.replace("*", "") or f"i{8 * value.element_size()}"
+            return value.detach().view(getattr(torch, element.replace("i", "int").replace("fp", "float")))
+
+        annotations = (each.annotation for each in self.parameters.values())
+        with numpy.errstate(
+            all="ignore"
+        ):  # NumPy warns of the overflows and NaNs that a GPU takes in silence
+            self.jitted[(programs,)](*map(as_declared, annotations, arguments))
+
+
+def _parts(annotation: Any, value: tuple[Any, ...]) -> list[tuple[Any, Any]]:
+    """Each element of a named tuple, or of a `tuple[T, ...]`, with its annotation."""
+    if hasattr(value, "_fields"):
+        return list(zip(annotation.__annotations__.values(), value, strict=True))
+    return [(typing.get_args(annotation)[0], each) for each in value]
+
+
+def _rebuild(model: Any, items: list[Any]) -> tuple[Any, ...]:
+    return model._make(items) if hasattr(model, "_fields") else tuple(items)

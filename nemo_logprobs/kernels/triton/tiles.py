@@ -1,8 +1,8 @@
 """Reading and writing one row of logits, 128 bits at a time, whatever its address and width.
 
 A row is a head, which ends at the first 16-byte boundary, then whole blocks, then a tail. Blocks need no
-mask for each element, and only they are indexed. The head and tail make up the rim, which is always read.
-A kernel first lists the live blocks, then visits them a tile at a time, so a dead one costs no instruction.
+mask for each element, and only they have a maximum. The head and tail, its ends, are always read.
+A pass first lists the live blocks, then visits them a tile at a time, so a dead one costs no instruction.
 A tile is [vectors, elements of a vector]: a sum over its second axis stays within a thread.
 """
 
@@ -12,62 +12,81 @@ import triton.language as tl
 
 from .. import state
 from .floats import FLOAT32, decode, infinity, missing
-from .launch import inline
+from .launch import AlignedBits, Bits, Int32, Int64, inline
 
 BLOCK = tl.constexpr(state.BLOCK)
 TILE = tl.constexpr(32)  # blocks
-ENTRIES = tl.constexpr(1024)  # of the index, read at a time
-MARK = tl.constexpr(1 << 62)
+ENTRIES = tl.constexpr(1024)  # block maxima that are read at a time
 
 
 class Grid(NamedTuple):
-    """A [..., width] tensor.
+    """A [..., width] tensor."""
 
-    Triton compiles again when an integer in a tuple becomes 1, a multiple of 16 or wider than 32 bits.
-    So each one is sent as MARK + 16 n, and the shape of the rows never causes that.
-    """
-
-    data: tl.tensor
-    sizes: tl.tuple  # of the rows' dimensions, innermost first
-    strides: tl.tuple
-    stride: tl.tensor  # of the columns
+    data: Bits
+    sizes: tuple[Int32, ...]  # of the rows' dimensions, innermost first
+    strides: tuple[Int64, ...]
+    stride: Int64  # of the columns
 
 
-class Row(NamedTuple):
+class Source(NamedTuple):
+    """A shard of logits, and the tables that go with it."""
+
+    logits: Grid
+    columns: Int32
+    first_id: Int32
+    block_max: AlignedBits  # [rows, `table_size`]. A row's last entry is the size of its head
+    scratch: AlignedBits  # int16 [rows, 16 * scratch_size]. A row starts with its list of live blocks
+    scratch_size: Int32
+
+
+class Logits(NamedTuple):
+    """One row of a Source."""
+
     first: tl.tensor  # a pointer to column 0
     stride: tl.tensor
     columns: tl.tensor
     head: tl.tensor  # columns before the first block
     blocks: tl.tensor
+    block_max: tl.tensor
+    live: tl.tensor
 
 
 @inline
-def _unmark(n: tl.tensor) -> tl.tensor:
-    return (n - MARK) >> 4
+def row_number() -> tl.tensor:
+    """One program takes one row. Offsets are 64 bits wide."""
+    return tl.program_id(0).to(tl.int64)
 
 
 @inline
-def index_size(columns: tl.tensor) -> tl.tensor:
-    """An entry for each block and one more, rounded up so that the index too is read by vectors."""
+def table_size(columns: tl.tensor) -> tl.tensor:
+    """An entry for each block and one more, rounded up so that the maxima too are read by vectors."""
     return (columns // BLOCK // 16 + 1) * 16
 
 
 @inline
-def row_pointer(grid: Grid, r: tl.tensor) -> tl.tuple:
-    """Row r's first element, and the stride of its columns. Offsets are 64 bits wide."""
-    pointer, rest = grid.data, r.to(tl.int32)
+def row_pointer(grid: Grid) -> tl.tuple:
+    """The first element of this program's row, and the stride of its columns."""
+    pointer, rest = grid.data, tl.program_id(0)
     for dim in tl.static_range(len(grid.sizes)):
-        size = _unmark(grid.sizes[dim]).to(tl.int32)
-        pointer += (rest % size).to(tl.int64) * _unmark(grid.strides[dim])
-        rest //= size
-    return pointer, _unmark(grid.stride)
+        pointer += (rest % grid.sizes[dim]).to(tl.int64) * grid.strides[dim]
+        rest //= grid.sizes[dim]
+    return pointer, grid.stride
 
 
 @inline
-def open_row(pointer: tl.tuple, columns: tl.tensor, M: tl.constexpr) -> Row:
-    first, stride = pointer
-    head = tl.minimum(((-first.to(tl.int64) & 15) >> (2 if M == FLOAT32 else 1)).to(tl.int32), columns)
-    return Row(first, stride, columns, head, (columns - head) // BLOCK)
+def split_row(first: tl.tensor, columns: tl.tensor, MANTISSA: tl.constexpr) -> tl.tuple:
+    """The size of its head, and its number of blocks."""
+    head = tl.minimum(((-first.to(tl.int64) & 15) >> (2 if MANTISSA == FLOAT32 else 1)).to(tl.int32), columns)
+    return head, (columns - head) // BLOCK
+
+
+@inline
+def open_logits(source: Source, MANTISSA: tl.constexpr) -> Logits:
+    first, stride = row_pointer(source.logits)
+    head, blocks = split_row(first, source.columns, MANTISSA)
+    block_max = source.block_max + row_number() * table_size(source.columns)
+    live = source.scratch.to(tl.pointer_type(tl.uint16)) + row_number() * (source.scratch_size * 16)
+    return Logits(first, stride, source.columns, head, blocks, block_max, live)
 
 
 @inline
@@ -89,28 +108,22 @@ def at(
 
 
 @inline
-def list_blocks(
-    row: Row,
-    index: tl.tensor,
-    low: tl.tensor,
-    high: tl.tensor,
-    stamps: tl.tensor,
-    stamp: tl.tensor,
-    live: tl.tensor,
-) -> tl.tensor:
-    """Write the blocks whose entry is in [low, high] to `live`, in order, and count them.
+def list_blocks(row: Logits, low: tl.tensor, high: tl.tensor, stamp: tl.tensor = None) -> tl.tensor:
+    """Write the blocks whose maximum is in [low, high] to `row.live`, in order, and count them.
 
-    Given `stamps`, a block must also have this `stamp`.
+    Given a `stamp` above 0, a block must also have it in `stamps_of(row)`.
     """
+    tl.debug_barrier()  # until every warp has written its maxima, and is done with the last list
     count, first = 0, 0
     while first < row.blocks:
         block = first + tl.arange(0, ENTRIES)
-        entry = tl.load(index + block, mask=block < index_size(row.columns)).to(tl.int32)
+        in_table = block < table_size(row.columns)
+        entry = tl.load(row.block_max + block, mask=in_table).to(tl.int32)
         wanted = (block < row.blocks) & (entry >= low) & (entry <= high)
-        if stamps is not None:
-            wanted &= tl.load(stamps + block, mask=block < index_size(row.columns)) == stamp
+        if stamp is not None:
+            wanted &= (stamp == 0) | (tl.load(stamps_of(row) + block, mask=in_table & (stamp > 0)) == stamp)
         place = count + tl.cumsum(wanted.to(tl.int32), 0) - 1
-        tl.store(live + place, block, mask=wanted)
+        tl.store(row.live + place, block, mask=wanted)
         count += tl.sum(wanted.to(tl.int32))
         first += ENTRIES
     tl.debug_barrier()
@@ -118,31 +131,38 @@ def list_blocks(
 
 
 @inline
+def stamps_of(row: Logits) -> tl.tensor:
+    """In float32 the scratch goes on with a number for each block: the last round that found a token in it."""
+    return row.live + table_size(row.columns)
+
+
+@inline
+def spare_of(row: Logits, MANTISSA: tl.constexpr) -> tl.tensor:
+    """What follows in the scratch, for the kernels that ask for more."""
+    return row.live + table_size(row.columns) * (2 if MANTISSA == FLOAT32 else 1)
+
+
+@inline
 def tile_of(
-    row: Row,
-    live: tl.tensor,
-    count: tl.tensor,
-    first: tl.tensor,
-    M: tl.constexpr,
-    BLOCKS: tl.constexpr = TILE,
+    row: Logits, count: tl.tensor, first: tl.tensor, MANTISSA: tl.constexpr, BLOCKS: tl.constexpr = TILE
 ) -> tl.tuple:
     """The offsets from the head of the listed blocks from `first` on, and which vectors are in use."""
-    WIDE: tl.constexpr = 4 if M == FLOAT32 else 8
+    WIDE: tl.constexpr = 4 if MANTISSA == FLOAT32 else 8
     vector = tl.arange(0, BLOCKS * BLOCK // WIDE)[:, None]
     slot = first + vector // (BLOCK // WIDE)
     listed = tl.where(count < row.blocks, count, 0)  # a list of every block needn't be read
-    block = tl.load(live + slot, mask=slot < listed, other=slot.to(tl.uint16)).to(tl.int32)
+    block = tl.load(row.live + slot, mask=slot < listed, other=slot.to(tl.uint16)).to(tl.int32)
     return block * BLOCK + vector % (BLOCK // WIDE) * WIDE + tl.arange(0, WIDE)[None, :], slot < count
 
 
 @inline
-def per_vector(DTYPE: tl.constexpr, M: tl.constexpr, BLOCKS: tl.constexpr = TILE) -> tl.tensor:
+def per_vector(DTYPE: tl.constexpr, MANTISSA: tl.constexpr, BLOCKS: tl.constexpr = TILE) -> tl.tensor:
     """A zero for each vector of a tile."""
-    return tl.zeros([BLOCKS * BLOCK // (4 if M == FLOAT32 else 8)], DTYPE)
+    return tl.zeros([BLOCKS * BLOCK // (4 if MANTISSA == FLOAT32 else 8)], DTYPE)
 
 
 @inline
-def rim_of(row: Row, read: tl.tensor = True) -> tl.tuple:
+def ends_of(row: Logits, read: tl.tensor = True) -> tl.tuple:
     """The same for the head, which has negative offsets, and the tail. None is in use unless `read`."""
     place = tl.arange(0, 2 * BLOCK)[:, None]
     offset = tl.where(place < BLOCK, place - BLOCK, place - BLOCK + row.blocks * BLOCK)
@@ -151,16 +171,18 @@ def rim_of(row: Row, read: tl.tensor = True) -> tl.tuple:
 
 @inline
 def load_raw(
-    row: Row, offset: tl.tensor, used: tl.tensor, M: tl.constexpr, ALIGNED: tl.constexpr
+    row: Logits, offset: tl.tensor, used: tl.tensor, MANTISSA: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tensor:
     """With -inf where nothing is read."""
     pointers = at(row.first, row.stride, row.head, offset, ALIGNED)
     # The filler must not be a constant. Triton packs a negative 16-bit constant into words with its sign
     # extended, which on NVIDIA makes every second element a NaN.
-    filler = tl.where(row.columns < 0, 0, missing(M) + infinity(M))
+    filler = tl.where(row.columns < 0, 0, missing(MANTISSA) + infinity(MANTISSA))
     return tl.load(pointers, mask=used, other=filler.to(row.first.dtype.element_ty))
 
 
 @inline
-def load(row: Row, offset: tl.tensor, used: tl.tensor, M: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
-    return decode(load_raw(row, offset, used, M, ALIGNED), M)
+def load(
+    row: Logits, offset: tl.tensor, used: tl.tensor, MANTISSA: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tensor:
+    return decode(load_raw(row, offset, used, MANTISSA, ALIGNED), MANTISSA)

@@ -1,0 +1,122 @@
+"""The forward pass of a row that one rank holds whole, as one kernel."""
+
+import triton.language as tl
+
+from ..state import Bracket, Cutoff, Sums
+from .floats import ONE, infinity
+from .launch import Kernel, inline
+from .names import MAX_BINS, MAX_CANDIDATES
+from .passes import (
+    collect_above,
+    estimate_error,
+    fill_histogram,
+    find_block_max,
+    local_stats,
+    read_histogram,
+    sum_row,
+)
+from .shortlist import Shortlist, search_shortlist, sum_shortlist
+from .steps import (
+    Outputs,
+    Request,
+    Task,
+    finish_row,
+    first_cutoff,
+    key_with_mass,
+    open_search,
+    open_top_k,
+    read_request,
+    select_bin,
+    set_top_p_target,
+    start,
+    ties_taken,
+    top_p_share,
+)
+from .tiles import Logits, Source, open_logits, spare_of
+
+
+@inline
+def close_bracket(
+    row: Logits,
+    task: Task,
+    bracket: Bracket,
+    cutoff: Cutoff,
+    by_mass: tl.tensor,
+    MANTISSA: tl.constexpr,
+    CONTIGUOUS: tl.constexpr,
+) -> Cutoff:
+    """One filter's rounds, on this rank's tokens alone, for as long as they take."""
+    histogram, round = spare_of(row, MANTISSA), tl.zeros([], tl.int32)
+    while (round == 0) | (bracket.remaining > 0):
+        tl.debug_barrier()
+        above = fill_histogram(
+            row, task, bracket, cutoff.key, by_mass, round, MAX_BINS, histogram, MANTISSA, CONTIGUOUS
+        )
+        tl.debug_barrier()
+        if by_mass & (round == 0):
+            bracket, cutoff = set_top_p_target(task, bracket, cutoff, above, MANTISSA)
+        weights = read_histogram(histogram, MAX_BINS, by_mass)
+        bracket, cutoff = select_bin(task, bracket, cutoff, weights, MAX_BINS, by_mass, MANTISSA)
+        round += 1
+    return cutoff
+
+
+@inline
+def _try_shortlist(
+    row: Logits, task: Task, estimate: tl.tensor, MANTISSA: tl.constexpr, CONTIGUOUS: tl.constexpr
+) -> tl.tuple:
+    """Copy out the likely tokens, and search those. Gives whether that is sure to be right, then its results.
+
+    Top-k and a first min-p bound what top-p starts from, so then the list has it all. Otherwise top-p works
+    from the least that the row's mass can be. The result stands if it would also satisfy the greatest.
+    """
+    top_k, error = open_top_k(task, first_cutoff(task)), estimate * estimate_error(row)
+    floor = tl.where(top_k.remaining > 0, top_k.low - 1, task.first_key)
+    estimated = (top_k.remaining == 0) & (task.first_key == -infinity(MANTISSA)) & (estimate > 0)
+    if estimated:  # a guess: the mass that top-p drops, spread over as many tokens as the list can hold
+        light = (1 - task.asked.top_p) * estimate * (1 / ONE / MAX_CANDIDATES)
+        floor = tl.maximum(key_with_mass(task, tl.minimum(light, 1.0), MANTISSA), task.last_key)
+
+    keys, slot = spare_of(row, MANTISSA).to(row.block_max.dtype), tl.arange(0, MAX_CANDIDATES)
+    size = collect_above(row, floor, keys, MAX_CANDIDATES, MANTISSA, CONTIGUOUS)
+    tl.debug_barrier()
+    listed = slot < tl.where(size <= MAX_CANDIDATES, size, 0)
+    tokens = Shortlist(tl.where(listed, tl.load(keys + slot, listed), floor), listed.to(tl.int32), floor + 1)
+    least = tl.where(estimated, estimate - error, 0.0).to(tl.int64)
+    cutoff = search_shortlist(tokens, task, least, MANTISSA)
+    sums = sum_shortlist(tokens, slot < 0, task, cutoff.key, MANTISSA)
+
+    enough = sums.mass + sums.each_mass * ties_taken(cutoff, sums) >= top_p_share(task, estimate + error)
+    return (size <= MAX_CANDIDATES) & (~estimated | enough | (cutoff.key == task.last_key)), cutoff, sums
+
+
+@Kernel
+def forward(
+    source: Source, request: Request, out: Outputs, MANTISSA: tl.constexpr, CONTIGUOUS: tl.constexpr
+) -> None:
+    row, asked = open_logits(source, MANTISSA), read_request(request)
+    plan = asked.plan
+    has_top_p = plan.top_p & (asked.top_p < 1)
+    if has_top_p & ~(plan.top_k & (asked.top_k > 0)):
+        top, estimate = find_block_max(row, asked, True, MANTISSA, CONTIGUOUS)
+    else:
+        top, estimate = find_block_max(row, asked, False, MANTISSA, CONTIGUOUS)
+    task = start(asked, local_stats(row, asked, top, source.first_id, MANTISSA), MANTISSA)
+
+    zero = tl.zeros([], tl.int64)
+    sure, cutoff, sums = (
+        zero > 0,
+        first_cutoff(task),
+        Sums(zero, zero, zero, zero, zero, zero, zero, zero, zero, zero),
+    )
+    if task.filtered & (plan.top_k | plan.top_p):
+        sure, cutoff, sums = _try_shortlist(row, task, estimate, MANTISSA, CONTIGUOUS)
+        if ~sure:
+            cutoff, by_mass = first_cutoff(task), (~plan.top_k).to(tl.int32)
+            while by_mass <= plan.top_p.to(tl.int32):
+                bracket = open_search(task, cutoff, by_mass > 0, MANTISSA)
+                cutoff = close_bracket(row, task, bracket, cutoff, by_mass > 0, MANTISSA, CONTIGUOUS)
+                by_mass += 1
+    if ~sure | plan.unfiltered | plan.token_rank:
+        sums = sum_row(row, task, cutoff.key, MANTISSA, CONTIGUOUS)
+    finish_row(task, cutoff, sums, source.first_id, source.columns, out, MANTISSA)
