@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from . import ops, replay
 from .arguments import Call
 from .guards import first_order
 from .head.chunks import score_head
-from .kernels.state import Results
+from .kernels.state import Results, Upstream
 
 Index = tuple[Tensor, ...]
 """Some rows of the logits: an index for each leading dimension, as from `nonzero(as_tuple=True)`."""
@@ -133,7 +134,7 @@ def score_edited(
         slopes = editor.fill(out, logits, (every,), history.select(numbers))
         return out, functools.partial(editor.chain, slopes=slopes)
 
-    return Results(*(flat.view(call.logits.shape[:-1])[rows] for flat in score_head(call, edit)))
+    return Results._make(each if each is None else each[rows] for each in score_head(call, edit))
 
 
 class _Slopes(NamedTuple):
@@ -233,27 +234,32 @@ class _ScoreEdited(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, logits: Tensor, call: Call, rows: Index, history: History, editor: _Editor, inplace: bool
-    ) -> tuple[Tensor, ...]:
+    ) -> tuple[Tensor | None, ...]:
         bind = functools.partial(ops.bind, call.backend, call.shard)
         numbers = torch.arange(len(call.targets), device=logits.device).view(logits.shape[:-1])[rows]
-        chunks = [
-            replay.forward(bind(edited), call.select(numbers[span]))
-            for span, edited, _ in _chunks(logits, rows, history, editor)
-        ]
-        ctx.save_for_backward(logits, *(tensor for _, saved in chunks for tensor in saved))
+        results, chunks = [], []
+        for span, edited, _ in _chunks(logits, rows, history, editor):
+            bound = bind(edited)
+            scores, sets = replay.forward(bound, call.select(numbers[span]))
+            results.append(scores.results)
+            chunks.append((bound.block_max, scores.state, sets))
+        saved, ctx.structure = tree_flatten(chunks)
+        ctx.save_for_backward(logits, *saved)
         ctx.set_materialize_grads(False)
-        ctx.arguments = bind, rows, history, editor, inplace, len(chunks[0][1])
-        return tuple(map(torch.cat, zip(*(results for results, _ in chunks), strict=True)))
+        ctx.arguments = bind, rows, history, editor, inplace
+        return tuple(None if parts[0] is None else torch.cat(parts) for parts in zip(*results, strict=True))
 
     @staticmethod
     @first_order
     def backward(ctx: Any, tensors: tuple[Tensor, ...], *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        (logits, *saved), (bind, rows, history, editor, inplace, each) = tensors, ctx.arguments
+        (logits, *saved), (bind, rows, history, editor, inplace) = tensors, ctx.arguments
         grad = logits.detach() if inplace else bind(logits).new_like_logits(logits.dtype)
-        for span, edited, slopes in _chunks(logits, rows, history, editor):
-            mine, saved = saved[:each], saved[each:]
-            upstream = [None if value is None else value[span].clone() for value in grads[:4]]
-            replay.backward(bind(edited, mine[0]), mine, upstream, inplace=True)
+        chunks = zip(
+            _chunks(logits, rows, history, editor), tree_unflatten(saved, ctx.structure), strict=True
+        )
+        for (span, edited, slopes), (block_max, state, sets) in chunks:
+            upstream = Upstream(*(g if g is None else g[span].clone() for g in grads[:4]))
+            replay.backward(bind(edited, block_max), state, sets, upstream, inplace=True)
             editor.chain(edited, slopes)
             for part, run in _runs(tuple(index[span] for index in rows)):
                 grad[run] = edited[part]

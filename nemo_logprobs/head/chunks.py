@@ -16,14 +16,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from .. import ops, replay
+from .. import kernels, ops, replay
 from ..arguments import Call
 from ..guards import first_order
-from ..kernels.contract import Kernels
 from ..kernels.keys import FORMATS
 from ..kernels.listed import Listed, Listing, find_kept, list_columns, take
-from ..kernels.state import BLOCK
-from ..kernels.state import Results
+from ..kernels.state import BLOCK, Results, Upstream, fields
 from ..sampling import IGNORE_INDEX
 from .inputs import Head
 from .products import Gradients, Projection, occupied
@@ -36,12 +34,22 @@ Edit = Callable[[Tensor, Tensor], tuple[Tensor, Callable[[Tensor], None]]]
 """From a chunk's logits and row numbers to an edited copy, and what chains its gradient in place."""
 
 
+class _Sparse(NamedTuple):
+    """The only tokens of a chunk that have a filtered gradient."""
+
+    state: Tensor
+    listing: Listing
+    values: Tensor  # their logits
+
+
 class _Chunk(NamedTuple):
-    """What backward needs of some rows. It has one of the two ways at least."""
+    """What backward needs of some rows. It has `sparse` or `state`, or both."""
 
     numbers: Tensor
-    dense: list[Tensor]  # what `replay.forward` saved, but with the targets in place of any listed tokens
-    sparse: list[Tensor]  # what `ops.forward` saved, then a Listing and its values
+    targets: Tensor
+    sparse: _Sparse | None
+    state: Tensor | None = None  # of the pass over the logits
+    sets_state: Tensor | None = None  # of the replayed sets, if there was such a pass too
 
 
 def score_head(call: Call, edit: Edit | None = None) -> Results:
@@ -57,7 +65,7 @@ class _FusedHead(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, call: Call, edit: Edit | None, trains: bool
-    ) -> tuple[Tensor, ...]:
+    ) -> tuple[Tensor | None, ...]:
         assert call.head is not None
         projection, chunks = Projection(call.head, call.shard.columns), []
         widest = int(call.shard.max(call.targets.new_full((1,), call.shard.columns)))
@@ -66,7 +74,8 @@ class _FusedHead(torch.autograd.Function):
             part = call.select(numbers) if replayed else dataclasses.replace(call, kept=None).select(numbers)
             out, chunk = _score(part, projection, numbers, edit, _most_tokens(numbers, widest), trains)
             for whole, values in zip(results, out, strict=True):
-                whole[numbers] = values.to(whole.dtype)
+                if whole is not None and values is not None:
+                    whole.view(-1)[numbers] = values
             chunks += [chunk] if trains else []
 
         saved, ctx.structure = tree_flatten(chunks)
@@ -83,13 +92,13 @@ class _FusedHead(torch.autograd.Function):
         head = dataclasses.replace(ctx.options, hidden=hidden, weight=weight, bias=bias)
         chunks: list[_Chunk] = tree_unflatten(saved, ctx.structure)
         if grads[2] is not None or grads[3] is not None:  # unfiltered, so every token has a gradient
-            chunks = [chunk._replace(sparse=[]) for chunk in chunks]
+            chunks = [chunk._replace(sparse=None) for chunk in chunks]
         projection = Projection(head, ctx.shard.columns)
         totals = Gradients(head, projection, ctx.needs_input_grad[:3], _touched(chunks, weight))
 
         with torch.autocast(weight.device.type, enabled=False):
             for chunk in chunks:
-                upstream = [None if grad is None else grad[chunk.numbers] for grad in grads[:4]]
+                upstream = Upstream(*(g if g is None else g.flatten()[chunk.numbers] for g in grads[:4]))
                 (_add_sparse if chunk.sparse else _add_dense)(ctx, totals, projection, chunk, upstream)
         del projection  # and its buffer, before the weight's gradient takes its memory
         of_hidden, *others = totals.finish(broken)
@@ -100,9 +109,13 @@ class _FusedHead(torch.autograd.Function):
 
 def _ignored(call: Call) -> Results:
     """The results if no row is scored."""
-    dtypes = *[FORMATS[call.logits.dtype].compute] * 4, torch.bool, torch.int64, torch.int64
-    results = Results(*(torch.zeros_like(call.targets, dtype=dtype) for dtype in dtypes))
-    return results._replace(in_support=~results.in_support)
+    results = (
+        ops.bind(call.backend, call.shard._replace(columns=0), call.logits).new_scores(call.plan).results
+    )
+    for each in results:
+        if each is not None:
+            each.fill_(each is results.in_support)
+    return results
 
 
 def _most_tokens(numbers: Tensor, widest: int) -> int:
@@ -156,23 +169,20 @@ def _score(
         if light and not (call.plan.unfiltered or call.plan.token_rank):
             sets = replay.lay_out_sets(call)
             values = projection.sparse(hidden, sets.listing)
-            out, saved = replay.score_sets(call, sets, values)
-            return out, _Chunk(numbers, [], [*saved, *sets.listing, values])
+            out, state = replay.score_sets(call, sets, values)
+            return out, _Chunk(numbers, call.targets, _Sparse(state, sets.listing, values))
 
     logits = projection.dense(hidden)
-    scans = ops.bind(call.backend, call.shard, logits if edit is None else edit(logits, numbers)[0])
-    out, saved = replay.forward(scans, call)
-    saved[0] = saved[0].new_empty(0)  # the index, which is cheaper to make again than to hold
-    if call.kept is not None:
-        return out, _Chunk(numbers, [*saved[: 2 * SAVED], call.targets], saved[SAVED:-1] if light else [])
-    light = light and trains and int(out.num_kept.sum()) <= most
-    return out, _Chunk(numbers, saved, [*saved, *_list_kept(scans, saved)] if light else [])
-
-
-def _list_kept(scans: Kernels, saved: list[Tensor]) -> list[Tensor]:
-    state = ops.unpack(saved)
-    listing = list_columns(*find_kept(scans, state.rows, scans.locate(state.ties)), state.ties.target)
-    return [*listing, take(scans.logits, listing.row, listing.columns)]
+    bound = ops.bind(call.backend, call.shard, logits if edit is None else edit(logits, numbers)[0])
+    scores, saved = replay.forward(bound, call)
+    (out, state), sparse = scores, None
+    if saved is not None:
+        sparse = _Sparse(saved.state, saved.listing, saved.values) if light else None
+        return out, _Chunk(numbers, call.targets, sparse, state, saved.state)
+    if light and trains and int(out.num_kept.sum()) <= most:
+        listing = list_columns(*find_kept(bound, scores), fields(state).target)
+        sparse = _Sparse(state, listing, take(bound.logits, listing.row, listing.columns))
+    return out, _Chunk(numbers, call.targets, sparse, state)
 
 
 def _touched(chunks: list[_Chunk], weight: Tensor) -> Tensor | None:
@@ -180,34 +190,38 @@ def _touched(chunks: list[_Chunk], weight: Tensor) -> Tensor | None:
         return None
     mask = weight.new_zeros(len(weight) + 1, dtype=torch.bool)  # the last is for the empty slots' -1
     for chunk in chunks:
-        mask[Listing(*chunk.sparse[SAVED:-1]).columns.flatten()] = True
+        assert chunk.sparse is not None
+        mask[chunk.sparse.listing.columns.flatten()] = True
     return mask[:-1]
 
 
 def _add_sparse(
-    ctx: Any, totals: Gradients, projection: Projection, chunk: _Chunk, upstream: list[Any]
+    ctx: Any, totals: Gradients, projection: Projection, chunk: _Chunk, upstream: Upstream
 ) -> None:
-    saved, listing, values = chunk.sparse[:SAVED], Listing(*chunk.sparse[SAVED:-1]), chunk.sparse[-1]
-    scans = Listed(ops.backend_for(ctx.backend, values), listing, values, ctx.shard)
+    assert chunk.sparse is not None
+    state, listing, values = chunk.sparse
+    listed = Listed(kernels.for_logits(ctx.backend, values), listing, values, ctx.shard)
     slots, row, column = occupied(listing)
-    grad = projection.uncap(ops.backward(scans, saved, upstream, dense=False).take(slots), values.take(slots))
+    grad = projection.uncap(listed.gradient_of(state, upstream).take(slots), values.take(slots))
     totals.add_sparse(chunk.numbers, projection.rows(chunk.numbers), row, column, grad)
 
 
 def _add_dense(
-    ctx: Any, totals: Gradients, projection: Projection, chunk: _Chunk, upstream: list[Any]
+    ctx: Any, totals: Gradients, projection: Projection, chunk: _Chunk, upstream: Upstream
 ) -> None:
     hidden = projection.rows(chunk.numbers)
     logits = projection.dense(hidden)
     edited, chain = (logits, None) if ctx.edit is None else ctx.edit(logits, chunk.numbers)
-    scans = ops.bind(ctx.backend, ctx.shard, edited)
-    scans.reindex()
-    saved = chunk.dense
-    if len(saved) > SAVED:  # large sets, listed, can take more memory than their logits
+    bound, sets = ops.bind(ctx.backend, ctx.shard, edited), None
+    bound.find_block_max()
+    if chunk.sets_state is not None:  # large sets, listed, can take more memory than their logits
         replayed = torch.ones_like(chunk.numbers, dtype=torch.bool)
-        listing = replay.list_sets(ctx.kept[chunk.numbers], saved[-1], replayed, ctx.shard)[0]
-        saved = [*saved[:-1], *listing, take(scans.logits, listing.row, listing.columns), replayed]
-    grad = replay.backward(scans, saved, upstream, inplace=chain is not None or not projection.softcap)
+        listing = replay.list_sets(ctx.kept[chunk.numbers], chunk.targets, replayed, ctx.shard)[0]
+        sets = replay.SavedSets(
+            chunk.sets_state, listing, take(edited, listing.row, listing.columns), replayed
+        )
+    assert chunk.state is not None
+    grad = replay.backward(bound, chunk.state, sets, upstream, chain is not None or not projection.softcap)
     if chain is not None:
         chain(grad)
     totals.add_dense(chunk.numbers, hidden, projection.uncap(grad.to(logits.dtype), logits))

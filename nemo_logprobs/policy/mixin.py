@@ -260,9 +260,9 @@ def _score_edited(
     inplace = call.inplace_backward and unedited is None
     out = score_edited(edited, index, edits, rows.history(), divided_by, inplace)
     if unedited is not None:
-        logprobs, entropy = (flat.view(rows.places.shape)[index] for flat in unedited[:2])
+        logprobs, entropy = (each if each is None else each[index] for each in unedited[:2])
         out = out._replace(unfiltered_logprobs=logprobs, unfiltered_entropy=entropy)
-    return rows.only(index), TokenLogprobs(**out.asked_for(call.plan))
+    return rows.only(index), TokenLogprobs(**out._asdict())
 
 
 def _warn_once(worker: SamplingLogprobsMixin, loaded: SamplingConfig) -> None:
