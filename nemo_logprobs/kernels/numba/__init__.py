@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -9,22 +10,24 @@ import torch
 from torch import Tensor
 
 from .. import state as s
-from ..contract import Kernels
+from ..contract import Counted, FusedKernels
 from ..keys import FORMATS
 from ..pages import prefer_huge_pages
-from ..state import Bracket, Kept, Rows, Slopes, Ties
-from . import scans
+from ..state import Query, Round, Scores, Upstream
+from . import dense, forward
 from .compiler import Kernel, converts_float16
-from .steps import NumbaSteps
+from .floats import Span
+from .forward import Search
+from .passes import Grid, Source
+from .steps import KeyFormat, Outputs, Request
 
 __all__: list[str] = []
 
-NO_FLOORS = torch.empty(0, dtype=torch.int64, device="cpu")
+NO_ROUND, NO_TABLE = Round(False, 0, 0), np.empty((0, 0), np.int64)
 
 
-class NumbaKernels(Kernels):
+class NumbaKernels(FusedKernels):
     dtypes = tuple(dtype for dtype in FORMATS if dtype != torch.float16 or converts_float16())
-    steps_type = NumbaSteps
 
     @classmethod
     def require_device(cls, device_type: str) -> None:
@@ -36,63 +39,114 @@ class NumbaKernels(Kernels):
     def new_like_logits(self, dtype: torch.dtype) -> Tensor:
         return prefer_huge_pages(super().new_like_logits(dtype))
 
-    def index(self, targets: Tensor, settings: Tensor, top_k: bool) -> Tensor:
-        peaks = self.new(self.format.wire, 4)
-        self._run(
-            scans.index, self.blocks, targets, settings, top_k, self.shard.start, self.format.bits, peaks
-        )
-        return peaks
+    def forward(self, query: Query) -> Scores:
+        scores = self.new_scores(query.plan)
+        self._run(forward.forward, self._request(query), _outputs(scores))
+        return scores
 
-    def begin_search(self) -> None:
-        self._reach = self.blocks.clone()
+    def row_stats(self, query: Query) -> Tensor:
+        stats = self.new(self.format.wire, 4)
+        self._run(forward.row_stats, self._request(query), stats)
+        return stats
 
-    def tally(self, rows: Rows, bracket: Bracket, bins: int, by_mass: bool, floor: Tensor | None) -> Tensor:
-        out = self.new(torch.int64 if by_mass else torch.int32, bins + (floor is not None))
-        floors = NO_FLOORS if floor is None else torch.maximum(floor, self.steps.massless(rows))
-        self._run(scans.tally, self._reach, rows, bracket, bins, by_mass, floors, out)
+    def histogram(self, query: Query, stats: Tensor, search: Tensor, last: Counted | None, step: Round) -> Tensor:
+        like, so_far = self.new_histogram(step), _search(stats, search, last)._replace(begun=last is not None)
+        out = torch.empty_like(like, dtype=torch.int64)  # so that counts and masses share one compilation
+        self._run(forward.histogram, self._request(query), so_far, self._keys(self._reach), step, out)
+        return out.to(like.dtype)
+
+    def sums(self, query: Query, stats: Tensor, search: Tensor | None, last: Counted | None) -> Tensor:
+        out = self.new_sums()
+        self._run(forward.sums, self._request(query), _search(stats, search, last), self.shard.rank, out)
         return out
 
-    def sums(self, rows: Rows, key: Tensor, entropy: bool, unfiltered: bool) -> Tensor:
-        out, own = self.new_sums(), s.TIES + self.shard.rank
-        self._run(scans.sums, self.blocks, rows, key, entropy, unfiltered, own, self.shard.start, out)
+    def finish(self, query: Query, stats: Tensor, search: Tensor | None, sums: Tensor) -> Scores:
+        scores = self.new_scores(query.plan)
+        self._run(forward.finish, self._request(query), _search(stats, search, None), sums, _outputs(scores))
+        return scores
+
+    def candidates(self, query: Query) -> Tensor:
+        out = self.new(self.format.wire, s.CANDIDATES + int(query.settings.top_k) - 1)
+        plan = query.plan._replace(min_p=False, keep_top_k_ties=True)
+        self._run(forward.candidates, self._request(query._replace(plan=plan)), out)
         return out
 
-    def locate(self, ties: Ties) -> Kept:
+    def merge(self, query: Query, candidates: Tensor, search: Tensor) -> tuple[Tensor, Scores]:
+        stats, scores = self.new(self.format.wire, 4), self.new_scores(query.plan)
+        self._run(forward.merge, self._request(query), candidates, stats, search, _outputs(scores))
+        return stats, scores
+
+    def gradient(self, state: Tensor, upstream: Upstream, out: Tensor) -> None:
+        flat: list[Any] = [np.empty(0) if g is None else g.flatten().double().contiguous() for g in upstream]
+        self._run(dense.backward, state, Upstream(*flat), _floats(out))
+
+    def locate(self, state: Tensor) -> Tensor:
         stop = self.new(torch.int64)
-        self._run(scans.locate, self.blocks, ties, stop)
-        return Kept(ties.key, stop, ties.target)
+        self._run(dense.locate, state, stop)
+        return stop
 
-    def gradient(
-        self, rows: Rows, kept: Kept, slopes: Slopes, unfiltered: bool, upstream: Tensor | None, out: Tensor
-    ) -> None:
-        dense = None if upstream is None else _floats(upstream)
-        self._run(scans.gradient, self.blocks, rows, kept, slopes, unfiltered, dense, _floats(out))
+    def list_kept(self, state: Tensor, starts: Tensor, out: Tensor) -> None:
+        self._run(dense.list_kept, state, starts.contiguous(), out)
 
-    def log_softmax(self, rows: Rows, kept: Kept, log_mass: Tensor) -> Tensor:
+    def log_softmax(self, state: Tensor) -> Tensor:
         out = self.new_like_logits(self.format.compute)
-        self._run(scans.log_softmax, self.blocks, rows, kept, log_mass, _floats(out))
+        self._run(dense.log_softmax, state, _floats(out))
         return out
 
-    def sum_kept(self, rows: Rows, kept: Kept, upstream: Tensor) -> Tensor:
+    def sum_kept(self, state: Tensor, upstream: Tensor) -> Tensor:
         out = self.new(torch.float64)
-        self._run(scans.sum_kept, self.blocks, rows, kept, _floats(upstream), out)
+        self._run(dense.sum_kept, state, _floats(upstream), out)
         return out
 
-    def _run(self, kernel: Kernel, blocks: Tensor, *arguments: Any) -> None:
-        logits, entries = _floats(self.logits)._replace(width=self.shard.columns), blocks.numpy()
-        index = _grid(entries, entries.dtype.type(self.format.missing))
-        kernel(self.row_count, self.logits.shape[-1], logits, index, *arguments)
+    def dense_gradient(self, state: Tensor, upstream: Tensor, total: Tensor, out: Tensor) -> None:
+        self._run(dense.dense_gradient, state, _floats(upstream), total, _floats(out))
+
+    @functools.cached_property
+    def _reach(self) -> Tensor:
+        """A search's own copy of the block maxima, from which it drops the blocks that leave its bracket."""
+        return torch.empty_like(self.block_max)
+
+    @functools.cached_property
+    def _source(self) -> Source:
+        logits = _floats(self.logits)._replace(width=self.shard.columns)
+        return Source(logits, self._keys(self.block_max), self.shard.start)
+
+    def _keys(self, table: Tensor) -> Grid:
+        array = table.numpy()
+        return _grid(array, array.dtype.type(self.format.missing))
+
+    def _request(self, query: Query) -> Request:
+        form, table, span = self.format, query.settings.table, Span(0, 1, 0, self._source.logits.fill)
+        lowest = torch.finfo(form.compute).min
+        key_format = KeyFormat(form.bits, form.mantissa, form.compression, form.infinity, form.missing, lowest, span)
+        settings = np.array([query.settings[:4]], np.float64) if table is None else table
+        return Request(query.targets, settings, query.plan, key_format)
+
+    def _run(self, kernel: Kernel, *arguments: Any) -> None:
+        kernel(self.row_count, self.logits.shape[-1], self._source, *arguments)
 
 
-def _floats(tensor: Tensor) -> scans.Grid:
+def _search(stats: Tensor, table: Tensor | None, last: Counted | None) -> Search:
+    step, histogram = (NO_ROUND, NO_TABLE) if last is None else (last[0], last[1].long())
+    return Search(stats, NO_TABLE if table is None else table, table is not None, step, histogram)
+
+
+def _outputs(scores: Scores) -> Outputs:
+    real, long = scores.results.logprobs.view(-1)[:0], scores.results.num_kept.view(-1)[:0]
+    absent = [real] * 6 + [long]
+    flat = (empty if each is None else each.view(-1) for each, empty in zip(scores.results, absent, strict=True))
+    return Outputs._make([*flat, scores.state])
+
+
+def _floats(tensor: Tensor) -> Grid:
     form = FORMATS[tensor.dtype]
     array = tensor.detach().view(form.integer).numpy()
     minus_infinity = array.dtype.type(form.missing + form.infinity)
     return _grid(array, minus_infinity.view(np.uint16) if tensor.dtype == torch.float16 else minus_infinity)
 
 
-def _grid(array: np.ndarray, fill: Any) -> scans.Grid:
+def _grid(array: np.ndarray, fill: Any) -> Grid:
     addresses = np.array([array.ctypes.data], np.int64)
     for size, stride in zip(array.shape[:-1], array.strides[:-1], strict=True):
         addresses = (addresses[:, None] + np.arange(size) * stride).ravel()
-    return scans.Grid(addresses, array.strides[-1] // array.itemsize, array.shape[-1], fill)
+    return Grid(addresses, array.strides[-1] // array.itemsize, array.shape[-1], fill)

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,15 @@ import numba
 import numpy as np
 import torch
 from filelock import FileLock
+from numba.core.errors import NumbaError
 from numba.core.registry import cpu_target
 
 LOGITS_PER_TASK = 1 << 18  # less work than this isn't worth waking a thread for
 
+_BAD_CACHES: set[str] = set()
+
 inline = numba.njit(forceinline=True, error_model="numpy")
+function = numba.njit(error_model="numpy")  # too large to copy into each caller
 
 
 def converts_float16() -> bool:
@@ -63,13 +68,13 @@ class Kernel:
     clash with torch's, and with fork.
     """
 
-    def __init__(self, function: Callable[..., None]) -> None:
+    def __init__(self, body: Callable[..., None]) -> None:
         # Numba's cache only notices changes to the function's own file, and is named after the function.
-        function.__qualname__ += f"_{_source_digest()}"
-        self.compiled = numba.njit(nogil=True, error_model="numpy")(function)
+        body.__qualname__ += f"_{_source_digest()}"
+        self.cached, self.uncached = (numba.njit(nogil=True, error_model="numpy")(body) for _ in range(2))
         self.entry_points: dict[Any, Callable[..., None]] = {}
         with contextlib.suppress(RuntimeError):  # nowhere to write: then each process compiles for itself
-            self.compiled.enable_caching()
+            self.cached.enable_caching()
 
     def __call__(self, rows: int, width: int, *arguments: Any) -> None:
         arguments = tuple(map(_to_numpy, arguments))
@@ -93,9 +98,27 @@ class Kernel:
             concurrent.futures.wait(parts)
 
     def _compile(self, arguments: tuple[Any, ...]) -> Callable[..., None]:
-        # Two processes that add to a cache at once can file their code under each other's signatures.
-        folder = self.compiled.stats.cache_path
+        signature, folder = tuple(map(self.cached.typeof_pyval, (0, 0, *arguments))), self.cached.stats.cache_path
         if folder:
-            os.makedirs(folder, exist_ok=True)
-        with FileLock(Path(folder, "compile.lock")) if folder else contextlib.nullcontext():
-            return self.compiled.compile(tuple(map(self.compiled.typeof_pyval, (0, 0, *arguments))))
+            try:
+                os.makedirs(folder, exist_ok=True)
+                # Two processes that add to a cache at once can file their code under each other's signatures.
+                with FileLock(Path(folder, "compile.lock")):
+                    return self.cached.compile(signature)
+            except NumbaError:
+                raise
+            except Exception as error:  # unpickling a damaged file can raise anything
+                _warn_once(folder, error)
+        compiled = self.cached.overloads.get(signature)  # it is there if only saving it failed
+        return compiled.entry_point if compiled else self.uncached.compile(signature)
+
+
+def _warn_once(folder: str, error: Exception) -> None:
+    if folder not in _BAD_CACHES:
+        _BAD_CACHES.add(folder)
+        warnings.warn(
+            f"nemo_logprobs can't use Numba's cache in {folder} ({type(error).__name__}: {error}), so each process "
+            "compiles its kernels anew. Delete that folder, or set NUMBA_CACHE_DIR to one of your own with room.",
+            RuntimeWarning,
+            stacklevel=2,
+        )

@@ -37,7 +37,9 @@ ROUNDER = 1.5 * 2**52 / ONE
 LIGHT = 2**21 / ONE  # a mass up to this fits a float32's digits
 
 
-class Row(NamedTuple):
+class Span(NamedTuple):
+    """One row of a tensor, or of a buffer."""
+
     address: int
     stride: int  # in elements
     width: int
@@ -131,16 +133,29 @@ def values(typing: Any, raw: Lanes) -> Lowered:
 
 @intrinsic
 def keys(typing: Any, raw: Lanes) -> Lowered:
-    form = FORMATS[DTYPES[raw.dtype]]
+    lanes = Lanes(types.Integer.from_bitwidth(raw.dtype.bitwidth), raw.count)
+    return lanes(raw), lambda _, builder, __, args: _keys(builder, args[0], DTYPES[raw.dtype])
+
+
+def _keys(builder: ir.IRBuilder, x: ir.Value, dtype: torch.dtype) -> ir.Value:
+    form = FORMATS[dtype]
+    magnitude = builder.and_(x, constant(x.type, ~form.missing))
+    # As signed integers, the negative floats from -0 to -inf are the lowest, and negative NaNs follow.
+    negative = builder.icmp_signed("<=", x, constant(x.type, form.missing + form.infinity))
+    return builder.select(negative, builder.neg(magnitude), magnitude)
+
+
+@intrinsic
+def nearest_key(typing: Any, row: Any, value: Any) -> Lowered:
+    """The key of a double, once that is rounded to a row's format."""
+    dtype = DTYPES[row[3]]
 
     def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        x = args[0]
-        magnitude = builder.and_(x, constant(x.type, ~form.missing))
-        # As signed integers, the negative floats from -0 to -inf are the lowest, and negative NaNs follow.
-        negative = builder.icmp_signed("<=", x, constant(x.type, form.missing + form.infinity))
-        return builder.select(negative, builder.neg(magnitude), magnitude)
+        x = builder.bitcast(args[1], ir.VectorType(ir.DoubleType(), 1))
+        x = x if dtype == torch.float64 else builder.fptrunc(x, like(x, ir.FloatType()))
+        return builder.sext(builder.extract_element(_keys(builder, _encode(builder, x, dtype), dtype), I32(0)), I64)
 
-    return Lanes(types.Integer.from_bitwidth(form.bits), raw.count)(raw), generate
+    return types.int64(row, types.float64), generate
 
 
 @intrinsic

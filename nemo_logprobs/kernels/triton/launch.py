@@ -28,7 +28,8 @@ _FUNCTIONS: list[Any] = []  # in the order of their definitions
 
 def declare(triton_type: str, aligned: bool = False) -> Any:
     """An annotation for a kernel's argument. Any pointer may be None if the kernel won't follow it."""
-    return type("Declared", (), {"triton_type": triton_type, "aligned": aligned})
+    # The compiler looks up the names in annotations too, and allows only those of its own language.
+    return type("Declared", (), {"triton_type": triton_type, "aligned": aligned, "__module__": tl.__name__})
 
 
 Int32: Any = declare("i32")

@@ -1,0 +1,263 @@
+"""The passes over one row of logits, from which the kernels are made."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...sampling import IGNORE_INDEX
+from .. import state as s
+from ..state import BLOCK, Bracket, RowState, Stats
+from .compiler import function, inline
+from .floats import LIGHT, LN2, Span, fixed, fixed_sum, keys, light_sum, load, power, prefetch, raw_of, store, values, widen
+from .lanes import bits, count_ones, greatest, lane, lowest_one, ramp, repeat, save, truncate, where
+from .steps import Array, Request, Task, bin_shift, compress, key_below, settings_of, terms_of
+
+Vector = Any  # Lanes, a block wide unless it says otherwise
+AHEAD = 12  # live blocks that are on their way to the cache
+
+
+class Grid(NamedTuple):
+    """A [..., width] tensor of any strides."""
+
+    addresses: Array  # of each row
+    stride: int
+    width: int
+    fill: Any  # as in Span
+
+
+class Source(NamedTuple):
+    """A shard of logits, without its padding."""
+
+    logits: Grid
+    block_max: Grid
+    first_id: int
+
+
+class Scratch(NamedTuple):
+    """A thread's working memory, for one row at a time."""
+
+    starts: Array  # the first column of each live block
+    reach: Array  # the maxima of the blocks that may have a token in the bracket
+    tokens: Array  # those in the bracket
+    slots: Array  # the bins of a block of those,
+    weights: Array  # and their weights
+    bins: Array  # four sums for each, so that neighbours don't wait for each other
+    histogram: Array
+
+
+@inline
+def new_scratch(source: Source) -> Scratch:
+    tokens = np.full(source.logits.width + 3 * BLOCK, source.logits.fill)
+    starts, bins = np.empty(source.block_max.width, np.int64), np.empty(4 * s.MAX_BINS, np.int64)
+    reach, histogram = np.full(len(starts), source.block_max.fill), np.empty(s.MAX_BINS, np.int64)
+    return Scratch(starts, reach, tokens, np.empty(BLOCK, np.int32), np.empty(BLOCK, np.int64), bins, histogram)
+
+
+@inline
+def row_of(grid: Grid, r: int) -> Span:
+    return Span(grid.addresses[r], grid.stride, grid.width, grid.fill)
+
+
+@inline
+def span_of(array: Array, fill: Any) -> Span:
+    return Span(np.int64(array.ctypes.data), 1, len(array), fill)
+
+
+@inline
+def value_at(row: Span, key: int) -> Vector:
+    return values(repeat(raw_of(row, key), BLOCK))
+
+
+@inline
+def mass_of(x: Vector, peak: float, scale: float) -> tuple[Vector, Vector]:
+    """z / ln 2, and exp(z)."""
+    return power((x - peak) * scale)
+
+
+@function
+def list_blocks(row: Span, block_max: Span, key: int, starts: Array) -> int:
+    """List the first columns of the blocks that reach a key, and count them."""
+    n = 0
+    for first in range(0, block_max.width, BLOCK):
+        live = bits(load(block_max, first, BLOCK) >= key)
+        while live:
+            starts[n] = (first + lowest_one(live)) * BLOCK
+            if n < AHEAD:
+                prefetch(row, starts[n])
+            n, live = n + 1, live & (live - 1)
+    return n
+
+
+@inline
+def visit(row: Span, starts: Array, i: int, live: int) -> Vector:
+    """Load a listed block. Waiting for memory one block at a time would cost more than the arithmetic."""
+    prefetch(row, starts[np.uint64(min(i + AHEAD, live - 1))])
+    return load(row, starts[np.uint64(i)], BLOCK)
+
+
+@function
+def local_stats(row: Span, block_max: Span, request: Request, r: int, first_id: int) -> Stats:
+    """Fill `block_max` too."""
+    form, target, top = request.format, request.targets[r], block_max.fill
+    for block in range(block_max.width):
+        entry = block_max.fill if target == IGNORE_INDEX else greatest(keys(load(row, block * BLOCK, BLOCK)))
+        store(block_max, block, repeat(entry, 1))
+        top = max(top, entry)
+    held = first_id <= target < first_id + row.width
+    target_key = lane(keys(load(row, target - first_id, 1)), 0) if held else form.missing
+
+    k, bound = settings_of(request, r)[1], form.missing
+    if request.plan.top_k and 0 < k <= block_max.width:  # bisect for 16 bits of the k-th greatest maximum
+        for bit in range(form.bits - 1, form.bits - 17, -1):
+            higher, reach = (0 if bit == form.bits - 1 else bound + (1 << bit)), 0
+            for start in range(0, block_max.width, BLOCK):
+                reach += count_ones(bits(load(block_max, start, BLOCK) >= higher))
+            bound = higher if reach >= k else bound
+    return Stats(np.int64(top), target_key, bound, first_id + row.width if row.width else form.missing)
+
+
+@function
+def _mass_between(row: Span, starts: Array, live: int, floor: int, low: int, peak: float, scale: float) -> int:
+    """Of the tokens above the key `floor` and below the key `low`."""
+    above, under, total = value_at(row, floor), value_at(row, low), 0
+    if lane(mass_of(under, peak, scale)[1], 0) <= LIGHT and lane(mass_of(above, peak, scale)[1], 0) * s.ONE < 0.5:
+        for i in range(live):  # top-p alone spends most of its time here
+            x = values(visit(row, starts, i, live))
+            if bits(x < under):
+                total += light_sum(where(x < under, mass_of(x, peak, scale)[1], 0))
+    else:
+        for i in range(live):
+            x = values(visit(row, starts, i, live))
+            total += fixed_sum(where((x > above) & (x < under), mass_of(x, peak, scale)[1], 0), False)
+    return total
+
+
+@function
+def collect(row: Span, reach: Span, low: int, high: int, scratch: Scratch) -> int:
+    """Copy the tokens in [low, high] to `scratch.tokens`, and count them.
+
+    `reach` starts as a copy of the block maxima. The blocks with no such token leave it.
+    """
+    starts, buffer = scratch.starts, scratch.tokens
+    live, found, n = list_blocks(row, reach, low, starts), span_of(buffer, row.fill), 0
+    for i in range(live):
+        raw = visit(row, starts, i, live)
+        inside = bits((keys(raw) >= low) & (keys(raw) <= high))
+        source, end = np.uint64(n if inside == -1 else len(buffer) - 2 * BLOCK), n + count_ones(inside)
+        store(found, source, raw)
+        if inside == 0:
+            store(reach, starts[i] // BLOCK, repeat(reach.fill, 1))
+        n = end if inside == -1 else n
+        while n < end:
+            for _ in range(4):  # a few too many cost less than guessing wrong where the loop ends
+                buffer[np.uint64(n)] = buffer[source + np.uint64(lowest_one(inside))]
+                n, inside = n + 1, inside & (inside - 1)
+        n = end
+    return n
+
+
+@inline
+def copy_maxima(block_max: Span, reach: Span) -> None:
+    for first in range(0, reach.width, BLOCK):
+        store(reach, first, load(block_max, first, BLOCK))
+
+
+@function
+def fill_histogram(
+    row: Span,
+    reach: Span,
+    task: Task,
+    bracket: Bracket,
+    cutoff_key: int,
+    by_mass: bool,
+    with_total: bool,
+    scratch: Scratch,
+    out: Array,
+) -> int:
+    """`with_total`, it gives the mass of all the tokens above the cutoff."""
+    out[:] = 0
+    low, high, band, _ = bracket
+    if low > high:
+        return 0
+    form, total, slots, weights, sums = task.format, 0, scratch.slots, scratch.weights, scratch.bins
+    floor = max(cutoff_key, key_below(form, task.peak, task.temperature * s.MASSLESS))
+    if with_total and floor < low - 1:
+        live = list_blocks(row, reach, floor + 1, scratch.starts)
+        total = _mass_between(row, scratch.starts, live, floor, low, task.peak, task.scale)
+    n, found = collect(row, reach, low, high, scratch), span_of(scratch.tokens, row.fill)
+
+    sums[:], weights[:] = 0, 1
+    shift = bin_shift(bracket, len(out), form)
+    top_bin = compress(high, band, form) >> shift
+    for start in range(0, n, BLOCK):
+        raw = load(found, start, BLOCK)
+        key = widen(keys(raw))
+        near = where(key > -band, where(key < band, key, band), -band)
+        key = key - near + (near >> form.compression)
+        save(slots, truncate((key >> shift) - top_bin) * -4 + (ramp(BLOCK) & 3))
+        if by_mass:
+            save(weights, fixed(mass_of(values(raw), task.peak, task.scale)[1]))
+        for i in range(min(BLOCK, n - start)):
+            sums[np.uint32(slots[i])] += weights[i]
+    for i in range(len(out)):
+        out[i] = sums[4 * i] + sums[4 * i + 1] + sums[4 * i + 2] + sums[4 * i + 3]
+        total += out[i]
+    return total
+
+
+@inline
+def set_ties(task: Task, key: int, tied: int, out: Array) -> None:
+    for limb in range(len(out)):
+        mass, moment = terms_of(task, key, limb > 0)
+        out[limb, s.TIED_MASS], out[limb, s.TIED_MOMENT] = tied * mass, tied * moment if task.plan.entropy else 0
+
+
+@function
+def sum_row(row: Span, block_max: Span, task: Task, key: int, starts: Array, out: Array) -> int:
+    """Fill the row's [limbs, columns] sums for a cutoff at `key`, and give its number of ties."""
+    out[:] = 0
+    if task.status != s.SCORED:
+        return 0
+    edge, entropy, unfiltered, tied = value_at(row, key), task.plan.entropy, task.plan.unfiltered, 0
+    live = list_blocks(row, block_max, block_max.fill + 1 if unfiltered else key, starts)
+    for limb in range(len(out)):
+        fine, count, tied, mass, moment, all_mass, all_moment = limb > 0, 0, 0, 0, 0, 0, 0
+        for i in range(live):
+            raw = visit(row, starts, i, live)
+            count += count_ones(bits(keys(raw) > key))
+            tied += count_ones(bits(keys(raw) == key))
+            t, weight = mass_of(values(raw), task.peak, task.scale)
+            if unfiltered:
+                all_mass += fixed_sum(weight, fine)
+                all_moment += fixed_sum(weight * t * -LN2, fine) if entropy else 0
+            weight = where(values(raw) > edge, weight, 0)
+            mass += fixed_sum(weight, fine)
+            moment += fixed_sum(weight * t * -LN2, fine) if entropy else 0
+        out[limb, s.COUNT], out[limb, s.MASS], out[limb, s.MOMENT] = 0 if fine else count, mass, moment
+        out[limb, s.ALL_MASS], out[limb, s.ALL_MOMENT] = all_mass, all_moment
+    tied = tied if key > -task.format.infinity else 0  # -inf is no token
+    set_ties(task, key, tied, out)
+    if task.plan.token_rank:
+        live = list_blocks(row, block_max, task.stats.target_key + 1, starts)
+        for i in range(live):
+            out[0, s.ABOVE_TARGET] += count_ones(bits(keys(visit(row, starts, i, live)) > task.stats.target_key))
+    return tied
+
+
+@function
+def locate_stop(row: Span, state: RowState, starts: Array, live: int) -> int:
+    """The column after the last tie that the quota covers. The `live` blocks are listed in `starts`."""
+    quota = state.quota
+    for i in range(live if 0 < quota < s.ALL else 0):
+        start = starts[i]
+        tied = bits(keys(visit(row, starts, i, live)) == state.key)
+        if start <= state.tied_target < start + BLOCK:
+            tied &= ~(1 << (state.tied_target - start))
+        if count_ones(tied) >= quota:
+            for _ in range(quota - 1):
+                tied &= tied - 1
+            return start + lowest_one(tied) + 1
+        quota -= count_ones(tied)
+    return row.width if quota else 0
