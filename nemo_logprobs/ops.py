@@ -46,15 +46,12 @@ def begin(call: Call) -> Begun:
 
 def forward(call: Call) -> tuple[Kernels, Scores]:
     """Search `call.logits`. It carries on from `call.begun`, unless the exchange has changed the call."""
-    backend, shard, query, begun = (
-        kernels.for_logits(call.backend, call.logits),
-        call.shard,
-        call.query,
-        call.begun,
-    )
-    if begun is not None and type(begun.kernels) is backend and begun.kernels.shard == shard:
-        if begun.query.plan == query.plan and begun.query.settings is query.settings:
-            return begun.kernels, search(begun.kernels, query, begun.first)
+    backend, shard, query = kernels.for_logits(call.backend, call.logits), call.shard, call.query
+    if call.begun is not None:
+        bound, early, first = call.begun
+        unchanged = early.plan == query.plan and early.settings is query.settings
+        if unchanged and type(bound) is backend and bound.shard == shard:
+            return bound, search(bound, query, first)
     bound = backend(call.logits, shard)
     return bound, search(bound, query)
 

@@ -58,10 +58,16 @@ def failure(backend: str, device: torch.device, dtype: torch.dtype, sharded: boo
                     raise
                 except Exception as error:
                     return f"its kernels don't compile or run ({type(error).__name__}: {error})"
-                for name, value in found.items():
-                    rtol = 1e-6 + (torch.finfo(dtype).eps if name == "gradient" else 0)
-                    if not torch.allclose(value, expected[name], rtol=rtol, atol=1e-5, equal_nan=True):
-                        return f"its {name} on a test case is {value}, where the torch backend has {expected[name]}"
+                if difference := _difference(found, expected, dtype):
+                    return difference
+    return None
+
+
+def _difference(found: dict[str, Tensor], expected: dict[str, Tensor], dtype: torch.dtype) -> str | None:
+    for name, value in found.items():
+        rtol = 1e-6 + (torch.finfo(dtype).eps if name == "gradient" else 0)
+        if not torch.allclose(value, expected[name], rtol=rtol, atol=1e-5, equal_nan=True):
+            return f"its {name} on a test case is {value}, where the torch backend has {expected[name]}"
     return None
 
 

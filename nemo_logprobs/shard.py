@@ -49,7 +49,8 @@ class Shard(NamedTuple):
             return tensor[None]
         (rows, columns), ranks = tensor.shape, self.group.size()
         out = tensor.new_empty((ranks * rows, columns))
-        dist.all_gather_into_tensor(out, tensor, self.group)
+        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its older name
+        all_gather(out, tensor, self.group)
         return out.view(ranks, rows, columns)
 
 

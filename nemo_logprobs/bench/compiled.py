@@ -40,13 +40,13 @@ def compiling_for(target: str) -> Iterator[list[Any]]:
     use it under `in_new_process`, with one target in a process.
     """
     from triton.backends.compiler import GPUTarget
-    from triton.runtime import JITFunction, driver
+    from triton.compiler import CompiledKernel
+    from triton.runtime import driver
 
     launches: list[Any] = []
-    run = JITFunction.run
 
-    def compile_only(function: Any, *arguments: Any, warmup: bool, **options: Any) -> None:
-        launches.append(run(function, *arguments, warmup=True, **options))
+    def compile_only(compiled: Any, _grid: Any) -> Callable[..., None]:
+        return lambda *_, **__: launches.append(compiled)
 
     stand_in = SimpleNamespace(
         get_current_device=lambda: 0,
@@ -55,7 +55,7 @@ def compiling_for(target: str) -> Iterator[list[Any]]:
     )
     driver.set_active(stand_in)
     with (
-        mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch.object(CompiledKernel, "__getitem__", compile_only),
         mock.patch.object(kernels.load("triton"), "require_device"),
     ):
         yield launches

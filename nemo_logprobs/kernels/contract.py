@@ -123,7 +123,7 @@ class Kernels(Scans):
 
     @abc.abstractmethod
     def list_kept(self, state: Tensor, starts: Tensor, out: Tensor) -> None:
-        """Write the columns of this rank's kept tokens to a flat int32 `out`, ascending from each row's start.
+        """Write this rank's kept columns to a flat int32 `out`, ascending from each row's start.
 
         An outside target is not among them. What would fall past the end of `out` is left out.
         """
@@ -154,7 +154,7 @@ class FusedKernels(Kernels):
 
     @abc.abstractmethod
     def merge(self, query: Query, candidates: Tensor, search: Tensor) -> tuple[Tensor, Scores]:
-        """Run the whole search on [ranks, rows, ...] candidates. Gives the reduced statistics, and the scores.
+        """Search [ranks, rows, ...] candidates. Gives the reduced statistics, and the scores.
 
         The unfiltered results and the token's rank hold nothing of use, since they depend on dropped tokens.
         """

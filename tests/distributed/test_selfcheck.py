@@ -12,6 +12,7 @@ from nemo_logprobs.conformance import CASES, check_case
 from nemo_logprobs.kernels.torch import TorchKernels
 
 CASE = next(case for case in CASES if case.name == "peaked-both")
+OWN = len(selfcheck.CASES)  # How often the self-check runs a backend.
 
 
 class Sound(TorchKernels):
@@ -20,9 +21,9 @@ class Sound(TorchKernels):
     checks_itself = True
     widths: list[int]
 
-    def index(self, *arguments):
+    def row_stats(self, *arguments):
         self.widths.append(self.logits.shape[-1])
-        return super().index(*arguments)
+        return super().row_stats(*arguments)
 
 
 class WrongValue(Sound):
@@ -39,14 +40,14 @@ class WrongGradient(Sound):
 class WrongDeadBlocks(Sound):
     """Right whenever every block is live, as with `unfiltered=True`."""
 
-    def gradient(self, rows, kept, slopes, unfiltered, upstream, out):
-        super().gradient(rows, kept, slopes, unfiltered, upstream, out)
-        if not unfiltered:
+    def gradient(self, state, upstream, out):
+        super().gradient(state, upstream, out)
+        if not upstream.unfiltered:
             out.masked_fill_(out == 0, 1)
 
 
 class DoesNotCompile(Sound):
-    def tally(self, *arguments):
+    def histogram(self, *arguments):
         raise RuntimeError("ptxas fatal")
 
 
@@ -89,7 +90,7 @@ def test_every_rank_warns_once_and_falls_back(pool, size, backend, reason):
         (message,) = messages
         assert "falls back to the torch backend" in message
         assert (reason if rank == size - 1 else f"on rank {size - 1}") in message
-        assert uses == (1 if rank == size - 1 else 2)  # The self-check's own, which ends at a fault.
+        assert uses == (1 if rank == size - 1 else OWN)  # The self-check's own, which ends at a fault.
 
 
 def test_it_covers_the_default_call_too():
@@ -99,7 +100,7 @@ def test_it_covers_the_default_call_too():
 
 @pytest.mark.sizes(2)
 def test_a_sound_backend_is_used_in_silence(pool, size):
-    assert pool.run(size, check_with_the_last_rank_on, Sound) == [([], 2 + 3)] * size
+    assert pool.run(size, check_with_the_last_rank_on, Sound) == [([], OWN + 3)] * size
 
 
 @pytest.mark.filterwarnings("error")
@@ -115,9 +116,11 @@ def test_it_runs_once_for_each_device_and_dtype():
     with as_triton(Sound) as widths:
         for dtype in (torch.float32, torch.bfloat16) * 2:
             score(dtype)
-        assert [width != CASE.logits.shape[-1] for width in widths] == [True, True, False] * 2 + [False] * 2
+        assert [width != CASE.logits.shape[-1] for width in widths] == ([True] * OWN + [False]) * 2 + [
+            False
+        ] * 2
         selfcheck.failure("triton", torch.device("cpu", 0), torch.float32)  # Not the device "cpu".
-        assert len(widths) == 10
+        assert len(widths) == 3 * OWN + 4
 
 
 @pytest.mark.filterwarnings("error")
@@ -125,7 +128,7 @@ def test_it_runs_once_for_each_device_and_dtype():
 def test_it_passes_in_the_callers_mode(mode):
     with as_triton(Sound) as widths, mode():
         score()
-    assert len(widths) == 3
+    assert len(widths) == OWN + 1
 
 
 @pytest.mark.filterwarnings("error:nemo_logprobs")

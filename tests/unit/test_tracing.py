@@ -7,7 +7,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from nemo_logprobs import KeptSets, Sampling, gather_logprobs, kernels, log_softmax, ops, token_logprobs
-from nemo_logprobs.cutoff import Plan
+from nemo_logprobs.cutoff import by_gathering, by_rounds, search
+from nemo_logprobs.kernels.state import Plan, Query, Settings, Upstream
 from nemo_logprobs.shard import Shard
 
 FILTERS = Sampling(temperature=0.8, top_k=20, top_p=0.9, min_p=0.01, min_p_last=True)
@@ -29,28 +30,34 @@ def loss(logits, targets, sampling, **options):
 def launches(monkeypatch):
     """Triton's kernels are listed instead of run, since tensors without data have no address."""
     backend, names = kernels.load("triton"), []
-    from nemo_logprobs.kernels.triton import scans
+    from nemo_logprobs.kernels.triton.launch import Kernel
 
-    monkeypatch.setattr(type(scans.index), "run", lambda self, *_, **__: names.append(self.__name__))
+    monkeypatch.setattr(Kernel, "__call__", lambda self, *_: names.append(self.jitted.__name__))
     monkeypatch.setattr(backend, "require_device", lambda device_type: None)
     yield names
     kernels.choose.cache_clear()
 
 
-@pytest.mark.parametrize("dense", [False, True])
-@pytest.mark.parametrize("backend", ["triton", "torch"])
-def test_the_kernels_need_no_value_of_a_fake_tensor(backend, dense, launches):
-    scans, shard = kernels.load(backend), Shard(0, 1000, None)
+PATHS = {
+    "whole": search,
+    "rounds": lambda bound, query: by_rounds(bound, query, bound.row_stats(query)),
+    "gathered": lambda bound, query: by_gathering(bound, query, bound.candidates(query)),
+}
+
+
+@pytest.mark.parametrize(("backend", "path"), [("torch", "rounds"), *(("triton", path) for path in PATHS)])
+def test_the_kernels_need_no_value_of_a_fake_tensor(backend, path, launches):
     with FakeTensorMode():
         logits = torch.empty(2, 3, 1001, dtype=torch.bfloat16, device="meta")
-        targets, settings = logits.new_empty(6, dtype=torch.int64), logits.new_empty(6, 4).double()
-        results = ops.forward(scans(logits, shard), targets, settings, EVERYTHING, dense)
-        saved = results[-ops.SAVED :]
-        gradient = ops.backward(scans(logits, shard, saved[0]), saved, results[:4], dense)
+        bound = kernels.load(backend)(logits, Shard(0, 1000, None))
+        query = Query(logits.new_empty(6, dtype=torch.int64), Settings(0.8, 20, 0.9, 0.01), EVERYTHING)
+        results, state = PATHS[path](bound, query)
+        bound.list_kept(state, query.targets, logits.new_empty(50, dtype=torch.int32))
+        gradient = ops.gradient(bound, state, Upstream(*results[:4]))
         with pytest.raises(RuntimeError, match="_local_scalar_dense"):
             gradient.sum().item()
     assert gradient.shape == logits.shape
-    assert ("write" in launches) == (backend == "triton")
+    assert ("backward" in launches) == (backend == "triton")
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"])
@@ -61,7 +68,7 @@ def test_an_unchecked_call_runs_on_tensors_without_data(backend, launches):
     loss(logits, targets, sampling, check=False, backend=backend)[0].backward()
     log_softmax(logits, sampling, targets=targets, check=False, backend=backend).sum().backward()
     assert logits.grad.shape == logits.shape
-    assert ("write" in launches) == (backend == "triton")
+    assert ("backward" in launches) == (backend == "triton")
     with pytest.raises(NotImplementedError, match="meta tensor"):
         loss(logits, targets, sampling, backend="torch")
 
@@ -80,14 +87,13 @@ def test_unchecked_replay_and_gather_need_no_value(backend, launches):
 @pytest.mark.parametrize("dense", [False, True])
 def test_opcheck(engine, dense):
     logits, targets = inputs(engine["device"], (1, 2), 64)
-    settings = torch.tensor([[0.8, 20, 0.9, 0.01]] * 2, dtype=torch.float64, device=logits.device)
     place = (dense, 0, 64, "", engine["backend"])
-    arguments = (logits, targets.flatten(), settings, list(EVERYTHING), *place)
+    arguments = (logits, targets.flatten(), None, [0.8, 20, 0.9, 0.01], list(EVERYTHING), *place)
     assert set(torch.library.opcheck(ops.forward_op, arguments).values()) == {"SUCCESS"}
 
     results = [result.detach() for result in ops.forward_op(*arguments)]
     grads = [torch.ones_like(result) for result in results[: 1 if dense else 4]]
-    arguments = (logits.detach(), results[-ops.SAVED :], grads, *place)
+    arguments = (logits.detach(), *results[-2:], grads, *place)
     assert set(torch.library.opcheck(ops.backward_op, arguments).values()) == {"SUCCESS"}
 
 

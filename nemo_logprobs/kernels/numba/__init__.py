@@ -49,7 +49,9 @@ class NumbaKernels(FusedKernels):
         self._run(forward.row_stats, self._request(query), stats)
         return stats
 
-    def histogram(self, query: Query, stats: Tensor, search: Tensor, last: Counted | None, step: Round) -> Tensor:
+    def histogram(
+        self, query: Query, stats: Tensor, search: Tensor, last: Counted | None, step: Round
+    ) -> Tensor:
         like, so_far = self.new_histogram(step), _search(stats, search, last)._replace(begun=last is not None)
         out = torch.empty_like(like, dtype=torch.int64)  # so that counts and masses share one compilation
         self._run(forward.histogram, self._request(query), so_far, self._keys(self._reach), step, out)
@@ -118,7 +120,9 @@ class NumbaKernels(FusedKernels):
     def _request(self, query: Query) -> Request:
         form, table, span = self.format, query.settings.table, Span(0, 1, 0, self._source.logits.fill)
         lowest = torch.finfo(form.compute).min
-        key_format = KeyFormat(form.bits, form.mantissa, form.compression, form.infinity, form.missing, lowest, span)
+        key_format = KeyFormat(
+            form.bits, form.mantissa, form.compression, form.infinity, form.missing, lowest, span
+        )
         settings = np.array([query.settings[:4]], np.float64) if table is None else table
         return Request(query.targets, settings, query.plan, key_format)
 
@@ -134,7 +138,9 @@ def _search(stats: Tensor, table: Tensor | None, last: Counted | None) -> Search
 def _outputs(scores: Scores) -> Outputs:
     real, long = scores.results.logprobs.view(-1)[:0], scores.results.num_kept.view(-1)[:0]
     absent = [real] * 6 + [long]
-    flat = (empty if each is None else each.view(-1) for each, empty in zip(scores.results, absent, strict=True))
+    flat = (
+        empty if each is None else each.view(-1) for each, empty in zip(scores.results, absent, strict=True)
+    )
     return Outputs._make([*flat, scores.state])
 
 

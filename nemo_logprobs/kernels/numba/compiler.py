@@ -98,7 +98,10 @@ class Kernel:
             concurrent.futures.wait(parts)
 
     def _compile(self, arguments: tuple[Any, ...]) -> Callable[..., None]:
-        signature, folder = tuple(map(self.cached.typeof_pyval, (0, 0, *arguments))), self.cached.stats.cache_path
+        signature, folder = (
+            tuple(map(self.cached.typeof_pyval, (0, 0, *arguments))),
+            self.cached.stats.cache_path,
+        )
         if folder:
             try:
                 os.makedirs(folder, exist_ok=True)
@@ -117,8 +120,9 @@ def _warn_once(folder: str, error: Exception) -> None:
     if folder not in _BAD_CACHES:
         _BAD_CACHES.add(folder)
         warnings.warn(
-            f"nemo_logprobs can't use Numba's cache in {folder} ({type(error).__name__}: {error}), so each process "
-            "compiles its kernels anew. Delete that folder, or set NUMBA_CACHE_DIR to one of your own with room.",
+            f"nemo_logprobs can't use Numba's cache in {folder} ({type(error).__name__}: {error}), so each "
+            "process compiles its kernels anew. Delete that folder, or set NUMBA_CACHE_DIR to one of your "
+            "own that has room.",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -1,4 +1,4 @@
-"""The kernels that start from a forward pass's state: the gradients, the whole distribution, and the kept set."""
+"""The kernels that follow a forward pass: the gradients, the whole distribution, and the kept set."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from .. import state as s
-from ..state import BLOCK, RowState, Upstream
+from ..state import BLOCK, RowState
 from .compiler import Kernel, function, inline
 from .floats import LN2, Span, doubles, load, round_like, store, values
 from .lanes import bits, lowest_one, ramp, repeat, save, where
@@ -50,10 +50,12 @@ def _upstream(given: Array, r: int, state: RowState) -> float:
 
 
 @Kernel
-def backward(first: int, last: int, source: Source, states: Array, upstream: Upstream, output: Grid) -> None:
+def backward(
+    first: int, last: int, source: Source, states: Array, upstream: tuple[Array, ...], output: Grid
+) -> None:
     """The upstream gradients are flat, and empty where there is none."""
     starts = np.empty(source.block_max.width, np.int64)
-    unfiltered = len(upstream[2]) + len(upstream[3]) > 0
+    unfiltered = len(upstream[2]) > 0 or len(upstream[3]) > 0
     for r in range(first, last):
         (row, state, live, stop), out, done = _open(source, states, r, starts), row_of(output, r), 0
         g, h = _upstream(upstream[0], r, state), _upstream(upstream[1], r, state)
@@ -80,7 +82,9 @@ def backward(first: int, last: int, source: Source, states: Array, upstream: Ups
 
 
 @Kernel
-def dense_gradient(first: int, last: int, source: Source, states: Array, dense: Grid, totals: Array, output: Grid) -> None:
+def dense_gradient(
+    first: int, last: int, source: Source, states: Array, dense: Grid, totals: Array, output: Grid
+) -> None:
     starts = np.empty(source.block_max.width, np.int64)
     for r in range(first, last):
         (row, state, live, stop), out = _open(source, states, r, starts), row_of(output, r)
@@ -103,7 +107,11 @@ def log_softmax(first: int, last: int, source: Source, states: Array, output: Gr
         for i in range(live):
             x = values(visit(row, starts, i, live))
             logprobs = round_like((doubles(x) - state.peak) * scale - state.log_mass, x)
-            store(out, starts[i], where(_is_kept(x, starts[i], edge, stop, state.tied_target), logprobs, -math.inf))
+            store(
+                out,
+                starts[i],
+                where(_is_kept(x, starts[i], edge, stop, state.tied_target), logprobs, -math.inf),
+            )
 
 
 @Kernel

@@ -153,7 +153,9 @@ def nearest_key(typing: Any, row: Any, value: Any) -> Lowered:
     def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
         x = builder.bitcast(args[1], ir.VectorType(ir.DoubleType(), 1))
         x = x if dtype == torch.float64 else builder.fptrunc(x, like(x, ir.FloatType()))
-        return builder.sext(builder.extract_element(_keys(builder, _encode(builder, x, dtype), dtype), I32(0)), I64)
+        return builder.sext(
+            builder.extract_element(_keys(builder, _encode(builder, x, dtype), dtype), I32(0)), I64
+        )
 
     return types.int64(row, types.float64), generate
 

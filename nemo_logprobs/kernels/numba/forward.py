@@ -44,7 +44,7 @@ from .steps import (
 
 
 class Search(NamedTuple):
-    """The reduced statistics, the search's table if it has `begun`, and the round that it has yet to apply."""
+    """The reduced statistics, the search's table if it has `begun`, and the round it has yet to apply."""
 
     stats: Array
     table: Array
@@ -84,7 +84,9 @@ def forward(first: int, last: int, source: Source, request: Request, out: Output
         cutoff = first_cutoff(task)
         for by_mass in (False, True):
             if plan.top_p if by_mass else plan.top_k:
-                cutoff = _close_bracket(row, block_max, task, open_search(task, cutoff, by_mass), cutoff, by_mass, scratch)
+                cutoff = _close_bracket(
+                    row, block_max, task, open_search(task, cutoff, by_mass), cutoff, by_mass, scratch
+                )
         tied = sum_row(row, block_max, task, cutoff.key, scratch.starts, sums)
         sums[0, s.TIES] = (source.first_id << 32) + tied
         finish_row(task, cutoff, sums, source.first_id, row.width, r, out)
@@ -94,6 +96,12 @@ def forward(first: int, last: int, source: Source, request: Request, out: Output
 def _store(out: Array, numbers: tuple[int, ...]) -> None:
     for i, number in enumerate(numbers):
         out[i] = number
+
+
+@inline
+def _save(out: Array, bracket: Bracket, cutoff: Cutoff) -> None:
+    _store(out, bracket)
+    _store(out[len(bracket) :], cutoff)
 
 
 @function
@@ -115,33 +123,51 @@ def _resume(request: Request, search: Search, r: int) -> tuple[Task, Bracket, Cu
 @Kernel
 def row_stats(first: int, last: int, source: Source, request: Request, out: Array) -> None:
     for r in range(first, last):
-        _store(out[r], local_stats(row_of(source.logits, r), row_of(source.block_max, r), request, r, source.first_id))
+        _store(
+            out[r],
+            local_stats(row_of(source.logits, r), row_of(source.block_max, r), request, r, source.first_id),
+        )
 
 
 @Kernel
 def histogram(
-    first: int, last: int, source: Source, request: Request, search: Search, reaches: Grid, step: Round, out: Array
+    first: int,
+    last: int,
+    source: Source,
+    request: Request,
+    search: Search,
+    reaches: Grid,
+    step: Round,
+    out: Array,
 ) -> None:
     scratch, (by_mass, number, bins) = new_scratch(source), step
     for r in range(first, last):
-        (task, bracket, cutoff), row, reach = _resume(request, search, r), row_of(source.logits, r), row_of(reaches, r)
+        (task, bracket, cutoff), row, reach = (
+            _resume(request, search, r),
+            row_of(source.logits, r),
+            row_of(reaches, r),
+        )
         if number == 0:
             bracket = open_search(task, cutoff, by_mass)
             copy_maxima(row_of(source.block_max, r), reach)
-        _store(search.table[r], (*bracket, *cutoff))
+        _save(search.table[r], bracket, cutoff)
         with_total = by_mass and number == 0
-        above = fill_histogram(row, reach, task, bracket, cutoff.key, by_mass, with_total, scratch, out[r, :bins])
+        above = fill_histogram(
+            row, reach, task, bracket, cutoff.key, by_mass, with_total, scratch, out[r, :bins]
+        )
         if with_total:
             out[r, bins] = above
 
 
 @Kernel
-def sums(first: int, last: int, source: Source, request: Request, search: Search, rank: int, out: Array) -> None:
+def sums(
+    first: int, last: int, source: Source, request: Request, search: Search, rank: int, out: Array
+) -> None:
     starts, own = np.empty(source.block_max.width, np.int64), _new_sums(request, out.shape[2] - s.TIES)
     for r in range(first, last):
         task, bracket, cutoff = _resume(request, search, r)
         if search.begun:
-            _store(search.table[r], (*bracket, *cutoff))
+            _save(search.table[r], bracket, cutoff)
         tied = sum_row(row_of(source.logits, r), row_of(source.block_max, r), task, cutoff.key, starts, own)
         own[0, s.TIES + rank] = (source.first_id << 32) + tied
         for limb, column in np.ndindex(own.shape):
@@ -149,7 +175,9 @@ def sums(first: int, last: int, source: Source, request: Request, search: Search
 
 
 @Kernel
-def finish(first: int, last: int, source: Source, request: Request, search: Search, reduced: Array, out: Outputs) -> None:
+def finish(
+    first: int, last: int, source: Source, request: Request, search: Search, reduced: Array, out: Outputs
+) -> None:
     for r in range(first, last):
         task, _, cutoff = _resume(request, search, r)
         finish_row(task, cutoff, reduced[:, r], source.first_id, source.logits.width, r, out)
@@ -197,11 +225,22 @@ def _search_list(task: Task, listed: Array, counts: Array, weights: Array, histo
 
 @Kernel
 def merge(
-    first: int, last: int, source: Source, request: Request, gathered: Array, stats: Array, search: Array, out: Outputs
+    first: int,
+    last: int,
+    source: Source,
+    request: Request,
+    gathered: Array,
+    stats: Array,
+    search: Array,
+    out: Outputs,
 ) -> None:
     """Each rank's k-th key stands for all its ties. The keys above that are single tokens."""
     form, ranks, k = request.format, len(gathered), gathered.shape[2] - s.CANDIDATES + 1
-    table, histogram, sums = np.empty((4, ranks * k), np.int64), np.empty(s.MAX_BINS, np.int64), _new_sums(request, ranks)
+    table, histogram, sums = (
+        np.empty((4, ranks * k), np.int64),
+        np.empty(s.MAX_BINS, np.int64),
+        _new_sums(request, ranks),
+    )
     listed, counts, owners, weights = table[0], table[1], table[2], table[3]
     for r in range(first, last):
         top, target_key, bound, end, n = form.missing, form.missing, form.missing, form.missing, 0
@@ -231,5 +270,5 @@ def merge(
                     sums[limb, s.MOMENT] += counts[i] * moment if task.plan.entropy else 0
         set_ties(task, cutoff.key, tied, sums)
         _store(stats[r], task.stats)
-        _store(search[r], (*closed(), *cutoff))
+        _save(search[r], closed(), cutoff)
         finish_row(task, cutoff, sums, source.first_id, source.logits.width, r, out)

@@ -10,7 +10,22 @@ from ...sampling import IGNORE_INDEX
 from .. import state as s
 from ..state import BLOCK, Bracket, RowState, Stats
 from .compiler import function, inline
-from .floats import LIGHT, LN2, Span, fixed, fixed_sum, keys, light_sum, load, power, prefetch, raw_of, store, values, widen
+from .floats import (
+    LIGHT,
+    LN2,
+    Span,
+    fixed,
+    fixed_sum,
+    keys,
+    light_sum,
+    load,
+    power,
+    prefetch,
+    raw_of,
+    store,
+    values,
+    widen,
+)
 from .lanes import bits, count_ones, greatest, lane, lowest_one, ramp, repeat, save, truncate, where
 from .steps import Array, Request, Task, bin_shift, compress, key_below, settings_of, terms_of
 
@@ -52,7 +67,9 @@ def new_scratch(source: Source) -> Scratch:
     tokens = np.full(source.logits.width + 3 * BLOCK, source.logits.fill)
     starts, bins = np.empty(source.block_max.width, np.int64), np.empty(4 * s.MAX_BINS, np.int64)
     reach, histogram = np.full(len(starts), source.block_max.fill), np.empty(s.MAX_BINS, np.int64)
-    return Scratch(starts, reach, tokens, np.empty(BLOCK, np.int32), np.empty(BLOCK, np.int64), bins, histogram)
+    return Scratch(
+        starts, reach, tokens, np.empty(BLOCK, np.int32), np.empty(BLOCK, np.int64), bins, histogram
+    )
 
 
 @inline
@@ -62,7 +79,7 @@ def row_of(grid: Grid, r: int) -> Span:
 
 @inline
 def span_of(array: Array, fill: Any) -> Span:
-    return Span(np.int64(array.ctypes.data), 1, len(array), fill)
+    return Span(int(np.int64(array.ctypes.data)), 1, len(array), fill)
 
 
 @inline
@@ -119,10 +136,15 @@ def local_stats(row: Span, block_max: Span, request: Request, r: int, first_id: 
 
 
 @function
-def _mass_between(row: Span, starts: Array, live: int, floor: int, low: int, peak: float, scale: float) -> int:
+def _mass_between(
+    row: Span, starts: Array, live: int, floor: int, low: int, peak: float, scale: float
+) -> int:
     """Of the tokens above the key `floor` and below the key `low`."""
     above, under, total = value_at(row, floor), value_at(row, low), 0
-    if lane(mass_of(under, peak, scale)[1], 0) <= LIGHT and lane(mass_of(above, peak, scale)[1], 0) * s.ONE < 0.5:
+    if (
+        lane(mass_of(under, peak, scale)[1], 0) <= LIGHT
+        and lane(mass_of(above, peak, scale)[1], 0) * s.ONE < 0.5
+    ):
         for i in range(live):  # top-p alone spends most of its time here
             x = values(visit(row, starts, i, live))
             if bits(x < under):
@@ -211,7 +233,10 @@ def fill_histogram(
 def set_ties(task: Task, key: int, tied: int, out: Array) -> None:
     for limb in range(len(out)):
         mass, moment = terms_of(task, key, limb > 0)
-        out[limb, s.TIED_MASS], out[limb, s.TIED_MOMENT] = tied * mass, tied * moment if task.plan.entropy else 0
+        out[limb, s.TIED_MASS], out[limb, s.TIED_MOMENT] = (
+            tied * mass,
+            tied * moment if task.plan.entropy else 0,
+        )
 
 
 @function
@@ -242,7 +267,9 @@ def sum_row(row: Span, block_max: Span, task: Task, key: int, starts: Array, out
     if task.plan.token_rank:
         live = list_blocks(row, block_max, task.stats.target_key + 1, starts)
         for i in range(live):
-            out[0, s.ABOVE_TARGET] += count_ones(bits(keys(visit(row, starts, i, live)) > task.stats.target_key))
+            out[0, s.ABOVE_TARGET] += count_ones(
+                bits(keys(visit(row, starts, i, live)) > task.stats.target_key)
+            )
     return tied
 
 

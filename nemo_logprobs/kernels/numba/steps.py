@@ -111,17 +111,36 @@ def settings_of(request: Request, r: int) -> tuple[float, float, float, float]:
 def start(request: Request, r: int, stats: Stats) -> Task:
     plan, form, target = request.plan, request.format, request.targets[r]
     temperature, top_k, top_p, min_p = settings_of(request, r)
-    sound = -form.infinity < stats.top < form.infinity and (stats.target_key != form.missing or target == s.NO_TARGET)
+    sound = -form.infinity < stats.top < form.infinity and (
+        stats.target_key != form.missing or target == s.NO_TARGET
+    )
     sound &= temperature == 0 or MIN_TEMPERATURE <= temperature <= MAX_TEMPERATURE
     sound &= top_k >= -1 and 0 < top_p <= 1 and 0 <= min_p <= 1
     status = s.IGNORED if target == IGNORE_INDEX else s.SCORED if sound else s.BROKEN
     filtered = status == s.SCORED and temperature != 0
-    peak, temperature = value_of(form, stats.top) if status == s.SCORED else 0.0, temperature if filtered else 1.0
+    peak, temperature = (
+        value_of(form, stats.top) if status == s.SCORED else 0.0,
+        temperature if filtered else 1.0,
+    )
     key = key_below(form, peak, temperature * np.log(min_p)) if plan.min_p and filtered else -form.infinity
     waits = plan.min_p_last and plan.top_p  # min-p commutes with top-k
     first_key, last_key = (-form.infinity, key) if waits else (key, -form.infinity)
     scale = 1 / (LN2 * temperature)
-    return Task(plan, form, stats, target, top_k, top_p, status, filtered, peak, temperature, scale, first_key, last_key)
+    return Task(
+        plan,
+        form,
+        stats,
+        target,
+        top_k,
+        top_p,
+        status,
+        filtered,
+        peak,
+        temperature,
+        scale,
+        first_key,
+        last_key,
+    )
 
 
 @inline
@@ -157,14 +176,20 @@ def set_top_p_target(task: Task, bracket: Bracket, cutoff: Cutoff, above: int) -
 
 @inline
 def bin_shift(bracket: Bracket, bins: int, form: KeyFormat) -> int:
-    low, high, shift = compress(bracket.low, bracket.zero_band, form), compress(bracket.high, bracket.zero_band, form), 0
+    low, high, shift = (
+        compress(bracket.low, bracket.zero_band, form),
+        compress(bracket.high, bracket.zero_band, form),
+        0,
+    )
     while (high >> shift) - bins >= low >> shift:
         shift += 1
     return shift
 
 
 @function
-def select_bin(task: Task, bracket: Bracket, cutoff: Cutoff, weights: Array, by_mass: bool) -> tuple[Bracket, Cutoff]:
+def select_bin(
+    task: Task, bracket: Bracket, cutoff: Cutoff, weights: Array, by_mass: bool
+) -> tuple[Bracket, Cutoff]:
     low, high, zero_band, remaining = bracket
     form, plan, chosen = task.format, task.plan, 0
     if remaining == 0:
@@ -211,7 +236,9 @@ def _store_result(out: Array, r: int, value: float, task: Task) -> None:
 
 
 @function
-def finish_row(task: Task, cutoff: Cutoff, sums: Array, first_id: int, columns: int, r: int, out: Outputs) -> None:
+def finish_row(
+    task: Task, cutoff: Cutoff, sums: Array, first_id: int, columns: int, r: int, out: Outputs
+) -> None:
     """`sums` are the row's, [limbs, columns]."""
     plan, target_key, scored, tied, ahead = task.plan, task.stats.target_key, task.status == s.SCORED, 0, 0
     for packed in sums[0, s.TIES :]:
@@ -228,7 +255,10 @@ def finish_row(task: Task, cutoff: Cutoff, sums: Array, first_id: int, columns: 
 
     finite = target_key > -task.format.infinity
     z = max((value_of(task.format, target_key) - task.peak) / task.temperature, LOWEST_DOUBLE)
-    mass, moment = _real(sums, s.MASS, s.TIED_MASS, tied, taken), _real(sums, s.MOMENT, s.TIED_MOMENT, tied, taken)
+    mass, moment = (
+        _real(sums, s.MASS, s.TIED_MASS, tied, taken),
+        _real(sums, s.MOMENT, s.TIED_MOMENT, tied, taken),
+    )
     if plan.include_outside and finite and not inside:
         mass, moment = mass + np.exp(z), moment - z * np.exp(z)
     kept = _softmax(z, finite if plan.include_outside else inside, mass, moment)
@@ -256,7 +286,9 @@ def load_state(table: Array, r: int) -> RowState:
 
 
 @inline
-def grad_coeffs(logprob: float, log_mass: float, entropy: float, g: float, h: float) -> tuple[float, float, float]:
+def grad_coeffs(
+    logprob: float, log_mass: float, entropy: float, g: float, h: float
+) -> tuple[float, float, float]:
     member, per_mass = logprob > -math.inf, -np.exp(-log_mass)
     g = g if member else 0.0
     target = -g * np.expm1(logprob) - h * np.exp(logprob) * (logprob + entropy) if member else 0.0

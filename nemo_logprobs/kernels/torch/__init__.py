@@ -150,7 +150,7 @@ class TorchKernels(Kernels):
         steps, scores = Steps(self.logits.dtype, self.shard, query, stats), self.new_scores(query.plan)
         results, state = steps.finish(_advance(steps, search, None)[1], sums)
         for out, value in zip((*scores.results, *s.fields(scores.state)), (*results, *state), strict=True):
-            if out is not None:
+            if out is not None and value is not None:
                 out.copy_(value.view(out.shape))
         return scores
 

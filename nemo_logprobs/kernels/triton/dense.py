@@ -1,4 +1,4 @@
-"""The kernels that start from a forward pass's state: the gradients, the whole distribution, and the kept set."""
+"""The kernels that follow a forward pass: the gradients, the whole distribution, and the kept set."""
 
 from typing import NamedTuple
 

@@ -296,7 +296,7 @@ def sum_row(
     ends = load(row, offsets, ends_used, MANTISSA, False)
     last = _terms(ends, edge, task)
 
-    above_target = 0
+    above_target = tl.zeros([], tl.int32)
     if scored & plan.token_rank:
         target, greater = value_of(task.stats.target_key, MANTISSA), per_vector(tl.int32, MANTISSA)
         count, first = list_blocks(row, task.stats.target_key + 1, infinity(MANTISSA)), 0
@@ -325,7 +325,7 @@ def sum_row(
 def _append(
     values: tl.tensor, wanted: tl.tensor, out: tl.tensor, size: tl.tensor, room: tl.tensor
 ) -> tl.tensor:
-    """Store a tile's wanted values after the `size` that `out` has, while there is room. Gives the new size."""
+    """Append a tile's wanted values to the `size` that `out` has, while there is room. Gives its new size."""
     ones = wanted.to(tl.int32)
     in_vector = tl.sum(ones, 1)
     place = size + (tl.cumsum(in_vector, 0) - in_vector)[:, None] + tl.cumsum(ones, 1) - 1
@@ -405,7 +405,7 @@ def locate_edge(row: Logits, state: tl.tuple, MANTISSA: tl.constexpr, CONTIGUOUS
 
     It gives the least maximum of a listed block, their number, and the Edge.
     """
-    # Recomputed logits may be aligned otherwise than those that the maxima came from. Then all blocks are live.
+    # Recomputed logits may be aligned unlike those that gave the maxima. Then all blocks are live.
     low = tl.where(
         tl.load(row.block_max + table_size(row.columns) - 1) == row.head, state.key, missing(MANTISSA)
     )

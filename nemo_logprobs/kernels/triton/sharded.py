@@ -58,7 +58,7 @@ class Histogram(NamedTuple):
 
 
 class Search(NamedTuple):
-    """The reduced statistics, the search's table if it has `begun`, and the round that it has yet to apply."""
+    """The reduced statistics, the search's table if it has `begun`, and the round it has yet to apply."""
 
     stats: Int32s
     table: Int64s

@@ -1,4 +1,4 @@
-"""The search on a short list of a row's greatest keys, which fits in registers. It bisects, with no atomic."""
+"""The search on a short list of a row's greatest keys. It bisects in registers, with no atomic."""
 
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ def _masses(tokens: Shortlist, task: Task, MANTISSA: tl.constexpr) -> tl.tensor:
 def _select(
     tokens: Shortlist, weights: tl.tensor, task: Task, given: Bracket, cutoff: Cutoff, by_mass: tl.tensor
 ) -> Cutoff:
-    """What the rounds would leave of this bracket: the highest key from which the weights reach `remaining`."""
+    """As the rounds would, find the highest key from which the weights reach `remaining`."""
     low, high, live = tl.maximum(given.low, tokens.low), given.high, given.remaining > 0
     total = tl.sum(tl.where(tokens.keys >= low, weights, 0))
     remaining = reachable(Bracket(low, high, given.zero_band, given.remaining), cutoff, total)
@@ -62,7 +62,7 @@ def search_shortlist(tokens: Shortlist, task: Task, row_mass: tl.tensor, MANTISS
 def sum_shortlist(
     tokens: Shortlist, ahead: tl.tensor, task: Task, key: tl.tensor, MANTISSA: tl.constexpr
 ) -> Sums:
-    """The sums that need no dropped token. `ahead` marks the entries from ranks with lower ids than this one."""
+    """The sums that need no dropped token. `ahead` marks the entries from ranks with lower ids."""
     above, edge, zero = tokens.keys > key, value_of(key, MANTISSA), tl.zeros([], tl.int64)
     ties, moment = tl.where((tokens.keys == key) & (edge > -INF), tokens.counts, 0), zero
     if task.asked.plan.entropy:

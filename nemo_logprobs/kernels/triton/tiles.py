@@ -132,7 +132,7 @@ def list_blocks(row: Logits, low: tl.tensor, high: tl.tensor, stamp: tl.tensor =
 
 @inline
 def stamps_of(row: Logits) -> tl.tensor:
-    """In float32 the scratch goes on with a number for each block: the last round that found a token in it."""
+    """In float32 the scratch goes on with a stamp for each block: 1 + the last round that binned from it."""
     return row.live + table_size(row.columns)
 
 
