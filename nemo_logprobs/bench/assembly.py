@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 import inspect
 import re
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 class Loop:
     """One thread's trip round a loop that loads logits. Both sides of every branch count."""
 
+    function: str  # The one that has the loop in its source. Each inlined copy is a loop of its own.
     instructions: int
     load_bits: list[int]  # The width of each load of logits.
     store_bits: list[int]  # The width of each store to global memory.
@@ -79,7 +81,7 @@ def _parse(listing: str) -> Iterator[_Instruction]:
 
 
 def _loops(code: list[_Instruction]) -> Iterator[Loop]:
-    """For each load of logits that lies in a loop, the innermost such loop."""
+    """The loops that load logits, except those around another, as a search's rounds are around its passes."""
     from ..kernels.triton import tiles
 
     lines, first = inspect.getsourcelines(tiles.load_raw.fn)  # Every load of a tile comes from here.
@@ -89,15 +91,24 @@ def _loops(code: list[_Instruction]) -> Iterator[Loop]:
     places = {label: i for i, each in enumerate(code) for label in each.labels}
     jumps = ((re.search(r"(?:BRA|branch).*(\.L\w+)", each.text), i) for i, each in enumerate(code))
     ends = {places[jump[1]]: i for jump, i in jumps if jump}  # The last jump to each place.
+    taken: set[int] = set()
     for body in sorted((range(start, end + 1) for start, end in ends.items()), key=len):
         exits = any(code[i].text.strip() in ("EXIT", "s_endpgm") for i in body)  # A jump back, but no loop.
-        if not exits and (inside := loads.intersection(body)):
-            loads -= inside
+        if not exits and (inside := loads.intersection(body)) and not inside & taken:
+            taken |= inside
+            file, line = code[body[-1]].source
             yield Loop(
+                function=_function_at(Path(tiles.__file__).with_name(file or "none"), line),
                 instructions=len(body),
                 load_bits=[_bits(code[i].text, "LDG|load") for i in sorted(inside)],
                 store_bits=[bits for i in body if (bits := _bits(code[i].text, "STG|store"))],
             )
+
+
+def _function_at(path: Path, line: int) -> str:
+    nodes = ast.parse(path.read_text()).body if path.exists() else []
+    earlier = [node.name for node in nodes if isinstance(node, ast.FunctionDef) and node.lineno <= line]
+    return earlier[-1] if earlier else "unknown"
 
 
 def _bits(instruction: str, names: str) -> int:

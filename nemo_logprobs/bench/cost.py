@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib.metadata
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,6 +29,7 @@ class Cost:
     setting: str
     kernels: dict[str, Counts]  # With check=False.
     checked_launches: int  # With check=True.
+    passes: dict[str, int]  # The bytes of logits that each function of the kernels loads, with check=False.
 
     def total(self, field: str) -> int:
         return sum(getattr(counts, field) for counts in self.kernels.values())
@@ -38,6 +40,7 @@ class HotLoop:
     dtype: str
     setting: str
     kernel: str
+    function: str  # If it is compiled once for each of several options, then each copy is listed.
     registers: int
     instructions_per_logit: float
     misaligned: bool  # It runs only where a row of the gradient is aligned otherwise than its logits.
@@ -55,13 +58,12 @@ class Model:
 
 def build(plan: Plan, sample: int) -> Model:
     costs, unavailable = in_new_process(_count, plan, sample, interpret=True)
-    variants = [*dict.fromkeys((cost.case.dtype, cost.setting) for cost in costs)]
     return Model(
         triton=importlib.metadata.version("triton"),
         target=TARGET,
         sampled_from=max(plan.rows),
         costs=costs,
-        loops=in_new_process(_hot_loops, variants, interpret=False),
+        loops=in_new_process(_hot_loops, costs, interpret=False),
         unavailable=unavailable,
     )
 
@@ -70,7 +72,8 @@ def evaluate(model: Model) -> Iterator[Verdict]:
     for cost in model.costs:
         case = cost.case
         loops = [loop for loop in model.loops if (loop.dtype, loop.setting) == (case.dtype, cost.setting)]
-        longest = max(loop.instructions_per_logit for loop in loops if not loop.misaligned)
+        run = (loop for loop in loops if loop.function in cost.passes and not loop.misaligned)
+        longest = max((loop.instructions_per_logit for loop in run), default=None)
         most_bytes = None if cost.setting == "no-filter" else {"real": 2.5, "randn": 8}.get(case.logits)
         for target, value, bound in (
             ("bytes / shard", cost.total("bytes") / case.shard_bytes, most_bytes),
@@ -128,31 +131,46 @@ def _count(plan: Plan, sample: int) -> tuple[list[Cost], dict[str, str]]:
             small = logits[:1, :256], torch.zeros(1, dtype=torch.int64)
             token_logprobs(*small, backend="triton")  # The first checked call also runs the self-check.
             for setting in settings:
-                with counting(logits) as counts:
+                passes: dict[str, int] = {}
+                with counting(logits, passes) as counts:
                     _call(logits, targets, setting, check=False)
                 with counting(logits) as checked:
                     _call(*small, setting, check=True)
                 launches = sum(each.launches for each in checked.values())
-                costs.append(Cost(case=case, setting=setting, kernels={**counts}, checked_launches=launches))
+                costs.append(
+                    Cost(
+                        case=case,
+                        setting=setting,
+                        kernels={**counts},
+                        checked_launches=launches,
+                        passes=passes,
+                    )
+                )
     return costs, unavailable
 
 
-def _hot_loops(variants: list[tuple[str, str]]) -> list[HotLoop]:
-    loops = []
-    for dtype, setting in variants:
+def _hot_loops(costs: list[Cost]) -> list[HotLoop]:
+    """For each dtype and setting, the loops of the functions that loaded any logits."""
+    functions: dict[tuple[str, str], set[str]] = {}
+    for cost in costs:
+        functions.setdefault((cost.case.dtype, cost.setting), set()).update(cost.passes)
+    loops, read = [], functools.cache(assembly.read)
+    for (dtype, setting), run in functions.items():
         logits = torch.empty(2, 4096, dtype=getattr(torch, dtype))  # Every size runs the same code.
         with compiling_for(TARGET) as launches:
             _call(logits, torch.zeros(2, dtype=torch.int64), setting, check=False)
-        for code in map(assembly.read, dict.fromkeys(launches)):
+        for code in map(read, dict.fromkeys(launches)):
             loops += [
                 HotLoop(
                     dtype=dtype,
                     setting=setting,
                     kernel=code.kernel,
+                    function=loop.function,
                     registers=code.registers,
                     instructions_per_logit=loop.instructions * 8 * logits.itemsize / sum(loop.load_bits),
-                    misaligned=code.kernel == "write" and min(loop.store_bits) < 128,
+                    misaligned=code.kernel == "backward" and min(loop.store_bits, default=128) < 128,
                 )
-                for loop in code.loops
+                for loop in sorted(code.loops, key=lambda loop: loop.function)
+                if loop.function in run
             ]
     return loops

@@ -15,7 +15,7 @@ LABEL = "A cost model, not a measurement: the Triton kernels were counted, and n
 LEGEND = """\
 Each table is forward plus backward on one rank, with check=False, as Triton's interpreter ran it.
 logits    bytes of logits loaded, in shards. Caches are not modelled: a second load counts again
-other     other bytes loaded: the index, the lists of blocks, and each row's state
+other     other bytes loaded: the block maxima, the lists of blocks, and each row's state
 stored    bytes stored, the gradient among them; bytes is the sum of these three
 atomics   atomic additions per logit, to a row's bins; operands is their size, which bytes leaves out
 torch     torch's own operations, each taken as one launch"""
@@ -51,17 +51,26 @@ def _counts(found: cost.Cost, model: cost.Model) -> str:
     title = f"{case.logits} logits, {case.dtype}, {found.setting}: {case.rows:,} x {case.vocab_size:,}"
     if case.logits == "real":
         title += f", evenly spaced among the recording's rows, up to {model.sampled_from:,}"
-    return f"{title}\n{table(rows, left=1)}"
+    passes = ", ".join(f"{name} {size / case.shard_bytes:.3f}" for name, size in found.passes.items())
+    return f"{title}\n{table(rows, left=1)}\nlogits loaded, by function: {passes}"
 
 
 def _loops(model: cost.Model) -> str:
-    rows = [["dtype", "setting", "kernel", "registers", "instructions per logit"]]
+    rows = [["dtype", "setting", "kernel", "function", "registers", "instructions per logit"]]
     for loop in model.loops:
-        name = f"{loop.kernel}, misaligned" if loop.misaligned else loop.kernel
+        name = f"{loop.function}, misaligned" if loop.misaligned else loop.function
         rows.append(
-            [loop.dtype, loop.setting, name, str(loop.registers), f"{loop.instructions_per_logit:.1f}"]
+            [
+                loop.dtype,
+                loop.setting,
+                loop.kernel,
+                name,
+                str(loop.registers),
+                f"{loop.instructions_per_logit:.1f}",
+            ]
         )
     return (
-        f"Each loop that loads logits, in the {model.target} code of Triton {model.triton}. A misaligned one "
-        f"runs only for strided\nlogits whose gradient is aligned otherwise.\n{table(rows, left=3)}"
+        f"The loops of those functions, in the {model.target} code of Triton {model.triton}. Some have a "
+        "copy for each option,\nand the longest is judged. A misaligned one runs only for logits "
+        f"whose gradient is aligned otherwise.\n{table(rows, left=4)}"
     )

@@ -5,7 +5,10 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import sys
+import traceback
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -34,8 +37,11 @@ class Counts:
 
 
 @contextlib.contextmanager
-def counting(logits: Tensor) -> Iterator[dict[str, Counts]]:
-    """Yields the counts by kernel. It needs a process in which Triton interprets."""
+def counting(logits: Tensor, passes: dict[str, int] | None = None) -> Iterator[dict[str, Counts]]:
+    """Yields the counts by kernel. It needs a process in which Triton interprets.
+
+    `passes` gains the bytes of logits that each of the kernels' functions loads.
+    """
     import numpy
     from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
 
@@ -51,7 +57,10 @@ def counting(logits: Tensor) -> Iterator[dict[str, Counts]]:
     def load(pointers: Any, mask: Any, *_: Any) -> None:
         used = addresses(pointers, mask)
         if len(used) and 0 <= int(used[0]) - storage.data_ptr() < storage.nbytes():
-            running.logit_bytes_loaded += len(used) * size(pointers)
+            running.logit_bytes_loaded += (loaded := len(used) * size(pointers))
+            if passes is not None:
+                name = _loading_function()
+                passes[name] = passes.get(name, 0) + loaded
         else:
             running.other_bytes_loaded += len(used) * size(pointers)
 
@@ -87,6 +96,18 @@ def counting(logits: Tensor) -> Iterator[dict[str, Counts]]:
         _TorchOperations(counts[TORCH]),
     ):
         yield counts
+
+
+def _loading_function() -> str:
+    """The innermost running function of the kernels, other than the helpers that load a tile."""
+    from ..kernels.triton import tiles
+
+    helpers = Path(tiles.__file__)
+    codes = (
+        (Path(frame.f_code.co_filename), frame.f_code.co_name)
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    return next(name for path, name in codes if path.parent == helpers.parent and path != helpers)
 
 
 class _TorchOperations(TorchDispatchMode):

@@ -72,24 +72,28 @@ def test_dead_blocks_and_ignored_rows_are_not_read(counted):
 
     assert reads("ignored") == 0
     assert 1 < reads("peaked") < 1.05
-    assert 4 < reads("flat") < 6  # The index, the first tally, the sums and the gradient read it all.
-    assert counted["ignored"]["write"].bytes_stored == 2 * WIDTH * 2
+    assert 4 < reads("flat") < 6  # The maxima, the first histogram, the sums and the gradient read it all.
+    assert counted["ignored"]["backward"].bytes_stored == 2 * WIDTH * 2
 
 
 def test_verdicts_follow_the_counts():
     def outcomes(kind, setting, shards):
         case = Case(logits=kind, dtype="bfloat16", rows=1, vocab_size=50, shard_bytes=100)
         half = Counts(launches=2, bytes_stored=round(50 * shards))
-        found = cost.Cost(case=case, setting=setting, kernels={"a": half, "b": half}, checked_launches=31)
+        found = cost.Cost(
+            case=case, setting=setting, kernels={"a": half, "b": half}, checked_launches=31, passes={"f": 1}
+        )
         loop = cost.HotLoop(
             dtype="bfloat16",
             setting=setting,
             kernel="a",
+            function="f",
             registers=1,
             instructions_per_logit=25,
             misaligned=False,
         )
         loops = [loop, dataclasses.replace(loop, instructions_per_logit=40, dtype="float32")]
+        loops.append(dataclasses.replace(loop, instructions_per_logit=40, function="never_ran"))
         model = cost.Model(triton="", target="", sampled_from=1, costs=[found], loops=loops, unavailable={})
         return [verdict.outcome for verdict in cost.evaluate(model)]
 
@@ -109,12 +113,18 @@ def test_command(tmp_path, capsys):
 
     (found,), loops = document["cost_model"]["costs"], document["cost_model"]["loops"]
     assert found["case"]["shard_bytes"] == 2 * WIDTH * 2
-    assert found["kernels"]["index"]["logit_bytes_loaded"] == 2 * (WIDTH + 1) * 2  # The targets' twice.
+    assert found["passes"]["find_block_max"] == 2 * WIDTH * 2
+    assert sum(found["passes"].values()) == sum(
+        counts["logit_bytes_loaded"] for counts in found["kernels"].values()
+    )
     assert found["checked_launches"] > sum(counts["launches"] for counts in found["kernels"].values())
-    assert {loop["kernel"] for loop in loops} == {"index", "tally", "sums", "locate", "write"}
+    assert {loop["kernel"] for loop in loops} == {"forward", "backward"}
+    assert {name for name, size in found["passes"].items() if size > WIDTH} <= {
+        loop["function"] for loop in loops
+    }
     assert all(loop["instructions_per_logit"] > 3 for loop in loops)  # Unpack, compare and keep, at least.
     outcomes = {verdict["target"]: verdict["outcome"] for verdict in document["targets"]}
-    assert outcomes["bytes / shard"] == "met"
+    assert outcomes["bytes / shard"] == outcomes["launches, check=False"] == "met"
 
 
 def test_flags_for_timing_are_refused(capsys):

@@ -64,7 +64,7 @@ def sum_shortlist(
 ) -> Sums:
     """The sums that need no dropped token. `ahead` marks the entries from ranks with lower ids."""
     above, edge, zero = tokens.keys > key, value_of(key, MANTISSA), tl.zeros([], tl.int64)
-    ties, moment = tl.where((tokens.keys == key) & (edge > -INF), tokens.counts, 0), zero
+    ties, moment = tl.where(tokens.keys == key, tl.where(edge > -INF, tokens.counts, 0), 0), zero
     if task.asked.plan.entropy:
         moments = moment_of(value_of(tokens.keys, MANTISSA), task.peak, task.scale) * tokens.counts
         moment = tl.sum(tl.where(above, moments, 0))
