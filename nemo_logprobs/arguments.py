@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,9 @@ from .ops import Begun
 from .sampling import FLAGS, IGNORE_INDEX, OFF, Sampling, is_integer, setting
 from .shard import MAX_VOCAB, Shard, lay_out, require_supported_size
 from .validation import describe, is_dense, require_choice, whole_number
+
+if TYPE_CHECKING:
+    from .edits import Editing
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,6 +68,7 @@ class Call:
     n: int | None
     head: Head | None
     begun: Begun | None = None
+    edits: Editing | None = None
 
     @property
     def query(self) -> Query:

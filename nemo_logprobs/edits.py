@@ -19,6 +19,7 @@ from .arguments import Call
 from .guards import first_order
 from .head.chunks import score_head
 from .kernels.state import Results, Upstream
+from .sampling import IGNORE_INDEX
 
 Index = tuple[Tensor, ...]
 """Some rows of the logits: an index for each leading dimension, as from `nonzero(as_tuple=True)`."""
@@ -73,6 +74,14 @@ class History(NamedTuple):
         return History(self.ids, self.prompt[rows], self.output[rows], self.end[rows])
 
 
+class Editing(NamedTuple):
+    """The edits of one call."""
+
+    edits: Edits
+    history: History  # of every row. An unscored row's may be anything
+    divided_by: float  # the temperature that the logits were already divided by
+
+
 def validate(edits: Edits, vocab_size: int) -> None:
     """Like `Sampling`, edits are validated by the call, so that a bad one raises on every rank together."""
 
@@ -113,19 +122,36 @@ def edited_rows(logits: Tensor, rows: Index, edits: Edits, history: History, voc
     return out
 
 
-def score_edited(
-    call: Call, rows: Index, edits: Edits, history: History, divided_by: float, inplace: bool
-) -> Results:
-    """Scores `call.logits[rows]` after the edits, and is differentiable.
+def score_edited(call: Call) -> Results:
+    """Scores every row after `call.edits`. The unfiltered results are those of the unedited logits."""
+    assert call.edits is not None
+    edits, history, divided_by = call.edits
+    if call.vocab_size is None:
+        raise ValueError(
+            "With check=False, edits to plain shards need vocab_size to check their ids. Pass it."
+        )
+    validate(edits, call.vocab_size)
+    if call.plan.unfiltered:
+        plan = call.plan._replace(unfiltered=False)
+        edited = dataclasses.replace(call, plan=plan, inplace_backward=False)
+        raw = dataclasses.replace(edited, plan=plan.without_filters()._replace(token_rank=False), kept=None)
+        # This comes first so that its backward runs last, when the edited rows are gone.
+        unedited = ops.score_targets(raw) if call.head is None else score_head(raw)
+        return score_edited(edited)._replace(
+            unfiltered_logprobs=unedited.logprobs, unfiltered_entropy=unedited.entropy
+        )
 
-    Args:
-        history: Of every row, shaped like the rows.
-        divided_by: The temperature that the logits were already divided by.
-    """
+    shape, inplace = call.logits.shape[:-1], call.inplace_backward
+    history = History(history.ids.clone(), *(bound.reshape(shape) for bound in history[1:]))
+    rows = (call.targets != IGNORE_INDEX).view(shape).nonzero(as_tuple=True)
     scored = call.logits if call.head is None else call.logits[..., : call.shard.columns]
     editor = _Editor(edits, scored, call.shard.start, divided_by)
     if call.head is None:
-        return Results(*_ScoreEdited.apply(call.logits, call, rows, history.select(rows), editor, inplace))
+        scored_rows = _ScoreEdited.apply(call.logits, call, rows, history.select(rows), editor, inplace)
+        return Results._make(
+            each if each is None else each.new_full(shape, each.dtype == torch.bool).index_put(rows, each)
+            for each in scored_rows
+        )
 
     history = History(history.ids, *(bound.flatten() for bound in history[1:]))
 
@@ -134,7 +160,7 @@ def score_edited(
         slopes = editor.fill(out, logits, (every,), history.select(numbers))
         return out, functools.partial(editor.chain, slopes=slopes)
 
-    return Results._make(each if each is None else each[rows] for each in score_head(call, edit))
+    return score_head(call, edit)
 
 
 class _Slopes(NamedTuple):

@@ -16,11 +16,11 @@ from torch.distributed import ProcessGroup
 from ..agreement import agree
 from ..arguments import Arguments, parse, require_placed, vocabulary_group
 from ..dtensor import Layout, is_dtensor
-from ..edits import Edits, score_edited, validate
+from ..edits import Editing, Edits, score_edited
 from ..exchange import sets_digest, together
 from ..head.inputs import Head
 from ..kept import KeptSets
-from ..logprobs import score, score_arguments
+from ..logprobs import score_arguments
 from ..result import TokenLogprobs
 from ..sampling import Sampling
 from ..sequence import Alignment, align, context_group, like_ids
@@ -162,7 +162,7 @@ class SamplingLogprobsMixin:
                 **options,
             )
             if edits:
-                rows, result = _score_edited(given, layout, rows, edits, divided_by, check)
+                result = _score_edited(given, layout, rows, edits, divided_by, check)
             else:
                 result = score_arguments(given, check)
         result = rows.restore(result)
@@ -239,30 +239,12 @@ def _load(generation: Any, overrides: Any) -> SamplingConfig:
 @torch._disable_dynamo
 def _score_edited(
     given: Arguments, layout: Layout | None, rows: Alignment, edits: Edits, divided_by: float, check: bool
-) -> tuple[Alignment, TokenLogprobs]:
-    """Scores the rows that have a target, after the edits, and returns those rows with the results."""
+) -> TokenLogprobs:
     group = vocabulary_group(given.group, layout)
     call = agree(given, layout, group) if check else parse(given, layout, group)
     require_placed(call)
-    if call.vocab_size is None:
-        raise ValueError(
-            "With check=False, edits to plain shards need vocab_size to check their ids. Pass it."
-        )
-    validate(edits, call.vocab_size)
-
-    # This comes first so that its backward runs last, when the edited rows are gone.
-    index, unedited = rows.scored.nonzero(as_tuple=True), None
-    edited = dataclasses.replace(call, plan=call.plan._replace(unfiltered=False))
-    if given.unfiltered:
-        plan = edited.plan.without_filters()._replace(token_rank=False)
-        unedited = score(dataclasses.replace(call, plan=plan, kept=None, inplace_backward=False))
-
-    inplace = call.inplace_backward and unedited is None
-    out = score_edited(edited, index, edits, rows.history(), divided_by, inplace)
-    if unedited is not None:
-        logprobs, entropy = (each if each is None else each[index] for each in unedited[:2])
-        out = out._replace(unfiltered_logprobs=logprobs, unfiltered_entropy=entropy)
-    return rows.only(index), TokenLogprobs(**out._asdict())
+    call = dataclasses.replace(call, edits=Editing(edits, rows.history(), divided_by))
+    return TokenLogprobs(**score_edited(call)._asdict())
 
 
 def _warn_once(worker: SamplingLogprobsMixin, loaded: SamplingConfig) -> None:
