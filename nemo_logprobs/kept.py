@@ -8,7 +8,7 @@ import itertools
 import math
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import torch
 import torch.distributed as dist
@@ -124,11 +124,9 @@ class KeptSets:
                 "numbers, or pass index.bool() if it is a mask."
             )
         rows = rows.flatten() if rows.dtype == torch.bool else rows if rows.numel() else rows.long()
-        starts, counts = self.offsets[:-1][rows], self.counts[rows]
-        if not starts.dim():
-            return self.ids[starts : starts + counts]
-        skipped = (starts - (counts.cumsum(0) - counts)).repeat_interleave(counts)
-        return assemble(self.ids[skipped + torch.arange(len(skipped), device=self.device)], counts)
+        if not rows.dim():
+            return self.ids[self.offsets[:-1][rows] : self.offsets[1:][rows]]
+        return gather(lists_of(self), rows)
 
     def __eq__(self, other: object) -> bool:
         """The same ids in the same order, on any device."""
@@ -157,6 +155,25 @@ class KeptSets:
         if isinstance(self._parts, str):
             raise ValueError(self._parts)
         return self._parts
+
+
+class Lists(NamedTuple):
+    """The tensors of some KeptSets."""
+
+    ids: Tensor
+    offsets: Tensor
+
+
+def lists_of(kept: KeptSets) -> Lists:
+    return Lists(kept.ids, kept.offsets)
+
+
+def gather(lists: Lists, rows: Tensor | slice, size: int | None = None) -> KeptSets:
+    """The sets of some rows. Given the number of their ids, it doesn't wait for the device."""
+    starts = lists.offsets[:-1][rows]
+    counts = lists.offsets[1:][rows] - starts
+    skipped = (starts - (counts.cumsum(0) - counts)).repeat_interleave(counts, output_size=size)
+    return assemble(lists.ids[skipped + torch.arange(len(skipped), device=skipped.device)], counts)
 
 
 def assemble(ids: Tensor, counts: Tensor) -> KeptSets:

@@ -1,37 +1,35 @@
 """The fused head's forward and backward passes, a chunk of rows at a time.
 
 Forward projects a chunk and runs the usual search on it, or projects only the tokens of replayed sets. It
-keeps a list of the kept tokens if that is short, and then backward is sparse. Otherwise backward projects the
-chunk again. The chunks, and forward's choice, follow from what all ranks share. Backward's choice is each
-rank's own, since its one collective comes at the end.
+lists the kept tokens, and if they turn out to be few, backward is sparse. Otherwise backward projects the
+chunk again. Backward's choice is each rank's own, since its one collective comes at the end.
+
+Forward waits for the device at most three times: to cut the rows, to size the replayed sets' products, and
+to learn which lists were long enough. Backward never waits.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from .. import kernels, ops, replay
 from ..arguments import Call
 from ..guards import first_order
-from ..kernels.keys import FORMATS
-from ..kernels.listed import Listed, Listing, find_kept, list_columns, take
-from ..kernels.state import BLOCK, Results, Upstream, fields
-from ..sampling import IGNORE_INDEX
+from ..kept import KeptSets, Lists, gather, lists_of
+from ..kernels.contract import Kernels
+from ..kernels.edits import Editor
+from ..kernels.listed import Listed, Listing, list_columns, take
+from ..kernels.state import BLOCK, Results, Scores, Upstream, fields
+from ..saved import restore, save
+from ..shard import Shard
 from .inputs import Head
-from .products import Gradients, Projection, occupied
-
-CHUNKS, FEWEST_ROWS = 32, 512  # by default, a chunk is a 32nd of the scored rows, or 512 of them
-SPARSE_SHARE, SPARSE_FLOOR = 128, 64  # a chunk is sparse if its rows average a 128th of a shard, or 64 tokens
-JOINED, LISTED_BYTES = 8, 64  # the most chunks that go as one; the scratch for a listed token
-
-Edit = Callable[[Tensor, Tensor], tuple[Tensor, Callable[[Tensor], None]]]
-"""From a chunk's logits and row numbers to an edited copy, and what chains its gradient in place."""
+from .products import Entries, Gradients, Projection, occupied
+from .schedule import Rows, cut, row_bytes
 
 
 class _Sparse(NamedTuple):
@@ -40,67 +38,76 @@ class _Sparse(NamedTuple):
     state: Tensor
     listing: Listing
     values: Tensor  # their logits
+    tokens: int = 0  # how many of the listing's slots hold one. Known after `_settle`
+    needed: Tensor | None = None  # until then, for a list of fixed length: the length that it should have had
 
 
 class _Chunk(NamedTuple):
     """What backward needs of some rows. It has `sparse` or `state`, or both."""
 
-    numbers: Tensor
-    targets: Tensor
+    rows: Rows
     sparse: _Sparse | None
     state: Tensor | None = None  # of the pass over the logits
-    sets_state: Tensor | None = None  # of the replayed sets, if there was such a pass too
+    sets: tuple[Tensor, Tensor] | None = None  # if that pass replayed sets: their state, and the targets
 
 
-def score_head(call: Call, edit: Edit | None = None) -> Results:
+class _Saved(NamedTuple):
+    inputs: tuple[Tensor, Tensor, Tensor | None]  # hidden, weight and bias
+    chunks: list[_Chunk]
+    broken: Tensor | None  # a mask of the rows, if any is broken
+    kept: Lists | None  # if backward may have to list them again
+
+
+def score_head(call: Call, editor: Editor | None = None) -> Results:
     head = call.head
     assert head is not None
     tensors = (head.hidden, head.weight, head.bias)
     trains = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
     with torch.autocast(head.weight.device.type, enabled=False):
-        return Results(*_FusedHead.apply(*tensors, call, edit, trains))
+        return Results._make(_FusedHead.apply(*tensors, call, editor, trains))
 
 
 class _FusedHead(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, call: Call, edit: Edit | None, trains: bool
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, call: Call, editor: Editor | None, trains: bool
     ) -> tuple[Tensor | None, ...]:
         assert call.head is not None
-        projection, chunks = Projection(call.head, call.shard.columns), []
-        widest = int(call.shard.max(call.targets.new_full((1,), call.shard.columns)))
-        results = _ignored(call)
-        for numbers, replayed in _cut(call, widest, edit is not None):
-            part = call.select(numbers) if replayed else dataclasses.replace(call, kept=None).select(numbers)
-            out, chunk = _score(part, projection, numbers, edit, _most_tokens(numbers, widest), trains)
+        results, chunks = _ignored(call), []
+        for out, chunk in _score(call, call.head, editor, trains):
             for whole, values in zip(results, out, strict=True):
                 if whole is not None and values is not None:
-                    whole.view(-1)[numbers] = values
+                    whole.view(-1)[chunk.rows.numbers] = values
             chunks += [chunk] if trains else []
-
-        saved, ctx.structure = tree_flatten(chunks)
-        ctx.save_for_backward(hidden, weight, bias, results.logprobs.isnan(), *saved)
+        if trains:
+            broken = _settle(chunks, results.logprobs.isnan())
+            kept = _savable(call.kept) if call.kept is not None and any(c.sets for c in chunks) else None
+            save(ctx, _Saved((hidden, weight, bias), chunks, broken, kept))
         ctx.set_materialize_grads(False)
         ctx.options = dataclasses.replace(call.head, hidden=None, weight=None, bias=None)
-        ctx.backend, ctx.shard, ctx.edit, ctx.kept = call.backend, call.shard, edit, call.kept
+        ctx.backend, ctx.shard, ctx.editor = kernels.for_logits(call.backend, call.logits), call.shard, editor
         return tuple(results)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, tensors: Sequence[Tensor], *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, broken, *saved = tensors
+        (hidden, weight, bias), chunks, broken, kept = restore(ctx, tensors)
         head = dataclasses.replace(ctx.options, hidden=hidden, weight=weight, bias=bias)
-        chunks: list[_Chunk] = tree_unflatten(saved, ctx.structure)
-        if grads[2] is not None or grads[3] is not None:  # unfiltered, so every token has a gradient
+        upstream = Upstream(*(grad if grad is None else grad.flatten() for grad in grads[:4]))
+        if upstream.unfiltered:  # then every token has a gradient
             chunks = [chunk._replace(sparse=None) for chunk in chunks]
-        projection = Projection(head, ctx.shard.columns)
-        totals = Gradients(head, projection, ctx.needs_input_grad[:3], _touched(chunks, weight))
-
+        backward = _Backward(
+            ctx.backend, ctx.shard, Projection(head, ctx.shard.columns), ctx.editor, upstream
+        )
         with torch.autocast(weight.device.type, enabled=False):
-            for chunk in chunks:
-                upstream = Upstream(*(g if g is None else g.flatten()[chunk.numbers] for g in grads[:4]))
-                (_add_sparse if chunk.sparse else _add_dense)(ctx, totals, projection, chunk, upstream)
-        del projection  # and its buffer, before the weight's gradient takes its memory
+            entries = [backward.sparse(chunk.rows, chunk.sparse) for chunk in chunks if chunk.sparse]
+            totals = Gradients(head, backward.projection, ctx.needs_input_grad[:3], entries)
+            del entries
+            most = _dense_rows(head, ctx.shard.columns, ctx.editor is not None, ctx.needs_input_grad[1])
+            for chunk in _joined([chunk for chunk in chunks if not chunk.sparse], most):
+                totals.widen()
+                totals.add_dense(chunk.rows.numbers, *backward.dense(chunk, kept))
+        del backward  # and the projection's buffer, before the weight's gradient takes its memory
         of_hidden, *others = totals.finish(broken)
         if of_hidden is not None and head.reduce_hidden_grad:
             ctx.shard.sum(of_hidden)
@@ -109,119 +116,165 @@ class _FusedHead(torch.autograd.Function):
 
 def _ignored(call: Call) -> Results:
     """The results if no row is scored."""
-    results = (
-        ops.bind(call.backend, call.shard._replace(columns=0), call.logits).new_scores(call.plan).results
-    )
+    results = ops.bind(call.backend, Shard(0, 0, None), call.logits).new_scores(call.plan).results
     for each in results:
         if each is not None:
             each.fill_(each is results.in_support)
     return results
 
 
-def _most_tokens(numbers: Tensor, widest: int) -> int:
-    """That a sparse chunk may keep."""
-    return len(numbers) * max(widest // SPARSE_SHARE, SPARSE_FLOOR)
+def _savable(kept: KeptSets) -> Lists:
+    """Autograd can't tell when a tensor from inference mode is overwritten, so it refuses to save one."""
+    return Lists._make(each.clone() if each.is_inference() else each for each in lists_of(kept))
 
 
-def _chunk_rows(call: Call, head: Head, widest: int, edited: bool) -> int:
-    budget = head.max_scratch_bytes
-    if budget is None:
-        return max(int((call.targets != IGNORE_INDEX).sum()) // CHUNKS, FEWEST_ROWS)
-    # A cap's gradient can't overwrite the logits, and edits work on a copy.
-    each, compute = call.logits.dtype.itemsize, FORMATS[call.logits.dtype].compute.itemsize
-    row_bytes = max(widest, 1) * (each * (1 if head.softcap is None else 2) + edited * (each + compute))
-    if budget < widest * each:
-        raise ValueError(
-            f"max_scratch_bytes is {budget:,}, but one row of logits takes {widest * each:,} bytes. Allow "
-            f"some hundreds of rows, such as {row_bytes * FEWEST_ROWS:,} bytes, or pass None."
-        )
-    return max(budget // row_bytes, 1)
+def _score(call: Call, head: Head, editor: Editor | None, trains: bool) -> Iterator[tuple[Results, _Chunk]]:
+    projection, chunks = Projection(head, call.shard.columns), cut(call, head, editor is not None)
+    listed = [rows for rows in chunks if not rows.projected]
+    layouts = [replay.lay_out_sets(_select(call, rows, with_sets=True)) for rows in listed]
+    counts = torch.stack([_count(sets.listing) for sets in layouts]).tolist() if layouts else []
+    for rows, sets, count in zip(listed, layouts, counts, strict=True):
+        values = projection.sparse(projection.rows(rows.numbers), sets.listing, count)
+        out, state = replay.score_sets(_select(call, rows, with_sets=False), sets, values)
+        yield out, _Chunk(rows, _Sparse(state, sets.listing, values))
+    for rows in chunks:
+        if rows.projected:
+            yield _score_logits(_select(call, rows, rows.replayed > 0), projection, rows, editor, trains)
 
 
-def _cut(call: Call, widest: int, edited: bool) -> Iterator[tuple[Tensor, bool]]:
-    """Each chunk's row numbers, and whether its rows are replayed. No chunk has both kinds."""
-    assert call.head is not None
-    size, scored = _chunk_rows(call, call.head, widest, edited), call.targets != IGNORE_INDEX
-    counts = torch.zeros_like(call.targets) if call.kept is None else call.kept.counts * scored
-
-    def evenly(numbers: Tensor, most: int) -> Sequence[Tensor]:
-        return numbers.tensor_split(-(-len(numbers) // most)) if len(numbers) else ()
-
-    # Rows that need no logits take far less memory, so several chunks of them may go as one.
-    needs_logits = edited or call.plan.unfiltered or call.plan.token_rank
-    row_bytes = 6 * call.head.hidden.shape[-1] + BLOCK * LISTED_BYTES
-    for group in evenly(counts.nonzero()[:, 0], size * JOINED):
-        tokens = int(counts[group].sum())
-        fits = len(group) * row_bytes + tokens * LISTED_BYTES <= size * widest * call.logits.dtype.itemsize
-        joined = fits and not needs_logits and tokens <= _most_tokens(group, widest)
-        yield from ((numbers, True) for numbers in ([group] if joined else evenly(group, size)))
-    yield from ((numbers, False) for numbers in evenly((scored & (counts == 0)).nonzero()[:, 0], size))
+def _select(call: Call, rows: Rows, with_sets: bool) -> Call:
+    kept = (
+        gather(lists_of(call.kept), rows.numbers, rows.replayed)
+        if call.kept is not None and with_sets
+        else None
+    )
+    plan = call.plan.without_filters() if rows.replayed else call.plan
+    return dataclasses.replace(
+        dataclasses.replace(call, kept=None).select(rows.numbers), kept=kept, plan=plan
+    )
 
 
-def _score(
-    call: Call, projection: Projection, numbers: Tensor, edit: Edit | None, most: int, trains: bool
+def _score_logits(
+    call: Call, projection: Projection, rows: Rows, editor: Editor | None, trains: bool
 ) -> tuple[Results, _Chunk]:
-    """One chunk, whose rows `call` has. It is sparse if it keeps at `most` so many tokens."""
-    hidden, light = projection.rows(numbers), edit is None
-    if call.kept is not None:
-        light = light and len(call.kept.ids) <= most
-        call = dataclasses.replace(call, plan=call.plan.without_filters())
-        if light and not (call.plan.unfiltered or call.plan.token_rank):
-            sets = replay.lay_out_sets(call)
-            values = projection.sparse(hidden, sets.listing)
-            out, state = replay.score_sets(call, sets, values)
-            return out, _Chunk(numbers, call.targets, _Sparse(state, sets.listing, values))
-
-    logits = projection.dense(hidden)
-    bound = ops.bind(call.backend, call.shard, logits if edit is None else edit(logits, numbers)[0])
-    scores, saved = replay.forward(bound, call)
-    (out, state), sparse = scores, None
-    if saved is not None:
-        sparse = _Sparse(saved.state, saved.listing, saved.values) if light else None
-        return out, _Chunk(numbers, call.targets, sparse, state, saved.state)
-    if light and trains and int(out.num_kept.sum()) <= most:
-        listing = list_columns(*find_kept(bound, scores), fields(state).target)
-        sparse = _Sparse(state, listing, take(bound.logits, listing.row, listing.columns))
-    return out, _Chunk(numbers, call.targets, sparse, state)
+    """One chunk, whose rows `call` has, from all its logits."""
+    logits = projection.dense(projection.rows(rows.numbers))
+    if editor is not None:
+        logits = editor.select(rows.numbers).edit(logits)
+    bound = ops.bind(call.backend, call.shard, logits)
+    scores, sets = replay.forward(bound, call)
+    if sets is not None:
+        sparse = _Sparse(sets.state, sets.listing, sets.values) if rows.replayed <= rows.most else None
+        return scores.results, _Chunk(rows, sparse, scores.state, (sets.state, call.targets))
+    filtered = call.plan != call.plan.without_filters()
+    sparse = _list_kept(bound, scores, rows.most) if trains and filtered and rows.most else None
+    return scores.results, _Chunk(rows, sparse, scores.state)
 
 
-def _touched(chunks: list[_Chunk], weight: Tensor) -> Tensor | None:
-    if not all(chunk.sparse for chunk in chunks):
-        return None
-    mask = weight.new_zeros(len(weight) + 1, dtype=torch.bool)  # the last is for the empty slots' -1
-    for chunk in chunks:
-        assert chunk.sparse is not None
-        mask[chunk.sparse.listing.columns.flatten()] = True
-    return mask[:-1]
+def _list_kept(bound: Kernels, scores: Scores, length: int) -> _Sparse | None:
+    """This rank's kept tokens, if `length` is enough for all the ranks'. It doesn't wait to find out."""
+    sizes, state = scores.results.num_kept, scores.state
+    ends = sizes.cumsum(0)
+    if bound.free_to_read:
+        if ends[-1] > length:
+            return None
+        length = int(ends[-1])
+    columns = ends.new_full((length + 1,), -1, dtype=torch.int32)  # the last stays empty
+    bound.list_kept(state, ends - sizes, columns[:-1])
+    places = torch.nonzero_static(columns >= 0, size=length, fill_value=length)[:, 0]
+    row = torch.searchsorted(ends[:-1], places, right=True)
+    listing = list_columns(row, columns[places].long(), fields(state).target)
+    return _Sparse(state, listing, take(bound.logits, listing.row, listing.columns), needed=ends[-1])
 
 
-def _add_sparse(
-    ctx: Any, totals: Gradients, projection: Projection, chunk: _Chunk, upstream: Upstream
-) -> None:
-    assert chunk.sparse is not None
-    state, listing, values = chunk.sparse
-    listed = Listed(kernels.for_logits(ctx.backend, values), listing, values, ctx.shard)
-    slots, row, column = occupied(listing)
-    grad = projection.uncap(listed.gradient_of(state, upstream).take(slots), values.take(slots))
-    totals.add_sparse(chunk.numbers, projection.rows(chunk.numbers), row, column, grad)
+def _count(listing: Listing) -> Tensor:
+    return (listing.columns >= 0).sum()
 
 
-def _add_dense(
-    ctx: Any, totals: Gradients, projection: Projection, chunk: _Chunk, upstream: Upstream
-) -> None:
-    hidden = projection.rows(chunk.numbers)
-    logits = projection.dense(hidden)
-    edited, chain = (logits, None) if ctx.edit is None else ctx.edit(logits, chunk.numbers)
-    bound, sets = ops.bind(ctx.backend, ctx.shard, edited), None
-    bound.find_block_max()
-    if chunk.sets_state is not None:  # large sets, listed, can take more memory than their logits
-        replayed = torch.ones_like(chunk.numbers, dtype=torch.bool)
-        listing = replay.list_sets(ctx.kept[chunk.numbers], chunk.targets, replayed, ctx.shard)[0]
-        sets = replay.SavedSets(
-            chunk.sets_state, listing, take(edited, listing.row, listing.columns), replayed
+def _settle(chunks: list[_Chunk], broken: Tensor) -> Tensor | None:
+    """With one wait, drops the lists that were too short and trims the rest. Returns `broken`, if any is."""
+    lists = {i: chunk.sparse for i, chunk in enumerate(chunks) if chunk.sparse}
+    facts = [torch.stack([broken.sum()] * 2)]
+    for sparse in lists.values():
+        count = _count(sparse.listing)
+        facts.append(
+            torch.stack([count, torch.zeros_like(count) if sparse.needed is None else sparse.needed])
         )
-    assert chunk.state is not None
-    grad = replay.backward(bound, chunk.state, sets, upstream, chain is not None or not projection.softcap)
-    if chain is not None:
-        chain(grad)
-    totals.add_dense(chunk.numbers, hidden, projection.uncap(grad.to(logits.dtype), logits))
+    (broken_rows, _), *sizes = torch.stack(facts).tolist()
+
+    for i, (count, needed) in zip(list(lists), sizes, strict=True):
+        state, (first, row, columns), values, _, speculative = lists.pop(i)
+        if speculative is not None:
+            tiles = len(first) + count // BLOCK
+            row, columns, values = (each[:tiles].clone() for each in (row, columns, values))
+        sparse = _Sparse(state, Listing(first, row, columns), values, count)
+        chunks[i] = chunks[i]._replace(sparse=sparse if needed <= chunks[i].rows.most else None)
+    return broken if broken_rows else None
+
+
+def _dense_rows(head: Head, columns: int, edited: bool, of_weight: bool) -> int:
+    """How many rows backward may project at once, if that is more than a chunk.
+
+    Each product rewrites the weight's float32 sum, so fewer are faster. That sum is rounded into a new tensor
+    only at the end, and until then the logits can have this tensor's memory.
+    """
+    if head.max_scratch_bytes is not None or head.weight.itemsize > 2 or not of_weight:
+        return 0
+    besides = (
+        columns // BLOCK * 4 + 2 * head.weight.shape[1] * head.weight.itemsize
+    )  # block maxima, hidden rows
+    return head.weight.nbytes // (row_bytes(head, columns, edited) + besides)
+
+
+def _joined(chunks: list[_Chunk], most: int) -> Iterator[_Chunk]:
+    """Recomputed chunks, joined up to `most` rows, and then the replayed ones, whose lists can be large."""
+    recomputed = [(chunk.rows, chunk.state) for chunk in chunks if chunk.state is not None and not chunk.sets]
+    step = max(most // len(recomputed[0][0].numbers), 1) if recomputed else 1  # the first is the longest
+    for start in range(0, len(recomputed), step):
+        rows, states = zip(*recomputed[start : start + step], strict=True)
+        yield _Chunk(
+            rows[0]._replace(numbers=torch.cat([each.numbers for each in rows])), None, torch.cat(states)
+        )
+    yield from (chunk for chunk in chunks if chunk.sets)
+
+
+class _Backward(NamedTuple):
+    """From a chunk to the gradient of its product with the weight."""
+
+    backend: type[Kernels]
+    shard: Shard
+    projection: Projection
+    editor: Editor | None
+    upstream: Upstream  # of all the rows, flat
+
+    def sparse(self, rows: Rows, sparse: _Sparse) -> Entries:
+        listed = Listed(self.backend, sparse.listing, sparse.values, self.shard)
+        slots, row, column = occupied(sparse.listing, sparse.tokens)
+        grad = listed.gradient_of(sparse.state, self._upstream(rows)).take(slots)
+        grad = self.projection.uncap(grad, sparse.values.take(slots))
+        return Entries(rows.numbers, row.int(), column, grad, listed.tiles.free_to_read)
+
+    def dense(self, chunk: _Chunk, kept: Lists | None) -> tuple[Tensor, Tensor]:
+        """The chunk's hidden states too."""
+        assert chunk.state is not None
+        numbers, capped = chunk.rows.numbers, self.projection.softcap is not None
+        hidden = self.projection.rows(numbers)
+        logits = self.projection.dense(hidden)
+        editor = None if self.editor is None else self.editor.select(numbers)
+        bound, sets = self.backend(logits if editor is None else editor.edit(logits), self.shard), None
+        bound.find_block_max()  # which is cheaper to make again than to hold
+        if chunk.sets is not None and kept is not None:  # so are large sets' lists
+            (state, targets), every = chunk.sets, torch.ones_like(numbers, dtype=torch.bool)
+            listing = replay.list_sets(
+                gather(kept, numbers, chunk.rows.replayed), targets, every, self.shard
+            )[0]
+            sets = replay.SavedSets(state, listing, take(bound.logits, listing.row, listing.columns), every)
+        grad = replay.backward(
+            bound, chunk.state, sets, self._upstream(chunk.rows), editor is not None or not capped
+        )
+        if editor is not None:
+            grad = editor.chain(grad, logits, torch.empty_like(logits) if capped else logits)
+        return hidden, self.projection.uncap(grad, logits)
+
+    def _upstream(self, rows: Rows) -> Upstream:
+        return Upstream._make(grad if grad is None else grad[rows.numbers] for grad in self.upstream)

@@ -5,8 +5,10 @@ Each sum is taken in an order that the inputs fix, so the results repeat bit for
 
 from __future__ import annotations
 
+import itertools
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +20,19 @@ from ..kernels.pages import prefer_huge_pages
 from .inputs import Head
 
 CPU_SLAB, DEVICE_SLAB = 1 << 18, 1 << 22  # elements of a temporary that is shaped like part of the weight
+
+# Whether CUDA's addmm adds a 16-bit product to a float32 sum. torch 2.8 has `out_dtype`, but not for that.
+MIXED_ADDMM = torch.version.cuda is not None and torch.__version__ >= "2.11"
+
+
+class Entries(NamedTuple):
+    """A chunk's sparse gradient."""
+
+    numbers: Tensor  # of its rows
+    row: Tensor  # for each token, as are the rest: an index into `numbers`, ascending
+    column: Tensor
+    grad: Tensor
+    free_to_read: bool  # as the kernels have it
 
 
 class Projection:
@@ -45,9 +60,9 @@ class Projection:
             return self._cap(torch.mm(hidden, self.weight.T, out=out))
         return self._cap(torch.addmm(self.bias, hidden, self.weight.T, out=out))
 
-    def sparse(self, hidden: Tensor, listing: Listing) -> Tensor:
-        """The logits of the listed tokens, with -inf in the empty slots."""
-        slots, row, column = occupied(listing)
+    def sparse(self, hidden: Tensor, listing: Listing, count: int) -> Tensor:
+        """The logits of the `count` listed tokens, with -inf in the empty slots."""
+        slots, row, column = occupied(listing, count)
         hidden, dots = hidden.to(self.compute), self.weight.new_empty(len(row), dtype=self.compute)
         for rows, columns, out in zip(*(each.split(self.slab) for each in (row, column, dots)), strict=True):
             terms = hidden.index_select(0, rows).mul_(self.weight.index_select(0, columns))
@@ -72,86 +87,101 @@ class Gradients:
     """Sums the chunks' gradients for the hidden states, and in float32 or better for the weight and bias."""
 
     def __init__(
-        self, head: Head, projection: Projection, needed: tuple[bool, ...], touched: Tensor | None
+        self, head: Head, projection: Projection, needed: tuple[bool, ...], sparse: list[Entries]
     ) -> None:
-        """`touched` is a mask of the columns that will get a gradient, or None for all of them."""
-        self.head, self.weight, self.slab = head, projection.weight, projection.slab
-        self.compute, width = projection.compute, len(head.weight)
-        # A float32 sum for a 16-bit weight is scratch, so it has only the rows that are touched.
-        self.touched = None if touched is None or self.compute == self.weight.dtype else touched
-        self.places = None if self.touched is None else self.touched.cumsum(0) - 1
-        rows = width if self.touched is None else int(self.touched.sum())
-        hidden_size, like = self.weight.shape[1], self.weight
-        self.of_hidden = _zeros(like, head.hidden.shape, like.dtype) if needed[0] else None
-        self.of_weight = _zeros(like, (rows, hidden_size), self.compute) if needed[1] else None
-        self.of_bias = _zeros(like, (width,), self.compute) if needed[2] else None
+        """Starts from all the `sparse` chunks, whose sums for the weight are one product."""
+        self.head, self.weight, self.slab = head, projection.weight, 4 * projection.slab
+        self.compute, hidden = projection.compute, projection.hidden
+        self.of_hidden = self.of_weight = self.of_bias = None
+        if sparse and (needed[1] or needed[2]):
+            row, starts, grad = _by_column(sparse, len(head.weight))
+            if needed[1]:
+                sums = self._sums_by_slabs if sparse[0].free_to_read else _sums
+                self.of_weight = sums(hidden.flatten(0, -2).contiguous(), row, starts, grad)
+            if needed[2]:
+                ones = hidden.new_ones((hidden.shape[:-1].numel(), 1), dtype=self.compute)
+                self.of_bias = _sums(ones, row, starts, grad.to(self.compute))[:, 0]
+            del row, grad
+        else:
+            self.of_weight = _zeros(hidden, head.weight.shape, self.compute) if needed[1] else None
+            self.of_bias = _zeros(hidden, head.weight.shape[:1], self.compute) if needed[2] else None
+        if needed[0]:
+            self.of_hidden = _zeros(hidden, head.hidden.shape, hidden.dtype)
+            for numbers, row, column, grad, _ in sparse if len(self.weight) else ():
+                starts = torch.searchsorted(
+                    row, torch.arange(len(numbers), dtype=row.dtype, device=row.device)
+                )
+                self.of_hidden.view(-1, hidden.shape[-1])[numbers] = _sums(self.weight, column, starts, grad)
+
+    def widen(self) -> None:
+        """Make the weight's sum float32, before a dense chunk takes its own memory."""
+        if self.of_weight is not None:
+            self.of_weight = _cast(self.of_weight, self.compute)
 
     def add_dense(self, numbers: Tensor, hidden: Tensor, grad: Tensor) -> None:
         if self.of_hidden is not None:
             self.of_hidden.view(-1, hidden.shape[1])[numbers] = grad @ self.weight
-        for start in range(0, grad.shape[1], 4 * self.slab):
-            part = grad[:, start : start + 4 * self.slab]
-            columns = slice(start, start + part.shape[1])
-            if self.of_weight is not None and hidden.dtype == self.compute:
-                self.of_weight[columns].addmm_(part.T, hidden)
-            elif self.of_weight is not None:
-                self.of_weight[columns] += part.T @ hidden
-            if self.of_bias is not None:
-                self.of_bias[columns] += part.sum(0, dtype=self.compute)
-
-    def add_sparse(self, numbers: Tensor, hidden: Tensor, row: Tensor, column: Tensor, grad: Tensor) -> None:
-        """`row`, which ascends, `column` and `grad` have an entry for each token."""
-        if not len(row):
-            return
-        if self.of_hidden is not None:
-            starts = torch.searchsorted(row, torch.arange(len(hidden), device=row.device))
-            self.of_hidden.view(-1, hidden.shape[1])[numbers] = _sums(self.weight, column, starts, grad)
-
-        column, order = column.sort(stable=True)
-        columns, counts = column.unique_consecutive(return_counts=True)
-        row, grad, starts = row[order], grad[order].to(self.compute), counts.cumsum(0) - counts
-        if self.of_bias is not None:
-            self.of_bias[columns] += _sums(grad.new_ones((len(hidden), 1)), row, starts, grad)[:, 0]
         if self.of_weight is not None:
-            hidden, places = hidden.to(self.compute), columns if self.places is None else self.places[columns]
-            edges = [*starts[:: self.slab].tolist(), len(row)]
-            for i, (some, first) in enumerate(
-                zip(places.split(self.slab), starts.split(self.slab), strict=True)
-            ):
-                span = slice(edges[i], edges[i + 1])
-                self.of_weight.index_add_(0, some, _sums(hidden, row[span], first - span.start, grad[span]))
+            self._add_product(self.of_weight[: grad.shape[1]], grad.T, hidden)
+        if self.of_bias is not None:
+            for total, part in self._slabs(self.of_bias[: grad.shape[1]], grad.T):
+                total += part.sum(1, dtype=self.compute)
 
-    def finish(self, broken: Tensor) -> list[Any]:
+    def finish(self, broken: Tensor | None) -> list[Any]:
         """The three gradients. The rows in `broken` make them NaN wherever a dense product would."""
-        dtype, of_weight = self.weight.dtype, self.of_weight
-        if of_weight is not None and of_weight.dtype != dtype:
-            whole = prefer_huge_pages(self.weight.new_empty(self.head.weight.shape))
-            if self.touched is None:
-                whole.copy_(of_weight)
-            else:
-                whole.zero_()
-                columns = self.touched.nonzero()[:, 0]
-                for some, sums in zip(columns.split(self.slab), of_weight.split(self.slab), strict=True):
-                    whole.index_copy_(0, some, sums.to(dtype))
-            of_weight = whole
-        grads = [self.of_hidden, of_weight, None if self.of_bias is None else self.of_bias.to(dtype)]
-        if broken.any():
-            masks = broken.view(*self.head.hidden.shape[:-1], 1), broken.any(), broken.any()
+        grads = [self.of_hidden, self.of_weight, self.of_bias]
+        grads = [grad if grad is None else _cast(grad, self.weight.dtype) for grad in grads]
+        if broken is not None:
+            masks = broken[..., None], broken.any(), broken.any()
             grads = [
                 g if g is None else g.masked_fill_(m, math.nan) for g, m in zip(grads, masks, strict=True)
             ]
         return grads
 
+    def _add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+        if total.dtype == left.dtype:
+            total.addmm_(left, right)
+        elif total.is_cuda and MIXED_ADDMM:
+            torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+        else:
+            for some, part in self._slabs(total, left):
+                some += part @ right
 
-def occupied(listing: Listing) -> tuple[Tensor, Tensor, Tensor]:
-    """The slots that hold a token, as indices into the flattened pieces, and each one's row and column."""
-    slots = (listing.columns.flatten() >= 0).nonzero()[:, 0]
-    return slots, listing.row[slots // listing.columns.shape[1]], listing.columns.take(slots).long()
+    def _sums_by_slabs(self, table: Tensor, index: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
+        """`_sums` into huge pages. On a CPU, faulting in its own result takes longer than the sums."""
+        out = prefer_huge_pages(table.new_empty((len(starts), table.shape[1])))
+        edges = itertools.pairwise([*starts[:: self.slab].tolist(), len(index)])
+        for (first, last), (some, part) in zip(edges, self._slabs(starts, out), strict=False):
+            part.copy_(_sums(table, index[first:last], some - first, weights[first:last]))
+        return out
+
+    def _slabs(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        return zip(*(tensor.split(self.slab) for tensor in tensors), strict=True)
+
+
+def occupied(listing: Listing, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The `count` slots that hold a token, as indices into the flat tiles, and their rows and columns."""
+    slots = torch.nonzero_static(listing.columns.flatten() >= 0, size=count)[:, 0]
+    return slots, listing.row[slots // listing.columns.shape[1]], listing.columns.take(slots)
+
+
+def _by_column(chunks: list[Entries], width: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The entries in the order of their columns: their row numbers, each column's start, and their values."""
+    column, order = torch.cat([chunk.column for chunk in chunks]).sort(stable=True)
+    starts = torch.searchsorted(column, torch.arange(width, dtype=column.dtype, device=column.device))
+    row = torch.cat([chunk.numbers[chunk.row] for chunk in chunks])[order]
+    return row, starts, torch.cat([chunk.grad for chunk in chunks])[order]
 
 
 def _sums(table: Tensor, index: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
     """A sparse matrix, whose rows begin at `starts`, times a dense one. It sums in float32 or better."""
     return embedding_bag(index, table, starts, mode="sum", per_sample_weights=weights)
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.dtype == dtype:
+        return tensor
+    return prefer_huge_pages(torch.empty_like(tensor, dtype=dtype)).copy_(tensor)
 
 
 def _zeros(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

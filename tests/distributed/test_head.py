@@ -22,6 +22,7 @@ from nemo_logprobs import KeptSets, Sampling, linear_token_logprobs, replay, tok
 from nemo_logprobs.conformance import DTYPES, SHARDINGS
 from nemo_logprobs.conformance.compare import expect
 from nemo_logprobs.conformance.shards import Shards
+from nemo_logprobs.head import schedule
 
 VOCAB, HIDDEN = 701, 12
 FLOATS = ("logprobs", "entropy", "unfiltered_logprobs", "unfiltered_entropy")
@@ -161,13 +162,24 @@ def test_only_scored_rows_are_projected():
     assert products(hidden, weight, torch.full_like(targets, -100)) == [[], []]
 
 
-def test_a_chunk_is_dense_only_if_it_must_be():
-    *head, _, targets = make_head((30,), flat=slice(10, 20))
-    budget = {"max_scratch_bytes": 10 * VOCAB * 4}
+@pytest.mark.sample(1)
+def test_a_chunk_is_dense_only_if_it_must_be(engine):
+    *head, _, targets = (x.to(engine["device"]) for x in make_head((30,), flat=slice(10, 20)))
+    budget = {"max_scratch_bytes": 10 * VOCAB * 4, "backend": engine["backend"]}
     assert products(*head, targets, **budget) == [[10, 10, 10], [10]]
     assert products(*head, targets, unfiltered=True, **budget) == [[10, 10, 10], [10]]
     assert products(*head, targets, unfiltered=True, use="unfiltered_logprobs", **budget) == [[10] * 3] * 2
     assert products(*head, targets, kept=some_sets(targets, [20]), **budget) == [[], []]
+
+
+@mock.patch.object(schedule, "FEWEST_ROWS", 4)
+def test_a_dense_backward_joins_chunks_up_to_a_16_bit_weights_size():
+    hidden, weight, _, targets = make_head((20,))
+    assert products(hidden, weight.clone(), targets, Sampling()) == [[4] * 5] * 2
+    hidden, joined, apart = hidden.bfloat16(), weight.bfloat16(), weight.bfloat16()
+    assert products(hidden, joined, targets, Sampling()) == [[4] * 5, [8, 8, 4]]
+    assert products(hidden, apart, targets, Sampling(), max_scratch_bytes=4 * VOCAB * 2) == [[4] * 5] * 2
+    torch.testing.assert_close(joined.grad, apart.grad, rtol=0, atol=2**-7 * apart.grad.abs().max())
 
 
 def test_chunks_of_replayed_rows_are_joined_under_deterministic_algorithms():
@@ -193,7 +205,8 @@ def test_large_sets_are_not_held_again_until_backward():
     with torch.autograd.graph.saved_tensors_hooks(lambda x: held.append(x) or x, lambda x: x):
         linear_token_logprobs(hidden, weight.requires_grad_(), targets, kept=kept)
     logits = 64 * VOCAB * 4
-    assert sum(x.nbytes for x in held) - hidden.nbytes - weight.nbytes < logits / 5
+    given = {x.data_ptr() for x in (hidden, weight, kept.ids)}
+    assert sum(x.nbytes for x in held if x.data_ptr() not in given) < logits / 5
 
 
 class Head(torch.nn.Linear):

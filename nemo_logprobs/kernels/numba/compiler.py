@@ -36,7 +36,7 @@ def converts_float16() -> bool:
 @functools.cache
 def _source_digest() -> str:
     here = Path(__file__).parent
-    files = [*sorted(here.glob("*.py")), here.parent / "state.py", here.parent / "keys.py"]
+    files = [*sorted(here.glob("*.py")), *(here.parent / f"{name}.py" for name in ("state", "keys", "edits"))]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
 

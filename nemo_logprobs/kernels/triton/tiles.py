@@ -64,9 +64,9 @@ def table_size(columns: tl.tensor) -> tl.tensor:
 
 
 @inline
-def row_pointer(grid: Grid) -> tl.tuple:
-    """The first element of this program's row, and the stride of its columns."""
-    pointer, rest = grid.data, tl.program_id(0)
+def row_pointer(grid: Grid, start: tl.tensor = 0) -> tl.tuple:
+    """The first element of this program's row, counted from `start`, and the stride of its columns."""
+    pointer, rest = grid.data, start + tl.program_id(0)
     for dim in tl.static_range(len(grid.sizes)):
         pointer += (rest % grid.sizes[dim]).to(tl.int64) * grid.strides[dim]
         rest //= grid.sizes[dim]

@@ -1,0 +1,83 @@
+"""Cutting the scored rows into chunks. All ranks cut them alike, since each chunk takes collectives."""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..arguments import Call
+from ..kernels.keys import FORMATS
+from ..kernels.state import BLOCK
+from ..sampling import IGNORE_INDEX
+from .inputs import Head
+
+CHUNKS, FEWEST_ROWS = 32, 512  # by default, a chunk is a 32nd of the scored rows, or 512 of them
+SPARSE_SHARE, SPARSE_FLOOR = 128, 64  # a chunk is sparse if its rows average a 128th of a shard, or 64 tokens
+JOINED, LISTED_BYTES = 8, 64  # the most chunks that go as one; the scratch for a listed token
+
+
+class Rows(NamedTuple):
+    """The rows of a chunk. Either all of them are replayed, or none is."""
+
+    numbers: Tensor
+    replayed: int  # how many ids their sets list
+    most: int  # tokens that they may keep, and be sparse. It is 0 with edits, which need whole rows
+    projected: bool  # whether forward needs all their logits
+
+
+def cut(call: Call, head: Head, edited: bool) -> list[Rows]:
+    """It waits for the device once."""
+    scored = call.targets != IGNORE_INDEX
+    counts = torch.zeros_like(call.targets) if call.kept is None else call.kept.counts * scored
+    order = ((counts == 0).int() - scored.int()).argsort(stable=True)  # replayed, recomputed, then ignored
+    facts = [
+        call.shard.max(counts.new_full((1,), call.shard.columns)),
+        torch.stack([scored.sum(), (counts > 0).sum(), counts.new_zeros(())]),
+        counts[:0] if call.kept is None else counts[order].cumsum(0),
+    ]
+    widest, scored_rows, replayed_rows, *offsets = torch.cat(facts).tolist()
+    size = _chunk_rows(head, scored_rows, widest, edited)
+    each = 0 if edited else max(widest // SPARSE_SHARE, SPARSE_FLOOR)
+
+    def rows(span: range) -> Rows:
+        ids = offsets[span.stop] - offsets[span.start] if span.start < replayed_rows else 0
+        sparse = 0 < ids <= len(span) * each and not (call.plan.unfiltered or call.plan.token_rank)
+        return Rows(order[span.start : span.stop], ids, len(span) * each, not sparse)
+
+    chunks: list[Rows] = []
+    # Rows that need no logits take far less memory, so several chunks of them may go as one.
+    for span in _evenly(range(replayed_rows), size * JOINED):
+        group = rows(span)
+        scratch = len(span) * 6 * head.hidden.shape[-1] + (len(span) * BLOCK + group.replayed) * LISTED_BYTES
+        joined = not group.projected and scratch <= size * widest * head.weight.itemsize
+        chunks += [group] if joined else map(rows, _evenly(span, size))
+    return [*chunks, *map(rows, _evenly(range(replayed_rows, scored_rows), size))]
+
+
+def row_bytes(head: Head, columns: int, edited: bool) -> int:
+    """The scratch for one row's logits. A cap's gradient can't overwrite them, and edits work on a copy."""
+    each, compute = head.weight.itemsize, FORMATS[head.weight.dtype].compute.itemsize
+    return max(columns, 1) * (each * (1 if head.softcap is None else 2) + edited * (each + compute))
+
+
+def _chunk_rows(head: Head, scored: int, widest: int, edited: bool) -> int:
+    budget, scratch = head.max_scratch_bytes, row_bytes(head, widest, edited)
+    if budget is None:
+        return max(scored // CHUNKS, FEWEST_ROWS)
+    if budget < (least := widest * head.weight.itemsize):
+        raise ValueError(
+            f"max_scratch_bytes is {budget:,}, but one row of logits takes {least:,} bytes. Allow "
+            f"some hundreds of rows, such as {scratch * FEWEST_ROWS:,} bytes, or pass None."
+        )
+    return max(budget // scratch, 1)
+
+
+def _evenly(span: range, most: int) -> list[range]:
+    """As few parts as have at `most` so many rows each."""
+    parts = -(-len(span) // most)
+    size, longer = divmod(len(span), max(parts, 1))
+    edges = [span.start + i * size + min(i, longer) for i in range(parts + 1)]
+    return [range(start, stop) for start, stop in itertools.pairwise(edges)]

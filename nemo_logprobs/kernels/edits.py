@@ -1,0 +1,62 @@
+"""Logits processors as tables, and the two kernels that apply them. Each backend has its own `edits.py`.
+
+A row's penalties visit each distinct token of its history once, and find its count by bisection.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .pages import prefer_huge_pages
+
+# Columns of `Editor.rows`. The row's output so far has the positions from OUTPUT to END, and its history has
+# `tokens[FIRST:LAST]`. From SPANS on, each two columns are a slice of `masked`.
+USED, OUTPUT, END, FIRST, LAST, SPANS = range(6)
+
+ALIGNMENT = 8  # of the edited rows, in elements
+
+
+class Editor(NamedTuple):
+    """The edits that fall on one shard, for some rows. Floats are float32 or float64, and integers int64."""
+
+    backend: str
+    dtype: torch.dtype  # of the edited logits
+    rows: Tensor  # [rows, SPANS + 2 n]
+    bias: Tensor  # [width], with -inf for a token that is masked in every row
+    masked: Tensor  # columns
+    repetition: Tensor  # [1]: the penalty
+    lowered: Tensor  # what the frequency and presence penalties subtract, for each count
+    tokens: Tensor  # [n, 3]: a column, and the start and stop of its occurrences in one sequence
+    occurrences: Tensor  # (that start << 32) + a position, ascending
+
+    def select(self, rows: Tensor | slice) -> Editor:
+        return self._replace(rows=self.rows[rows])
+
+    def new_rows(self, count: int) -> Tensor:
+        """Memory for `edit`."""
+        width = len(self.bias)
+        padded = self.bias.new_empty((count, -(-width // ALIGNMENT) * ALIGNMENT), dtype=self.dtype)
+        return prefer_huge_pages(padded)[:, :width]
+
+    def edit(self, logits: Tensor, start: int = 0, out: Tensor | None = None) -> Tensor:
+        """An edited copy of the logits' rows from number `start` on. A row that isn't USED has anything."""
+        out = self.new_rows(len(self.rows)) if out is None else out[: len(self.rows)]
+        if out.numel():
+            self._kernels().edit(self, logits.detach().resolve_neg(), start, out)
+        return out
+
+    def chain(self, grad: Tensor, logits: Tensor, out: Tensor, start: int = 0) -> Tensor:
+        """From the gradient of `edit`'s rows, which it overwrites, to that of the logits' rows.
+
+        `out` may be the logits. Only the repetition penalty has a slope other than 1.
+        """
+        if grad.numel():
+            self._kernels().chain(self, grad, logits.detach().resolve_neg(), start, out)
+        return out
+
+    def _kernels(self) -> Any:
+        return importlib.import_module(f"{__package__}.{self.backend}.edits")

@@ -1,0 +1,65 @@
+"""The kernels of `kernels/edits.py` in plain torch operations, a bounded chunk of rows at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..edits import END, FIRST, LAST, OUTPUT, SPANS, Editor
+from ..listed import unravel
+from . import CPU_CHUNK, DEVICE_CHUNK
+
+
+def edit(editor: Editor, logits: Tensor, start: int, out: Tensor) -> None:
+    forbidden = editor.bias == -math.inf
+    for rows, index, part in _chunks(editor, logits, start, out):
+        part.copy_(logits[index]).add_(editor.bias).masked_fill_(forbidden, -math.inf)
+
+        tokens, any_token = _slices(editor.tokens, rows[:, FIRST], rows[:, LAST], part)
+        if tokens.numel():
+            column, run = tokens[..., 0], tokens[..., 1] << 32
+            output, end = (
+                torch.searchsorted(editor.occurrences, run + rows[:, i, None]) for i in (OUTPUT, END)
+            )
+            given = part.gather(1, column)
+            edited = _repeat(editor, given, given) - editor.lowered[end - output]
+            part.scatter_(1, column, edited.where(any_token, given))
+        for first in range(SPANS, rows.shape[1], 2):
+            column, any_token = _slices(editor.masked, rows[:, first], rows[:, first + 1], part)
+            part.scatter_(1, column, part.gather(1, column).masked_fill_(any_token, -math.inf))
+
+
+def chain(editor: Editor, grad: Tensor, logits: Tensor, start: int, out: Tensor) -> None:
+    for rows, index, part in _chunks(editor, logits, start, grad):
+        tokens, any_token = _slices(editor.tokens, rows[:, FIRST], rows[:, LAST], part)
+        if tokens.numel():
+            column = tokens[..., 0]
+            biased = logits[(*(each[:, None] for each in index), column)] + editor.bias[column]
+            given = part.gather(1, column)
+            part.scatter_(1, column, _repeat(editor, given, biased).where(any_token, given))
+        out[index] = part.to(out.dtype)
+
+
+def _repeat(editor: Editor, values: Tensor, logits: Tensor) -> Tensor:
+    return torch.where(logits > 0, values / editor.repetition, values * editor.repetition)
+
+
+def _chunks(
+    editor: Editor, logits: Tensor, start: int, edited: Tensor
+) -> Iterator[tuple[Tensor, tuple[Tensor, ...], Tensor]]:
+    """Each one's part of `editor.rows`, its index in the logits, and its part of `edited`."""
+    most = max((CPU_CHUNK if logits.is_cpu else DEVICE_CHUNK) // logits.shape[-1], 1)
+    numbers = torch.arange(start, start + len(edited), device=logits.device)
+    for rows, some, part in zip(*(each.split(most) for each in (editor.rows, numbers, edited)), strict=True):
+        yield rows, unravel(some, logits), part
+
+
+def _slices(table: Tensor, start: Tensor, stop: Tensor, part: Tensor) -> tuple[Tensor, Tensor]:
+    """table[start:stop] for each row, filled up with its last entry, and whether it has one."""
+    # A row names no column twice. On a device that bound must do, since a better one would mean waiting.
+    longest = int((stop - start).max()) if table.is_cpu else min(len(table), part.shape[1])
+    places = (start[:, None] + torch.arange(longest, device=table.device)).minimum(stop[:, None] - 1)
+    return table[places], (stop > start)[:, None]

@@ -1,0 +1,193 @@
+"""The kernels of `kernels/edits.py`. One program takes one row."""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+from torch import Tensor
+
+from .. import edits
+from ..keys import FORMATS
+from . import _grid
+from .floats import FLOAT32, INF, decode, encode
+from .launch import Float32s, Int32, Int64s, Kernel, inline
+from .tiles import BLOCK, Grid, at, is_aligned, row_number, row_pointer
+
+USED, OUTPUT, END, FIRST, LAST, SPANS = map(
+    tl.constexpr, (edits.USED, edits.OUTPUT, edits.END, edits.FIRST, edits.LAST, edits.SPANS)
+)
+VECTORS, TOKENS = tl.constexpr(256), tl.constexpr(256)  # taken at a time, in a dense pass and in a sparse one
+
+
+class Tables(NamedTuple):
+    """An `Editor`'s."""
+
+    rows: Int64s
+    bias: Float32s
+    masked: Int64s
+    repetition: Float32s
+    lowered: Float32s
+    tokens: Int64s
+    occurrences: Int64s
+    row_size: Int32
+    width: Int32
+
+
+def edit(editor: edits.Editor, logits: Tensor, start: int, out: Tensor) -> None:
+    _launch(edit_rows, editor, logits, start, out)
+
+
+def chain(editor: edits.Editor, grad: Tensor, logits: Tensor, start: int, out: Tensor) -> None:
+    _launch(chain_rows, editor, logits, start, grad, _grid(out))
+
+
+def _launch(
+    kernel: Kernel, editor: edits.Editor, logits: Tensor, start: int, edited: Tensor, *out: Any
+) -> None:
+    tables, grid = Tables(*editor[2:], editor.rows.shape[1], len(editor.bias)), _grid(logits)
+    formats = FORMATS[logits.dtype].mantissa, FORMATS[edited.dtype].mantissa
+    kernel(
+        logits.device,
+        (formats, len(grid.sizes)),
+        len(edited),
+        tables,
+        grid,
+        start,
+        _grid(edited),
+        *out,
+        *formats,
+    )
+
+
+@inline
+def _copy_tile(
+    source: tl.tuple,
+    bias: tl.tensor,
+    target: tl.tuple,
+    column: tl.tensor,
+    used: tl.tensor,
+    read: tl.tensor,
+    FROM: tl.constexpr,
+    TO: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    x = decode(tl.load(at(source[0], source[1], 0, column, ALIGNED), mask=used & read, other=0), FROM)
+    if bias is not None:
+        shift = tl.load(at(bias, 1, 0, column, ALIGNED), mask=used, other=0.0)
+        x = tl.where(shift == -INF, shift, x + shift)
+    tl.store(at(target[0], target[1], 0, column, ALIGNED), encode(x, TO), mask=used)
+
+
+@inline
+def _copy(
+    source: tl.tuple,
+    bias: tl.tensor,
+    target: tl.tuple,
+    width: tl.tensor,
+    read: tl.tensor,
+    FROM: tl.constexpr,
+    TO: tl.constexpr,
+) -> None:
+    """A row plus any bias, or zeros unless `read`. It goes by vectors as far as both rows allow."""
+    aligned = is_aligned(source[0], source[1], 0) & is_aligned(target[0], target[1], 0)
+    vectors, first = tl.where(aligned, width // 8, 0), 0
+    while first < vectors:
+        vector = first + tl.arange(0, VECTORS)[:, None]
+        _copy_tile(
+            source,
+            bias,
+            target,
+            vector * 8 + tl.arange(0, 8)[None, :],
+            vector < vectors,
+            read,
+            FROM,
+            TO,
+            True,
+        )
+        first += VECTORS
+    first = vectors * 8
+    while first < width:
+        column = first + tl.arange(0, 8 * BLOCK)
+        _copy_tile(source, bias, target, column, column < width, read, FROM, TO, False)
+        first += 8 * BLOCK
+
+
+@inline
+def _before(tables: Tables, start: tl.tensor, stop: tl.tensor, position: tl.tensor) -> tl.tensor:
+    """For each token, where its occurrences before `position` end."""
+    low, high, key = start, stop, (start.to(tl.int64) << 32) + position
+    while tl.max(high - low) > 0:
+        middle, unsettled = low + (high - low) // 2, low < high
+        earlier = tl.load(tables.occurrences + middle, mask=unsettled, other=0) < key
+        low, high = tl.where(unsettled & earlier, middle + 1, low), tl.where(earlier, high, middle)
+    return low
+
+
+@inline
+def _repeat(x: tl.tensor, logit: tl.tensor, penalty: tl.tensor) -> tl.tensor:
+    return tl.where(logit > 0, tl.div_rn(x, penalty), x * penalty)
+
+
+@Kernel
+def edit_rows(
+    tables: Tables, logits: Grid, start: Int32, out: Grid, MANTISSA: tl.constexpr, EDITED: tl.constexpr
+) -> None:
+    row = tables.rows + row_number() * tables.row_size
+    if tl.load(row + USED) != 0:
+        edited = row_pointer(out)
+        _copy(row_pointer(logits, start), tables.bias, edited, tables.width, True, MANTISSA, EDITED)
+        tl.debug_barrier()
+
+        if EDITED == FLOAT32:
+            output, end, penalty = tl.load(row + OUTPUT), tl.load(row + END), tl.load(tables.repetition)
+            first, last = tl.load(row + FIRST), tl.load(row + LAST)
+            while first < last:
+                slot = first + tl.arange(0, TOKENS)
+                token, used = tables.tokens + 3 * slot, slot < last
+                place = edited[0] + tl.load(token, mask=used, other=0)
+                low = tl.load(token + 1, mask=used & (output < end), other=0).to(tl.int32)
+                high = tl.load(token + 2, mask=used & (output < end), other=0).to(tl.int32)
+                count = _before(tables, low, high, end) - _before(tables, low, high, output)
+                x = decode(tl.load(place, mask=used, other=0), EDITED)
+                x = _repeat(x, x, penalty) - tl.load(tables.lowered + count)
+                tl.store(place, encode(x, EDITED), mask=used)
+                first += TOKENS
+
+        span = tl.full([], SPANS, tl.int32)
+        while span < tables.row_size:
+            tl.debug_barrier()
+            first, last = tl.load(row + span), tl.load(row + span + 1)
+            while first < last:
+                slot = first + tl.arange(0, TOKENS)
+                column = tl.load(tables.masked + slot, mask=slot < last, other=0)
+                tl.store(
+                    edited[0] + column, encode(tl.full([TOKENS], -INF, tl.float32), EDITED), mask=slot < last
+                )
+                first += TOKENS
+            span += 2
+
+
+@Kernel
+def chain_rows(
+    tables: Tables,
+    logits: Grid,
+    start: Int32,
+    grad: Grid,
+    out: Grid,
+    MANTISSA: tl.constexpr,
+    EDITED: tl.constexpr,
+) -> None:
+    row, edited = tables.rows + row_number() * tables.row_size, row_pointer(grad)
+    if EDITED == FLOAT32:
+        given, penalty = row_pointer(logits, start), tl.load(tables.repetition)
+        first, last = tl.load(row + FIRST), tl.where(penalty == 1, 0, tl.load(row + LAST))
+        while first < last:
+            slot = first + tl.arange(0, TOKENS)
+            used = slot < last
+            column = tl.load(tables.tokens + 3 * slot, mask=used, other=0)
+            logit = decode(tl.load(given[0] + column * given[1], mask=used, other=0), MANTISSA)
+            x = decode(tl.load(edited[0] + column, mask=used, other=0), EDITED)
+            x = _repeat(x, logit + tl.load(tables.bias + column), penalty)
+            tl.store(edited[0] + column, encode(x, EDITED), mask=used)
+            first += TOKENS
+        tl.debug_barrier()
+    _copy(edited, None, row_pointer(out, start), tables.width, tl.load(row + USED) != 0, EDITED, MANTISSA)

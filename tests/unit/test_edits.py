@@ -1,0 +1,174 @@
+"""The logits processors' kernels against a sampler's loop, and what a call with edits costs."""
+
+import math
+import random
+
+import executor
+import pytest
+import torch
+from counting import counting
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from nemo_logprobs import KeptSets
+from nemo_logprobs.edit_tables import Place, Prepared
+from nemo_logprobs.edits import Edits, History, edited_rows
+from nemo_logprobs.policy import SamplingLogprobsMixin
+
+VOCAB = 3000
+PENALTIES = {"repetition_penalty": 1.3, "presence_penalty": 0.4, "frequency_penalty": 0.15}
+COMMON = range(100, 106)  # Half of a history is made of these, so that bad words come up.
+
+
+def masks():
+    draw = random.Random(0)
+    words = [[*draw.choices(COMMON, k=draw.randrange(4)), draw.randrange(VOCAB)] for _ in range(300)]
+    words += [[101, token] for token in range(0, VOCAB, 7)]
+    allowed = draw.sample(range(VOCAB), 2500)
+    return {
+        "bad_words": words,
+        "allowed_token_ids": allowed,
+        "min_tokens": 40,
+        "stop_token_ids": [5, 102, 102],
+    }
+
+
+def worker(**generation):
+    policy = SamplingLogprobsMixin()
+    policy.cfg = {"generation": {"top_p": 0.9, **generation}}
+    policy.sampling_overrides = {"engine_kind": "v0"}
+    return policy
+
+
+def random_ids(*shape):
+    generator = torch.Generator().manual_seed(0)
+    common = torch.randint(COMMON.start, COMMON.stop, shape, generator=generator)
+    return common.where(
+        torch.rand(shape, generator=generator) < 0.5, torch.randint(VOCAB, shape, generator=generator)
+    )
+
+
+def sampled_row(row, prompt, output, given):
+    """vLLM's steps on a whole float32 row, and the slope of each logit."""
+    row = row.clone()
+    for token, bias in given.logit_bias:
+        row[token] += bias
+    seen, counts = (
+        torch.bincount(ids[ids >= 0], minlength=VOCAB) for ids in (torch.cat([prompt, output]), output)
+    )
+    penalty = torch.where(seen > 0, given.repetition_penalty, 1.0)
+    slope = torch.where(row > 0, 1 / penalty, penalty)
+    row = torch.where(row > 0, row / penalty, row * penalty)
+    row -= counts * given.frequency_penalty + counts.sign() * given.presence_penalty
+    said = output.tolist()
+    banned = [word[-1] for word in given.bad_words if (*said[-4:], word[-1])[-len(word) :] == word]
+    banned += given.stop_token_ids if len(said) < given.min_tokens else ()
+    banned += set(range(VOCAB)).difference(given.allowed_token_ids or range(VOCAB))
+    row[banned] = -math.inf
+    return row, slope
+
+
+KINDS = {
+    "all": lambda: Edits(**PENALTIES, **masks(), logit_bias={100: -9.0, 103: 9.0, 2999: 0.5}),
+    "masks": lambda: Edits(**masks()),
+    "repetition": lambda: Edits(repetition_penalty=0.8),
+    "frequency": lambda: Edits(frequency_penalty=0.1),
+}
+LAYOUTS = {
+    "aligned": (0, 2400, lambda x: x.contiguous()),
+    "ragged": (99, 2901, lambda x: x.contiguous()),
+    "transposed": (101, 700, lambda x: x.permute(2, 1, 0).contiguous().permute(2, 1, 0)),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_kernels_give_a_samplers_bits_on_any_shard(engine, kind, layout):
+    """Two long sequences, the first with two requests. Their rows come in no order."""
+    given, (start, width, lay_out), device = KINDS[kind](), LAYOUTS[layout], engine["device"]
+    ids, draw = random_ids(2000), random.Random(0)
+    ids[:3], ids[1199] = -100, 101
+    requests = [(0, 50, 400), (0, 500, 1200), (1200, 1201, 2000)]
+    bounds = [(p, o, e) for p, o, last in requests for e in (o, o + 1, o + 2, o + 39, o + 40, last)]
+    bounds += [(p, o, draw.randrange(o, last)) for p, o, last in requests * 4]
+    draw.shuffle(bounds)
+    generator = torch.Generator().manual_seed(0)
+    logits, upstream = torch.randn(2, len(bounds), VOCAB, generator=generator).bfloat16()
+    pairs = [
+        sampled_row(x.float(), ids[p:o], ids[o:e], given) for x, (p, o, e) in zip(logits, bounds, strict=True)
+    ]
+    expected, slopes = (torch.stack(each)[:, start : start + width] for each in zip(*pairs, strict=True))
+
+    shard = lay_out(logits[:, start : start + width].to(device).unflatten(0, (5, 6)))
+    used = torch.arange(len(bounds)) != 7
+    history = History(ids.to(device), *torch.tensor(bounds, device=device).T)
+    prepared = Prepared(given, Place(start, width, shard.dtype, shard.device, 1.0))
+    editor = prepared.editor(engine["backend"], history, used.to(device)).select(slice(4, None))
+    edited = editor.edit(shard, 4)
+    assert edited.dtype == (torch.bfloat16 if kind == "masks" else torch.float32)
+    assert torch.equal(edited.cpu().float()[used[4:]], expected[4:][used[4:]])
+
+    grad = (upstream[:, start : start + width] * used[:, None]).masked_fill(expected == -math.inf, 0)
+    out = editor.chain(edited.copy_(grad[4:]), shard, shard, 4).flatten(0, 1).cpu()
+    assert torch.equal(out[:4], logits[:4, start : start + width])
+    torch.testing.assert_close(out[4:].float(), (grad * slopes)[4:], rtol=2**-8, atol=0)
+
+
+def test_edited_rows_takes_some_rows_of_a_shard():
+    given, ids, logits = KINDS["all"](), random_ids(60), torch.randn(2, 3, VOCAB)
+    history = History(ids, *torch.tensor([[0, 10, 30], [30, 35, 59]]).T)
+    out = edited_rows(logits[..., 50:], (torch.tensor([1, 0]), torch.tensor([0, 2])), given, history, 50)
+    assert torch.equal(out[0], sampled_row(logits[1, 0], ids[:10], ids[10:30], given)[0][50:])
+    assert torch.equal(out[1], sampled_row(logits[0, 2], ids[30:35], ids[35:59], given)[0][50:])
+
+
+@pytest.mark.executor
+@pytest.mark.parametrize("replayed", [False, True], ids=["recomputed", "replayed"])
+def test_waits_and_launches_do_not_grow_with_the_rows(replayed):
+    policy = worker(**PENALTIES, bad_words=[[100, 101, 102]], min_tokens=2, stop_token_ids=[5])
+
+    def count(length):
+        ids, logits = random_ids(2, length) % 128, torch.randn(2, length, 128).bfloat16().requires_grad_()
+        options = {"token_mask": ids >= 0, "check": False, "backend": "triton"}
+        options["kept"] = KeptSets.from_padded(torch.stack([ids, ids // 2], 2)) if replayed else None
+        with counting() as counts:
+            torch.autograd.grad(policy.compute_logprobs(logits, ids, **options).logprobs.sum(), logits)
+        return counts
+
+    _, few, many = count(8), count(8), count(200)
+    assert len(few.launches) == len(many.launches)
+    ours = [wait for wait in many.waits if not replayed or "edits.py" in wait]
+    assert len(ours) == replayed, many.waits
+    assert len(few.waits) == len(many.waits)
+
+
+class Work(TorchDispatchMode):
+    """Counts the elements that torch's operations produce."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        out = op(*args, **(kwargs or {}))
+        if not op.is_view and "index_put" not in op.name():  # That one returns all of the tensor.
+            self.elements += sum(x.numel() for x in tree_leaves(out) if isinstance(x, torch.Tensor))
+        return out
+
+
+@pytest.mark.parametrize(
+    "backend", ["torch", pytest.param("triton", marks=[pytest.mark.executor, pytest.mark.slow])]
+)
+def test_the_head_with_penalties_is_linear_in_the_tokens(backend):
+    """One sequence, in chunks of 256 rows. Compiled kernels count their instructions."""
+    policy, weight = worker(**PENALTIES), torch.randn(128, 4).bfloat16().requires_grad_()
+
+    def work(tokens):
+        ids, hidden, instructions = random_ids(1, tokens) % 128, torch.randn(1, tokens, 4).bfloat16(), []
+        options = {"weight": weight, "max_scratch_bytes": 256 * 128 * 8, "backend": backend, "check": False}
+        with (
+            Work() as done,
+            executor.listening(lambda _, counts: instructions.append(counts.warp_instructions)),
+        ):
+            policy.compute_logprobs(hidden, ids, token_mask=ids >= 0, **options).logprobs.sum().backward()
+        return done.elements if backend == "torch" else sum(instructions)
+
+    assert 0 < work(2048) < 4.2 * work(512)
