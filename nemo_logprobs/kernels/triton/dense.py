@@ -6,7 +6,7 @@ import triton.language as tl
 
 from ..state import RowState
 from .floats import FLOAT32, INF, LN2, decode, double, encode, power, scale_of
-from .launch import Float32s, Float64s, Int32, Int32s, Int64, Int64s, Kernel, inline
+from .launch import Float32s, Float64s, Int32, Int32s, Int64, Int64s, Kernel, inline, with_registers
 from .names import BROKEN, SCORED
 from .passes import Edge, collect, is_kept, locate_edge
 from .steps import LOWEST, grad_coeffs, load_state
@@ -74,13 +74,15 @@ def _write_blocks(
     """The dead blocks get `rest`, and the listed ones their `_values`."""
     LIVE: tl.constexpr = TILE if ALIGNED else TILE // 2  # single stores take registers for addresses
     DEAD: tl.constexpr = 2 * TILE if ALIGNED else TILE // 2
+    WIDE: tl.constexpr = 128 // rest.dtype.primitive_bitwidth
     low, count, edge = located
     first = 0
     while (first < row.blocks) & (count < row.blocks):
-        block = first + tl.arange(0, DEAD)[:, None]
-        dead = (block < row.blocks) & (tl.load(row.block_max + block, mask=block < row.blocks, other=0) < low)
-        within = block * BLOCK + tl.arange(0, BLOCK)[None, :]
-        tl.store(at(out[0], out[1], row.head, within, ALIGNED), rest, mask=dead)
+        vector = first * BLOCK + tl.arange(0, DEAD * BLOCK // WIDE) * WIDE  # its first offset
+        exists = vector < row.blocks * BLOCK
+        dead = exists & (tl.load(row.block_max + vector // BLOCK, mask=exists) < low)
+        within = vector[:, None] + tl.arange(0, WIDE)[None, :]
+        tl.store(at(out[0], out[1], row.head, within, ALIGNED), rest, mask=dead[:, None])
         first += DEAD
     first = 0
     while first < count:
@@ -159,7 +161,7 @@ def _upstream(given: PerRow, temperature: tl.tensor) -> tl.tensor:
     return value
 
 
-@Kernel
+@with_registers(80)
 def backward(
     source: Source,
     states: Int64s,

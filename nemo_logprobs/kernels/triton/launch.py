@@ -6,6 +6,7 @@ becomes 1, or a pointer that is no longer aligned. Here the annotations alone de
 
 from __future__ import annotations
 
+import functools
 import inspect
 import typing
 from collections.abc import Callable
@@ -22,6 +23,7 @@ if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 THREADS = 128  # of a program: the smallest tile has one 128-bit vector for each
+MAX_REGISTERS = 255  # of a thread
 
 _FUNCTIONS: list[Any] = []  # in the order of their definitions
 
@@ -64,7 +66,8 @@ def inline(function: Callable[..., Any]) -> Any:
 class Kernel:
     """A kernel whose parameters are declared types, named tuples of those, or `tl.constexpr`."""
 
-    def __init__(self, function: Callable[..., None]) -> None:
+    def __init__(self, function: Callable[..., None], registers: int = 128) -> None:
+        self.registers = registers
         self.jitted, self.parameters = triton.jit(function), inspect.signature(function).parameters
         self.compiled: dict[Any, Any] = {}
         _FUNCTIONS.append(self.jitted)
@@ -111,6 +114,9 @@ class Kernel:
         target = driver.active.get_current_target()
         # Without contraction, a function that several kernels inline rounds alike in all of them.
         options = {"num_warps": THREADS // target.warp_size, "enable_fp_fusion": False}
+        if target.backend == "cuda":  # single loads take registers for their addresses
+            contiguous = dict(zip(self.parameters, arguments, strict=True)).get("CONTIGUOUS", True)
+            options["maxnreg"] = self.registers if contiguous else MAX_REGISTERS
         return triton.compile(ASTSource(self.jitted, signature, constants, attributes), target, options)
 
     def _interpret(self, programs: int, arguments: tuple[Any, ...]) -> None:
@@ -129,6 +135,14 @@ class Kernel:
             all="ignore"
         ):  # NumPy warns of the overflows and NaNs that a GPU takes in silence
             self.jitted[(programs,)](*map(as_declared, annotations, arguments))
+
+
+def with_registers(registers: int) -> Callable[[Callable[..., None]], Kernel]:
+    """A Kernel that may use so many registers in each thread, on NVIDIA.
+
+    Fewer let more rows run at once. Given no limit, ptxas either takes more than it needs, or spills a few.
+    """
+    return functools.partial(Kernel, registers=registers)
 
 
 def _parts(annotation: Any, value: tuple[Any, ...]) -> list[tuple[Any, Any]]:

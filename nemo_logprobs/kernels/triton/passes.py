@@ -32,7 +32,9 @@ from .tiles import (
     BLOCK,
     TILE,
     Logits,
+    append,
     ends_of,
+    flat,
     list_blocks,
     load,
     load_raw,
@@ -137,11 +139,6 @@ def local_stats(
 
 
 @inline
-def _flat(tile: tl.tensor) -> tl.tensor:
-    return tl.reshape(tile, [tile.shape[0] * tile.shape[1]])
-
-
-@inline
 def _mass_above(x: tl.tensor, floor: tl.tensor, task: Task) -> tl.tensor:
     return fixed(tl.exp2(tl.where(x > floor, (x - task.peak) * task.scale, -INF)))
 
@@ -162,11 +159,11 @@ def _bin(
     key, mass = key_of(raw, MANTISSA), _mass_above(decode(raw, MANTISSA), floor, task)
     inside = (key >= bracket.low) & (key <= bracket.high)
     top_bin = compress(bracket.high, bracket.zero_band, MANTISSA) >> shift
-    slot = _flat(top_bin - (compress(key, bracket.zero_band, MANTISSA) >> shift))
+    slot = flat(top_bin - (compress(key, bracket.zero_band, MANTISSA) >> shift))
     if by_mass:
-        tl.atomic_add(histogram.to(tl.pointer_type(tl.int64)) + slot, _flat(mass), _flat(inside), "relaxed")
+        tl.atomic_add(histogram.to(tl.pointer_type(tl.int64)) + slot, flat(mass), flat(inside), "relaxed")
     else:
-        tl.atomic_add(histogram.to(tl.pointer_type(tl.int32)) + slot, 1, _flat(inside), "relaxed")
+        tl.atomic_add(histogram.to(tl.pointer_type(tl.int32)) + slot, 1, flat(inside), "relaxed")
     return tl.sum(mass, 0), tl.max(inside.to(tl.int32), 0)
 
 
@@ -322,19 +319,6 @@ def sum_row(
 
 
 @inline
-def _append(
-    values: tl.tensor, wanted: tl.tensor, out: tl.tensor, size: tl.tensor, room: tl.tensor
-) -> tl.tensor:
-    """Append a tile's wanted values to the `size` that `out` has, while there is room. Gives its new size."""
-    ones = wanted.to(tl.int32)
-    in_vector = tl.sum(ones, 1)
-    place = size + (tl.cumsum(in_vector, 0) - in_vector)[:, None] + tl.cumsum(ones, 1) - 1
-    place = tl.trans(tl.where(wanted, place, room))  # as for atomics, so that no value changes threads
-    tl.store(out + _flat(place), _flat(tl.trans(values)), mask=_flat(place) < room)
-    return size + tl.sum(in_vector)
-
-
-@inline
 def collect(
     row: Logits,
     count: tl.tensor,
@@ -353,14 +337,14 @@ def collect(
     raw_ends = load_raw(row, ends, ends_used, MANTISSA, False)
     of_ends = ends + row.head if COLUMNS else key_of(raw_ends, MANTISSA)
     ends_kept = ends_used & is_kept(decode(raw_ends, MANTISSA), ends, edge)
-    size, first = _append(of_ends, ends_kept & (ends < 0), out, 0, room), 0
+    size, first = append(of_ends, ends_kept & (ends < 0), out, 0, room), 0
     while (first < count) & (size <= room):
         offset, used = tile_of(row, count, first, MANTISSA, TILE // 2)
         raw = load_raw(row, offset, used, MANTISSA, CONTIGUOUS)
         values = offset + row.head if COLUMNS else key_of(raw, MANTISSA)
-        size = _append(values, used & is_kept(decode(raw, MANTISSA), offset, edge), out, size, room)
+        size = append(values, used & is_kept(decode(raw, MANTISSA), offset, edge), out, size, room)
         first += TILE // 2
-    return _append(of_ends, ends_kept & (ends >= 0), out, size, room)
+    return append(of_ends, ends_kept & (ends >= 0), out, size, room)
 
 
 @inline

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from ..state import Bracket, Cutoff, Stats, Sums
 from .floats import infinity, missing
-from .launch import Int32, Int32s, Int64s, Kernel, inline
+from .launch import Int32, Int32s, Int64s, Kernel, inline, with_registers
 from .names import (
     ABOVE_TARGET,
     ALL_MASS,
@@ -107,7 +107,7 @@ def _save(table: tl.tensor, bracket: Bracket, cutoff: Cutoff) -> None:
     store_all(table + row_number() * SEARCH_COLUMNS + len(bracket), cutoff)
 
 
-@Kernel
+@with_registers(64)
 def row_stats(
     source: Source, request: Request, out: Int32s, MANTISSA: tl.constexpr, CONTIGUOUS: tl.constexpr
 ) -> None:
@@ -116,7 +116,7 @@ def row_stats(
     store_all(out + row_number() * 4, local_stats(row, asked, top, source.first_id, MANTISSA))
 
 
-@Kernel
+@with_registers(80)
 def histogram(
     source: Source,
     request: Request,
@@ -138,7 +138,7 @@ def histogram(
         tl.store(bins.to(tl.pointer_type(tl.int64)) + out.bins, above)
 
 
-@Kernel
+@with_registers(80)
 def sums(
     source: Source,
     request: Request,
@@ -211,7 +211,7 @@ def finish(
     finish_row(task, cutoff, total, first_id, columns, out, MANTISSA)
 
 
-@Kernel
+@with_registers(96)
 def candidates(
     source: Source, request: Request, k: Int32, out: Int32s, MANTISSA: tl.constexpr, CONTIGUOUS: tl.constexpr
 ) -> None:
@@ -234,7 +234,7 @@ def candidates(
         size += 128
 
 
-@Kernel
+@with_registers(168)
 def merge(
     request: Request,
     gathered: Int32s,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from ..state import Bracket, Cutoff, Sums
-from .floats import INF, mass_of, moment_of, value_of
+from .floats import infinity, mass_of, moment_of, value_of
 from .launch import inline
 from .steps import Task, first_cutoff, open_top_k, open_top_p, reachable, set_top_p_target, settle
 
@@ -64,7 +64,7 @@ def sum_shortlist(
 ) -> Sums:
     """The sums that need no dropped token. `ahead` marks the entries from ranks with lower ids."""
     above, edge, zero = tokens.keys > key, value_of(key, MANTISSA), tl.zeros([], tl.int64)
-    ties, moment = tl.where(tokens.keys == key, tl.where(edge > -INF, tokens.counts, 0), 0), zero
+    ties, moment = tl.where((tokens.keys == key) & (key > -infinity(MANTISSA)), tokens.counts, 0), zero
     if task.asked.plan.entropy:
         moments = moment_of(value_of(tokens.keys, MANTISSA), task.peak, task.scale) * tokens.counts
         moment = tl.sum(tl.where(above, moments, 0))

@@ -108,6 +108,25 @@ def at(
 
 
 @inline
+def flat(tile: tl.tensor) -> tl.tensor:
+    return tl.reshape(tile, [tile.shape[0] * tile.shape[1]])
+
+
+@inline
+def append(
+    values: tl.tensor, wanted: tl.tensor, out: tl.tensor, size: tl.tensor, room: tl.tensor
+) -> tl.tensor:
+    """Append a tile's wanted values to the `size` that `out` has, while there is room. Gives its new size."""
+    ones = wanted.to(tl.int32)
+    in_vector = tl.sum(ones, 1)
+    place = size + (tl.cumsum(in_vector, 0) - in_vector)[:, None] + tl.cumsum(ones, 1) - 1
+    # Scattered stores are dealt out to the threads in turn. Transposed, each thread gets its own vector's.
+    place = flat(tl.trans(tl.where(wanted, place, room)))
+    tl.store(out + place, flat(tl.trans(values)), mask=place < room)
+    return size + tl.sum(in_vector)
+
+
+@inline
 def list_blocks(row: Logits, low: tl.tensor, high: tl.tensor, stamp: tl.tensor = None) -> tl.tensor:
     """Write the blocks whose maximum is in [low, high] to `row.live`, in order, and count them.
 
@@ -116,15 +135,13 @@ def list_blocks(row: Logits, low: tl.tensor, high: tl.tensor, stamp: tl.tensor =
     tl.debug_barrier()  # until every warp has written its maxima, and is done with the last list
     count, first = 0, 0
     while first < row.blocks:
-        block = first + tl.arange(0, ENTRIES)
+        block = first + tl.arange(0, ENTRIES // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
         in_table = block < table_size(row.columns)
         entry = tl.load(row.block_max + block, mask=in_table).to(tl.int32)
         wanted = (block < row.blocks) & (entry >= low) & (entry <= high)
         if stamp is not None:
             wanted &= (stamp == 0) | (tl.load(stamps_of(row) + block, mask=in_table & (stamp > 0)) == stamp)
-        place = count + tl.cumsum(wanted.to(tl.int32), 0) - 1
-        tl.store(row.live + place, block, mask=wanted)
-        count += tl.sum(wanted.to(tl.int32))
+        count = append(block, wanted, row.live, count, row.blocks)
         first += ENTRIES
     tl.debug_barrier()
     return count

@@ -2,9 +2,9 @@
 
 import triton.language as tl
 
-from ..state import Bracket, Cutoff, Sums
+from ..state import Bracket, Cutoff
 from .floats import ONE, infinity
-from .launch import Kernel, inline
+from .launch import inline, with_registers
 from .names import MAX_BINS, MAX_CANDIDATES
 from .passes import (
     collect_above,
@@ -90,7 +90,7 @@ def _try_shortlist(
     return (size <= MAX_CANDIDATES) & (~estimated | enough | (cutoff.key == task.last_key)), cutoff, sums
 
 
-@Kernel
+@with_registers(168)
 def forward(
     source: Source, request: Request, out: Outputs, MANTISSA: tl.constexpr, CONTIGUOUS: tl.constexpr
 ) -> None:
@@ -103,20 +103,21 @@ def forward(
         top, estimate = find_block_max(row, asked, False, MANTISSA, CONTIGUOUS)
     task = start(asked, local_stats(row, asked, top, source.first_id, MANTISSA), MANTISSA)
 
-    zero = tl.zeros([], tl.int64)
-    sure, cutoff, sums = (
-        zero > 0,
-        first_cutoff(task),
-        Sums(zero, zero, zero, zero, zero, zero, zero, zero, zero, zero),
-    )
-    if task.filtered & (plan.top_k | plan.top_p):
-        sure, cutoff, sums = _try_shortlist(row, task, estimate, MANTISSA, CONTIGUOUS)
-        if ~sure:
-            cutoff, by_mass = first_cutoff(task), (~plan.top_k).to(tl.int32)
+    searches, done = task.filtered & (plan.top_k | plan.top_p), task.status < 0
+    cutoff = first_cutoff(task)
+    if searches:
+        sure, found, listed = _try_shortlist(row, task, estimate, MANTISSA, CONTIGUOUS)
+        done = sure & ~plan.unfiltered & ~plan.token_rank
+        if done:
+            finish_row(task, found, listed, source.first_id, source.columns, out, MANTISSA)
+        elif sure:
+            cutoff = found
+        else:
+            by_mass = (~plan.top_k).to(tl.int32)
             while by_mass <= plan.top_p.to(tl.int32):
                 bracket = open_search(task, cutoff, by_mass > 0, MANTISSA)
                 cutoff = close_bracket(row, task, bracket, cutoff, by_mass > 0, MANTISSA, CONTIGUOUS)
                 by_mass += 1
-    if ~sure | plan.unfiltered | plan.token_rank:
+    if ~done:
         sums = sum_row(row, task, cutoff.key, MANTISSA, CONTIGUOUS)
-    finish_row(task, cutoff, sums, source.first_id, source.columns, out, MANTISSA)
+        finish_row(task, cutoff, sums, source.first_id, source.columns, out, MANTISSA)
