@@ -85,6 +85,7 @@ def test_unchecked_replay_and_gather_need_no_value(backend, launches):
 
 
 @pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.sample(1)
 def test_opcheck(engine, dense):
     logits, targets = inputs(engine["device"], (1, 2), 64)
     place = (dense, 0, 64, "", engine["backend"])
@@ -129,6 +130,7 @@ def test_log_softmax_in_one_graph(engine):
 
 
 @pytest.mark.parametrize("check", [False, True])
+@pytest.mark.slow
 def test_inductor(check):
     torch.compiler.reset()
     compiled = torch.compile(loss, fullgraph=not check)

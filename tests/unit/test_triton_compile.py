@@ -10,39 +10,16 @@ import pytest
 import torch
 import variants
 
-from nemo_logprobs import Sampling, log_softmax, token_logprobs
+from nemo_logprobs import Sampling, log_softmax, ops, token_logprobs
 from nemo_logprobs.bench import assembly
-from nemo_logprobs.bench.compiled import compiling_for, in_new_process
+from nemo_logprobs.bench.compiled import TARGETS, compiling_for, in_new_process
+from nemo_logprobs.cutoff import by_gathering, by_rounds
+from nemo_logprobs.kernels.state import Plan, Query, Settings
+from nemo_logprobs.shard import Shard
 
-FILTERS = {"top_k": 20, "top_p": 0.9}
 WIDTH = 50_257  # No multiple of 16, so most rows start off a vector's boundary.
-SCANS = {"index", "tally", "sums", "locate", "write", "sum_kept"}
-
-
-def plain(logits, targets):
-    out = token_logprobs(logits, targets, Sampling(**FILTERS), check=False, backend="triton")
-    return [out.logprobs]
-
-
-def other_options(logits, targets):
-    """Each option the other way from `plain`."""
-    sampling = Sampling(**FILTERS, min_p=0.1, min_p_last=True, keep_top_k_ties=False, keep_top_p_ties=True)
-    out = token_logprobs(
-        logits,
-        targets,
-        sampling,
-        outside="-inf",
-        entropy=True,
-        unfiltered=True,
-        check=False,
-        backend="triton",
-    )
-    return [out.logprobs, out.entropy, out.unfiltered_logprobs, out.unfiltered_entropy]
-
-
-def dense(logits, targets):
-    return [log_softmax(logits, Sampling(min_p=0.1), check=False, backend="triton")]
-
+NO_TILES = {"finish", "merge"}  # Kernels that read no tile of logits.
+WRITERS = {"backward", "log_softmax", "dense_gradient"}
 
 LAYOUTS = {
     "ragged": lambda new: new(5, WIDTH),
@@ -56,103 +33,115 @@ LAYOUTS = {
     "transposed": lambda new: new(WIDTH, 5).T,
 }
 ADJACENT = [name for name in LAYOUTS if name != "transposed"]
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
-# Compiling takes ten to thirty seconds a line. Every target gets every kernel, and some target each variant.
-ONE_OF_EACH_MAKER = [
-    ("sm_90", torch.bfloat16, plain, ADJACENT),
-    ("sm_90", torch.bfloat16, dense, [*ADJACENT, "transposed"]),
-    ("gfx942", torch.float16, other_options, ADJACENT),
-    ("gfx942", torch.float32, dense, ADJACENT),
-]
-THE_REST = [
-    ("sm_80", torch.float16, plain, ADJACENT),
-    ("sm_80", torch.float16, dense, ADJACENT),
-    ("sm_90", torch.bfloat16, other_options, ADJACENT),
-    ("sm_90", torch.float32, plain, [*ADJACENT, "transposed"]),
-    ("sm_100", torch.float32, other_options, ADJACENT),
-    ("sm_100", torch.bfloat16, dense, ADJACENT),
-    ("gfx942", torch.bfloat16, plain, ADJACENT),
-]
-MATRIX = ONE_OF_EACH_MAKER + variants.draw("targets", THE_REST, 0)
+# A line takes half a minute or more. Each target gets one dtype, and one of them transposed logits too.
+MATRIX = [(target, dtype, ADJACENT) for target in TARGETS for dtype in variants.draw(target, DTYPES, 1)]
+MATRIX += variants.draw("transposed", [(target, torch.bfloat16, ["transposed"]) for target in TARGETS], 1)
 
 pytestmark = pytest.mark.slow
 
 
-class Call(NamedTuple):
-    name: str
+def run_every_kernel(logits, turn):
+    """Each turn has other options and settings."""
+    on, options = turn % 2 == 1, {"check": False, "backend": "triton"}
+    targets = torch.zeros(logits.shape[:-1], dtype=torch.int64)
+    sampling = Sampling(temperature=torch.ones(()) if on else 0.5, top_k=turn, top_p=0.9, min_p_last=on)
+    out = token_logprobs(logits, targets, sampling, entropy=on, unfiltered=on, token_rank=on, **options)
+    floats = [each for each in vars(out).values() if each is not None and each.is_floating_point()]
+    sum(each.sum() for each in [*floats, log_softmax(logits, sampling, **options)]).backward()
+
+    bound = ops.bind("triton", Shard(turn, logits.shape[-1], None), logits)
+    query = Query(targets.flatten(), Settings(top_k=turn + 1), Plan(True, *[on] * 9))
+    by_gathering(bound, query, bound.candidates(query))
+    state = by_rounds(bound, query, bound.row_stats(query)).state
+    bound.list_kept(state, bound.locate(state), torch.empty(turn, dtype=torch.int32))
+
+
+class Compiled(NamedTuple):
     dtype: torch.dtype
-    layout: str
+    transposed: bool
     codes: list[assembly.Code]
-    compilations: int  # How many of its kernels no earlier call had.
+    defined: set[str]  # The names of all the package's kernels.
+    compilations: list[int]  # For each layout in turn.
     fillers: set[int]  # The constants that PTX puts in the words of a masked vector load.
 
 
-def compile_calls(target):
-    from triton.runtime import JITFunction
+def compile_kernels(target, dtype, layouts):
+    from nemo_logprobs.kernels.triton.launch import Kernel
 
-    calls, codes = [], {}
+    compilations = []
     with compiling_for(target) as launches:
-        for _, dtype, operation, layouts in (line for line in MATRIX if line[0] == target):
-            for layout in layouts:
-                logits = LAYOUTS[layout](functools.partial(torch.empty, dtype=dtype)).requires_grad_()
-                outputs = operation(logits, torch.zeros(logits.shape[:-1], dtype=torch.int64))
-                torch.autograd.grad(outputs, logits, [torch.empty_like(output) for output in outputs])
-                used = dict.fromkeys(launches)
-                new = [kernel for kernel in used if kernel not in codes]
-                codes |= {kernel: assembly.read(kernel) for kernel in new}
-                ptx = "".join(kernel.asm.get("ptx", "") for kernel in new)
-                words = re.findall(r"mov\.u32 %r\d+, (\w+);\s+@%p\d+ ld\.global\.v\d\.b32", ptx)
-                name, fillers = f"{operation.__name__}, {dtype}, {layout}", {int(w, 0) for w in words}
-                calls.append(Call(name, dtype, layout, [codes[k] for k in used], len(new), fillers))
-                launches.clear()
+        for turn, layout in enumerate(layouts):
+            before = len(set(launches))
+            run_every_kernel(
+                LAYOUTS[layout](functools.partial(torch.zeros, dtype=dtype)).requires_grad_(), turn
+            )
+            compilations.append(len(set(launches)) - before)
+    ptx = "".join(kernel.asm.get("ptx", "") for kernel in set(launches))
+    words = re.findall(r"mov\.u32 %r\d+, (\w+);\s+@%p\d+ ld\.global\.v\d\.b32", ptx)
 
     package = importlib.import_module("nemo_logprobs.kernels.triton")
     modules = [f"{package.__name__}.{module.name}" for module in pkgutil.iter_modules(package.__path__)]
-    functions = [f for module in modules for f in vars(importlib.import_module(module)).values()]
-    # Only `launch.kernel` exempts parameters from specialisation.
-    return calls, {f.__name__ for f in functions if isinstance(f, JITFunction) and f.do_not_specialize}
+    objects = [each for module in modules for each in vars(importlib.import_module(module)).values()]
+    defined = {each.jitted.__name__ for each in objects if isinstance(each, Kernel)}
+    codes = [assembly.read(kernel) for kernel in set(launches)]
+    return Compiled(
+        dtype, layouts == ["transposed"], codes, defined, compilations, {int(w, 0) for w in words}
+    )
 
 
-@pytest.fixture(scope="module", params=sorted({target for target, *_ in MATRIX}))
+@pytest.fixture(scope="module", params=MATRIX, ids=lambda line: f"{line[0]}-{line[1]}-{line[2][0]}")
 def compiled(request):
-    return in_new_process(compile_calls, request.param, interpret=False)
-
-
-@pytest.fixture
-def calls(compiled):
-    return compiled[0]
+    return in_new_process(compile_kernels, *request.param, interpret=False)
 
 
 def test_every_kernel_compiles(compiled):
-    calls, defined = compiled
-    assert {code.kernel for call in calls for code in call.codes} == defined > SCANS
+    assert {code.kernel for code in compiled.codes} == compiled.defined > WRITERS | NO_TILES
 
 
-def test_no_kernel_spills(calls):
-    assert not [(call.name, code.kernel) for call in calls for code in call.codes if code.spilled_bytes]
+def test_no_kernel_spills(compiled):
+    assert not [
+        (code.kernel, code.registers, code.spilled_bytes) for code in compiled.codes if code.spilled_bytes
+    ]
 
 
-def test_logits_are_loaded_128_bits_at_a_time(calls):
-    for call in calls:
-        for code in (code for code in call.codes if code.kernel in SCANS):
-            widths = {bits for loop in code.loops for bits in loop.load_bits}
-            # Transposed logits show that the loads found are those of the logits, and not of the index.
-            expected = 8 * call.dtype.itemsize if call.layout == "transposed" else 128
-            assert widths == {expected}, (call.name, code.kernel)
+def test_logits_are_loaded_128_bits_at_a_time(compiled):
+    # Transposed logits show that the loads found are those of the logits, and not of their block maxima.
+    expected = 8 * compiled.dtype.itemsize if compiled.transposed else 128
+    for code in (code for code in compiled.codes if code.kernel not in NO_TILES):
+        assert {bits for loop in code.loops for bits in loop.load_bits} == {expected}, code.kernel
 
 
-def test_results_are_stored_128_bits_at_a_time(calls):
-    for call in calls:
-        for code in (code for code in call.codes if code.kernel == "write" and call.layout != "transposed"):
-            assert any(set(loop.store_bits) == {128} for loop in code.loops), call.name
+def test_results_are_stored_128_bits_at_a_time(compiled):
+    for code in (code for code in compiled.codes if code.kernel in WRITERS):
+        assert compiled.transposed or any(set(loop.store_bits) == {128} for loop in code.loops), code.kernel
 
 
-def test_a_new_shape_compiles_nothing(calls):
-    assert all(call.compilations for call in calls if call.layout == ADJACENT[0])
-    assert not [call.name for call in calls if call.layout in ADJACENT[1:] and call.compilations]
+def test_new_shapes_and_options_compile_nothing(compiled):
+    first, *later = compiled.compilations
+    assert first == len(compiled.codes) and not any(later)
 
 
-def test_masked_loads_fill_both_halves_of_a_word_alike(calls):
-    """Triton extends the sign of a negative 16-bit constant over its neighbour. The interpreter doesn't."""
-    for call in (call for call in calls if call.dtype.itemsize == 2):
-        assert all(word & 0xFFFF == word >> 16 & 0xFFFF for word in call.fillers), call.name
+def test_masked_loads_fill_both_halves_of_a_word_alike(compiled):
+    """Triton extends the sign of a negative 16-bit constant over its neighbour."""
+    assert compiled.dtype.itemsize > 2 or all(
+        word & 0xFFFF == word >> 16 & 0xFFFF for word in compiled.fillers
+    )
+
+
+def cache_keys(order):
+    with compiling_for("sm_90") as launches:
+        bound = ops.bind("triton", Shard(0, 64, None), torch.zeros(1, 64, dtype=torch.bfloat16))
+        query = Query(torch.zeros(1, dtype=torch.int64), Settings(top_k=2), Plan(*[True] * 10))
+        for name in order:
+            getattr(bound, name)(query)
+    return {kernel.name: kernel.hash for kernel in launches}
+
+
+def test_the_cache_on_disk_serves_kernels_whatever_the_order_of_their_first_use():
+    names = ["row_stats", "candidates"]
+    forwards, backwards = (
+        in_new_process(cache_keys, order, interpret=False) for order in (names, names[::-1])
+    )
+    assert forwards == backwards and set(forwards) == set(names)
