@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from nemo_logprobs.parity import check_parity
-from nemo_logprobs.parity.model import load
+from nemo_logprobs.parity.scoring.model import load
 from nemo_logprobs.rollouts import Rollout, read_rollouts
 
 TARGETS = {"clean": 1.3, "hotter": 3.0, "unexplained": 3.0}

@@ -27,12 +27,12 @@ from torch import Tensor
 
 from nemo_logprobs import token_logprobs
 from nemo_logprobs.edits import History, edited_rows
-from nemo_logprobs.parity.engine import read_engine
-from nemo_logprobs.parity.examine import examine
-from nemo_logprobs.parity.hypotheses import CAUSES
-from nemo_logprobs.parity.model import ShardedModel, load
-from nemo_logprobs.parity.plan import make_plan
-from nemo_logprobs.parity.report import summarise
+from nemo_logprobs.parity.diagnosis.examine import examine
+from nemo_logprobs.parity.diagnosis.hypotheses import CAUSES
+from nemo_logprobs.parity.inputs.engine import read_engine
+from nemo_logprobs.parity.inputs.plan import make_plan
+from nemo_logprobs.parity.report.summary import summarise
+from nemo_logprobs.parity.scoring.model import ShardedModel, load
 from nemo_logprobs.rollouts import Rollout
 
 MIN_MOVED, MOVE = 10, 1e-3

@@ -18,10 +18,11 @@ from ..policy.checkpoint import Checkpoint
 from ..pretrained import evaluating
 from ..rollouts.reader import numbered
 from ..rollouts.record import Rollout, from_json, origin_value, to_json
-from .engine import TrainerConfig
-from .examine import examine, examine_without_model
-from .plan import Plan, make_plan
-from .report import Decode, ParityReport, summarise
+from .diagnosis.examine import examine, examine_without_model
+from .inputs.engine import TrainerConfig
+from .inputs.plan import Plan, make_plan
+from .report import ParityReport
+from .report.summary import Decode, summarise
 
 Rollouts = str | os.PathLike[str] | Iterable[Rollout | Mapping[str, Any]]
 
@@ -174,7 +175,7 @@ def _check(
     group: dist.ProcessGroup | None = None,
     shard_body: bool = False,
 ) -> ParityReport | None:
-    from .model import ShardedModel, load  # only now is transformers imported
+    from .scoring.model import ShardedModel, load  # only now is transformers imported
 
     assert plan.model is not None
     if loaded is None:

@@ -14,8 +14,9 @@ from tiny_models import PARAMS, changed, draw, rescored, tiny_model, write
 
 import nemo_logprobs
 from nemo_logprobs.cli import main
-from nemo_logprobs.parity import check, examine
-from nemo_logprobs.parity.plan import make_plan
+from nemo_logprobs.parity import check
+from nemo_logprobs.parity.diagnosis import examine
+from nemo_logprobs.parity.inputs.plan import make_plan
 from nemo_logprobs.rollouts.reader import numbered
 
 V0 = Path(nemo_logprobs.__file__).parent / "data" / "v0_float32.jsonl"
@@ -161,7 +162,7 @@ def test_a_cause_is_fitted_on_shards(tiny, name):
 
 
 def share_of_the_weights(group):
-    from nemo_logprobs.parity.model import ShardedModel
+    from nemo_logprobs.parity.scoring.model import ShardedModel
 
     model = tiny_model(num_hidden_layers=3, tie_word_embeddings=True)
     whole = sum(p.numel() for _, p in model.named_parameters(remove_duplicate=False))
@@ -249,7 +250,7 @@ def test_refusals(tiny, name, message):
 
 
 def shard_a_model_with_an_offset_per_column(group):
-    from nemo_logprobs.parity.model import ShardedModel
+    from nemo_logprobs.parity.scoring.model import ShardedModel
 
     model = tiny_model()
     model.lm_head.register_forward_hook(lambda head, _, logits: logits + torch.arange(len(head.weight)))

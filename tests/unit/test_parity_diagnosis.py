@@ -9,7 +9,9 @@ import torch
 from tiny_models import PARAMS, changed, distribution, draw, rescored, tiny_model
 
 from nemo_logprobs import Sampling, reference
-from nemo_logprobs.parity import check_parity, examine, tally
+from nemo_logprobs.parity import check_parity
+from nemo_logprobs.parity.diagnosis import examine
+from nemo_logprobs.parity.scoring import tally
 
 COOL = {"temperature": 0.75, "top_p": 0.875}
 ALL = COOL | {"top_k": 20, "min_p": 0.1}

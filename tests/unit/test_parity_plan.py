@@ -5,8 +5,8 @@ import torch
 from test_cli import FILTERS, RECORD
 
 from nemo_logprobs import Sampling
-from nemo_logprobs.parity.batches import BATCH_TOKENS, WINDOW_TOKENS, batches
-from nemo_logprobs.parity.plan import MAX_LABELS, MAX_NOTES, make_plan
+from nemo_logprobs.parity.inputs.plan import MAX_LABELS, MAX_NOTES, make_plan
+from nemo_logprobs.parity.scoring.batches import BATCH_TOKENS, WINDOW_TOKENS, batches
 from nemo_logprobs.rollouts.record import from_json
 
 

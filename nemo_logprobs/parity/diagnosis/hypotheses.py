@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from .noise import ALARM, FLOAT32_NOISE, Noise, surprise
-from .sketch import IDLE, PENALTIES, Prediction, Sketches
-from .table import Table
+from ..scoring.noise import ALARM, FLOAT32_NOISE, Noise, surprise
+from ..scoring.sketch import IDLE, PENALTIES, Prediction, Sketches
+from ..scoring.table import Table
 
 CAUSES = ("none", "raw_logprobs", "unfiltered", "temperature", "filter", "min_p_order", "penalty", "shifted")
 """Of two that give the same logprobs, the earlier is named."""

@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from ..text import printable
+from ...text import printable
+from ..inputs.plan import locate
 from . import charts, terminal
-from .plan import locate
 
 _STYLE = """
 :root { color-scheme: light dark; --page: #f6f7f9; --card: #fff; --ink: #1b1f27; --soft: #5a6272;

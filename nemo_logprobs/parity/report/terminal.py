@@ -6,9 +6,9 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from ..text import printable
-from .noise import TOLERANCE
-from .plan import locate
+from ...text import printable
+from ..inputs.plan import locate
+from ..scoring.noise import TOLERANCE
 
 WIDTH, MAX_SETTINGS, MAX_FAULTS, MAX_NOTES = 110, 9, 3, 2
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..edits import History
-from ..sequence import align
-from .plan import Comparison, Setting
+from ...edits import History
+from ...sequence import align
+from ..inputs.plan import Comparison, Setting
 from .table import SIDES, Table, cat
 
 BATCH_TOKENS = 1024

@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import KeptSets, token_logprobs
-from ..edits import Edits, History, edited_rows
-from ..result import TokenLogprobs
-from ..sampling import IGNORE_INDEX, Sampling, setting
+from ... import KeptSets, token_logprobs
+from ...edits import Edits, History, edited_rows
+from ...result import TokenLogprobs
+from ...sampling import IGNORE_INDEX, Sampling, setting
+from ..inputs.plan import Setting
 from .noise import MASS_MARGIN, MIN_P_MARGIN, Noise
-from .plan import Setting
 from .table import SIDES, Table
 
 RIVALS = {"colder": 0.7, "hotter": 1.3}

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from .diagnose import Finding
-from .plan import Plan
-from .sketch import IDLE
+from ..diagnosis.diagnose import Finding
+from ..inputs.plan import Plan
+from ..scoring.sketch import IDLE
 
 _PROCESSED = "Set {logprobs_mode} to processed_logprobs, on vLLM 0.10.2 or later."
 _RESTATE = "State {logprobs_mode} as processed_logprobs, or pass --logprobs-mode."

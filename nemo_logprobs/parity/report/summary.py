@@ -1,54 +1,23 @@
-"""The report: its data, which are the JSON, and its other forms."""
+"""Build the report's data: the versioned JSON, and the numbers behind the page's charts."""
 
 from __future__ import annotations
 
-import copy
 import json
 import math
 from collections.abc import Callable
 from typing import Any
 
-from . import page, terminal
+from ..diagnosis.diagnose import Finding
+from ..diagnosis.examine import Outcome
+from ..diagnosis.verdict import Z_INTERVAL, judge
+from ..inputs.plan import Plan
+from ..scoring.tally import POSITION_EDGES, RATIO_RANGE, Errors, Tally, Totals
+from . import ParityReport
 from .advice import advise
-from .diagnose import Finding
-from .examine import Outcome
-from .plan import Plan
-from .tally import POSITION_EDGES, RATIO_RANGE, Errors, Tally, Totals
-from .verdict import Z_INTERVAL, Verdict, judge
 
 FORMAT_VERSION = 1
 
 Decode = Callable[[list[int]], str]
-
-
-class ParityReport:
-    """What `check_parity` found. `str` gives the terminal's summary."""
-
-    def __init__(self, data: dict[str, Any], pictures: dict[str, Any]) -> None:
-        self._data, self._pictures = data, pictures
-
-    @property
-    def verdict(self) -> Verdict:
-        return self._data["verdict"]
-
-    @property
-    def diagnosis(self) -> dict[str, Any]:
-        """For "sampler" and "trainer": the `cause`, what was `fitted`, a `summary` and a `remedy`."""
-        return copy.deepcopy(self._data["diagnosis"])
-
-    def to_dict(self) -> dict[str, Any]:
-        """The versioned report, ready for strict JSON."""
-        return copy.deepcopy(self._data)
-
-    def to_html(self) -> str:
-        """One page that needs no other file, and runs no script."""
-        return page.render(self._data, self._pictures)
-
-    def __str__(self) -> str:
-        return "\n".join(terminal.render(self._data))
-
-    def __repr__(self) -> str:
-        return f"<ParityReport {self.verdict}: {self._data['reason']!r}>"
 
 
 def summarise(plan: Plan, outcome: Outcome, ranks: int, device: str, decode: Decode | None) -> ParityReport:

@@ -6,15 +6,15 @@ import dataclasses
 import os
 from typing import Any
 
-from ..policy import SamplingConfig, load_sampling
-from ..policy.config import resolve
-from ..policy.engines import V0_IS_GONE, V1_IS_DEFAULT
-from ..policy.settings import read_settings
-from ..policy.trainers import PLAIN, TRANSFORMERS
-from ..policy.tree import Node
-from ..policy.values import parse
-from ..rollouts.record import Rollout, configured_origin
-from ..sampling import OFF, setting
+from ...policy import SamplingConfig, load_sampling
+from ...policy.config import resolve
+from ...policy.engines import V0_IS_GONE, V1_IS_DEFAULT
+from ...policy.settings import read_settings
+from ...policy.trainers import PLAIN, TRANSFORMERS
+from ...policy.tree import Node
+from ...policy.values import parse
+from ...rollouts.record import Rollout, configured_origin
+from ...sampling import OFF, setting
 
 _NO_DEFAULTS = {"do_sample": True, "top_k": 0}  # in place of transformers' own
 

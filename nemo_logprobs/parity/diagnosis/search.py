@@ -8,6 +8,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 
 import torch
 
+from ..scoring.sketch import IDLE, PENALTIES
 from .hypotheses import (
     CAUSES,
     DRAWN,
@@ -19,7 +20,6 @@ from .hypotheses import (
     Hypothesis,
     fixed,
 )
-from .sketch import IDLE, PENALTIES
 
 _GRIDS: dict[str, Sequence[float]] = {
     "temperature": (0.2, 0.5, 0.8, 0.97, 1.03, 1.25, 2.5),  # times the declared one

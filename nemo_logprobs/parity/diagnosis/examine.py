@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..edits import validate
-from ..policy.checkpoint import Checkpoint
-from .batches import Batch, batches
+from ...edits import validate
+from ...policy.checkpoint import Checkpoint
+from ..inputs.plan import Comparison, Plan
+from ..scoring.batches import Batch, batches
+from ..scoring.noise import Noise
+from ..scoring.score import Rows, score
+from ..scoring.sketch import IDLE, sketch
+from ..scoring.table import SIDES, take
+from ..scoring.tally import Tally
 from .diagnose import Finding, diagnose
 from .direct import compare
-from .noise import Noise
-from .plan import Comparison, Plan
-from .score import Rows, score
-from .sketch import IDLE, sketch
-from .table import SIDES, take
-from .tally import Tally
 
 if TYPE_CHECKING:
-    from .model import ShardedModel
+    from ..scoring.model import ShardedModel
 
 CHUNK_LOGITS = 2**26
 """The most logits that the ranks hold between them."""

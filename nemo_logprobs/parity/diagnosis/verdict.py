@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 from typing import Literal
 
-from ..rollouts.record import NO_LOGPROB
+from ...rollouts.record import NO_LOGPROB
+from ..inputs.plan import Plan
+from ..scoring.noise import ALARM, TOLERANCE, surprise
+from ..scoring.score import RIVALS
+from ..scoring.tally import Errors, Tally, Totals
 from .diagnose import Finding
 from .examine import Outcome
-from .noise import ALARM, TOLERANCE, surprise
-from .plan import Plan
-from .score import RIVALS
-from .tally import Errors, Tally, Totals
 
 Verdict = Literal["match", "mismatch", "inconclusive"]
 

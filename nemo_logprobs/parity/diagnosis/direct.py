@@ -6,10 +6,10 @@ import math
 
 from torch import Tensor
 
+from ..scoring.noise import ALARM, FLOAT32_NOISE, Noise, surprise
+from ..scoring.table import SIDES, Table, take
 from .diagnose import Finding, positive
 from .hypotheses import MOST_NOISE, WILD
-from .noise import ALARM, FLOAT32_NOISE, Noise, surprise
-from .table import SIDES, Table, take
 
 
 def compare(table: Table | None, noise: Noise) -> dict[str, list[Finding]]:

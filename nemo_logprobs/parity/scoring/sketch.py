@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import gather_logprobs, top_logprobs
-from ..edits import History
-from ..kept import NO_TOKEN
-from ..sampling import OFF, Sampling, setting
+from ... import gather_logprobs, top_logprobs
+from ...edits import History
+from ...kept import NO_TOKEN
+from ...sampling import OFF, Sampling, setting
 from .score import Rows
 from .table import Table
 

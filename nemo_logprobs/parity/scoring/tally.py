@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..metrics import mismatch_metrics
-from ..rollouts.record import NO_LOGPROB
+from ...metrics import mismatch_metrics
+from ...rollouts.record import NO_LOGPROB
+from ..inputs.plan import Comparison, Plan
 from .noise import ALARM, FLOAT32_NOISE, Noise, surprise
-from .plan import Comparison, Plan
 from .score import RIVALS
 from .table import SIDES, Table, cat, count_by, take
 

@@ -14,11 +14,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..edits import Edits
-from ..policy import SamplingConfig
-from ..policy.config import GAP
-from ..rollouts.record import Rollout
-from ..sampling import OFF, Sampling
+from ...edits import Edits
+from ...policy import SamplingConfig
+from ...policy.config import GAP
+from ...rollouts.record import Rollout
+from ...sampling import OFF, Sampling
 from .engine import TrainerConfig, read_engine
 
 MAX_LABELS, MAX_NOTES = 32, 64

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
+from ..scoring.noise import ALARM, FLOAT32_NOISE, Noise
+from ..scoring.sketch import IDLE
+from ..scoring.table import Table, take
 from .hypotheses import DECLARED, DRAWN, FAMILY, RECOMPUTED, Evidence, Hypothesis
-from .noise import ALARM, FLOAT32_NOISE, Noise
 from .search import search
-from .sketch import IDLE
-from .table import Table, take
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

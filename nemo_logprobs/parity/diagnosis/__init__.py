@@ -1,0 +1,1 @@
+"""Find the cause of a mismatch, and give the verdict."""

@@ -1,0 +1,1 @@
+"""Read the rollouts, and decide which tokens to compare under which distribution."""

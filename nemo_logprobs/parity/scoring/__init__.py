@@ -1,0 +1,1 @@
+"""Run the model, and reduce each row of logits to our logprobs, running totals and a small sketch."""
