@@ -1,169 +1,205 @@
-"""The opening exchange of a checked call.
+"""The opening exchange of a checked call: at most one collective, and one wait for the device.
 
-Each rank sends one fixed-size record, even if its own arguments are bad. All ranks judge the same
-records, so they all raise the same error, and none is left waiting in a collective.
+The ranks compare digests of their arguments. If those match, each rank can check its own copy of the ids
+and settings, and all reach the same verdict. So none is left waiting in a collective.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import kernels, selfcheck
+from . import exchange, kernels, ops, selfcheck
 from .arguments import Arguments, Call, parse, require_enough_tokens
 from .dtensor import Layout
-from .exchange import column_digests, device_for, first_problem, problem_of, sets_digest, text_digest
+from .exchange import Facts, Record, Report
 from .kept import NO_TOKEN
-from .kernels.state import Plan
+from .kernels.state import Settings
 from .sampling import EXPECTED, IGNORE_INDEX, OFF, in_range
-from .shard import lay_out
+from .shard import MAX_VOCAB, lay_out
 
-# What the ranks must agree on. A record has a digest of each.
-OPTIONS: tuple[str, ...] = (
-    "operation",
-    "dtype",
-    "backend",
-    "shape of the rows",
-    "vocab_size",
-    "passing vocab_start",
-    "the number of ids in a row",
-    "the head",
-)
-OPTIONS += ("requires_grad", "kind of device", *Plan._fields)
-VALUES = (*OFF, "targets")
-LISTED = ("value kept or ids", "lowest listed", "highest listed", "recomputed")  # 0 in a call with neither
-
-# The record: what the host knows, then what is worked out on the device.
-FIELDS: tuple[str, ...] = ("bad", "distrust", "width", "start", *(f"option {name}" for name in OPTIONS))
-FIELDS += (*(f"value {name}" for name in VALUES), *(f"invalid {name}" for name in OFF), "lowest", "highest")
-FIELDS += LISTED
+KIND = "vocabulary"
 
 
 def agree(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | None) -> Call:
-    """The call, with its place in the vocabulary and its backend settled. It reads the device once."""
-    try:
+    """The call, with its place in the vocabulary and its backend settled."""
+    with exchange.reported(group, KIND, given.logits):
         call = parse(given, layout, group)
-        backend = kernels.choose(call.backend, call.logits.device.type, call.logits.dtype)
-        options = _options(given, call, backend)
-        distrust = selfcheck.failure(backend, call.logits.device, call.logits.dtype)
-        record, problem = _record(given, call, options, distrust is not None), None
-    except Exception as error:
-        if group is None:
-            raise
-        record = torch.ones(len(FIELDS), dtype=torch.int64)
-        problem = problem_of(error)
-
-    if group is not None:
-        record = record.to(device_for(group, given.logits))
-        parts = [torch.empty_like(record) for _ in range(group.size())]
-        dist.all_gather(parts, record, group)
-        record = torch.stack(parts)
-    ranks = dict(zip(FIELDS, record.view(-1, len(FIELDS)).T.tolist(), strict=True))
-
-    def gather(detail: Any) -> list[Any]:
-        """On the way to an error, fetch what the records had no room for."""
-        details = [detail] * len(ranks["bad"])
+        logits, start = call.logits, call.vocab_start
+        call.backend = backend = kernels.choose(call.backend, logits.device.type, logits.dtype)
+        distrust = selfcheck.failure(backend, logits.device, logits.dtype, sharded=group is not None)
+        record = Record(distrust=distrust is not None, width=logits.shape[-1], start=start or 0)
+        wanted = _summaries(given, call)
         if group is not None:
-            dist.all_gather_object(details, detail, group)
-        return details
+            options = _options(given, call)
+            packed = _pack(record, given, call, options, exchange.device_for(group, logits))
+    if group is not None:
+        wanted["records"] = exchange.gather(group, packed).to(logits.device)
 
-    if any(ranks["bad"]):
-        raise ValueError(first_problem(gather(problem), "vocabulary"))
-    if any(any(ranks[f"invalid {name}"]) for name in OFF):
-        raise ValueError(first_problem(gather(_invalid_setting(call)), "vocabulary"))
-    for name in OPTIONS:
-        if len(set(ranks[f"option {name}"])) > 1:
-            raise ValueError(_disagreement(name, f"in rank order, {', '.join(gather(options[name]))}"))
-    for name in (*VALUES, "kept or ids"):
-        if len(set(digests := ranks[f"value {name}"])) > 1:
-            other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
-            raise ValueError(_disagreement(name, f"rank {other}'s values differ from rank 0's"))
+    wait = _start_reading(wanted)
+    try:
+        if backend == "triton" and distrust is None:
+            _begin(call)
+    finally:  # whatever the kernels did, the other ranks may be about to ask for a report
+        found = wait()
+        records = [record] if group is None else exchange.unpack(found["records"])
+        if group is not None and not exchange.alike(records):
+            _reconcile(given, call, options, group)
 
+    if given.rows is not None and any(found.get("suspect", ())):
+        given.rows.verify()
+    if given.rows is not None and "cu_seqlens" in found:
+        given.rows.verify_bounds(found["cu_seqlens"])
+    if any(found.get("invalid", ())):
+        raise ValueError(_invalid_setting(call))
     starts, size = lay_out(
-        ranks["width"], None if call.vocab_start is None else ranks["start"], call.vocab_size
+        [each.width for each in records],
+        None if start is None else [each.start for each in records],
+        call.vocab_size,
     )
-    for target in (ranks["lowest"][0], ranks["highest"][0]):
-        if not 0 <= target < size:
-            raise ValueError(
-                f"targets holds the id {target}, but the vocabulary has the ids 0 to {size - 1}. Use global "
-                f"ids, and {IGNORE_INDEX} for a row to ignore. If the logits are a shard, pass its group."
-            )
-    for listed in (ranks["lowest listed"][0], ranks["highest listed"][0]):
-        if not 0 <= listed < size:
-            raise ValueError(
-                f"{'ids' if call.kept is None else 'kept'} holds the id {listed}, but the vocabulary has the "
-                f"ids 0 to {size - 1}. Use global ids, from the same tokenizer. If the logits are a shard, "
-                "pass its group."
-            )
-    require_enough_tokens(call.n, size)
-    if call.kept is not None and not ranks["recomputed"][0]:
-        call = dataclasses.replace(call, plan=call.plan.without_filters())
-    if any(ranks["distrust"]):
-        reason = distrust or f"it failed its self-check on rank {ranks['distrust'].index(1)} of the group"
-        _warn_of_fallback(backend, call.logits.dtype, reason)
-        backend = "torch"
-    start = starts[0 if group is None else group.rank()]
-    return dataclasses.replace(call, vocab_start=start, vocab_size=size, backend=backend)
+    _require_in_vocabulary(call, found, size)
+    if call.kept is not None and not found["recomputed"][0]:
+        call.plan = call.plan.without_filters()
+    for rank in [rank for rank, each in enumerate(records) if each.distrust][:1]:
+        reason = distrust or f"it failed its self-check on rank {rank} of the group"
+        _warn_of_fallback(backend, logits.dtype, reason)
+        call.backend = "torch"
+    call.vocab_start, call.vocab_size = starts[_rank(group)], size
+    return call
 
 
-def _options(given: Arguments, call: Call, backend: str) -> dict[str, str]:
-    # Only log_softmax has a collective in its backward pass.
-    backward = given.operation == "log_softmax" and call.logits.requires_grad and torch.is_grad_enabled()
-    values = (given.operation, call.logits.dtype, backend, tuple(call.logits.shape[:-1]), call.vocab_size)
-    n = call.n if call.ids is None else call.ids.shape[1]
-    head = None if call.head is None else call.head.summary()
-    more = (call.vocab_start is not None, n, head, backward, call.logits.device.type, *call.plan)
-    options = dict(zip(OPTIONS, map(str, (*values, *more)), strict=True))
-    for name in ("top_k", "top_p", "min_p"):
-        options[name] = "on" if getattr(call.plan, name) else "off"
-    return options | {"include_outside": f"outside={given.outside!r}"}
-
-
-def _record(given: Arguments, call: Call, options: dict[str, str], distrust: bool) -> Tensor:
-    known = [0, distrust, call.logits.shape[-1], call.vocab_start or 0, *map(text_digest, options.values())]
-    head = torch.tensor(known, dtype=torch.int64, device="cpu").to(call.targets.device, non_blocking=True)
-    if not len(call.targets):
-        return torch.nn.functional.pad(head, (0, len(FIELDS) - len(known)))
-    table = torch.cat(
-        [(call.settings.per_row(call.targets) + 0.0).view(torch.int64), call.targets[:, None]], 1
-    )  # -0 becomes +0
-    ids = call.targets.masked_fill((call.targets == IGNORE_INDEX) | (given.targets is None), 0)
-    per_row = any(isinstance(getattr(given.sampling, name), Tensor) for name in OFF)  # `parse` checks numbers
-    invalid = _invalid(call).sum(1) if per_row else ids.new_zeros(len(OFF))
-    return torch.cat([head, column_digests(table), invalid, torch.stack(ids.aminmax()), _listed(call)])
-
-
-def _listed(call: Call) -> Tensor:
-    """The LISTED fields."""
-    fields = call.targets.new_zeros(len(LISTED))
+def _summaries(given: Arguments, call: Call) -> dict[str, Tensor]:
+    """The few numbers that the host needs from the device to check this rank's tensors."""
+    wanted, rows, targets, listed = {}, given.rows, call.targets, None
+    if rows is not None and rows.bounds is not None:
+        wanted["cu_seqlens"] = rows.bounds
+    if rows is not None and rows.suspects and call.group is None:  # With a group, the digests tell.
+        wanted["suspect"] = torch.stack([each.any() for each in rows.suspects])
+    if given.targets is not None and targets.numel():
+        ids = targets.masked_fill(targets == IGNORE_INDEX, 0)
+        wanted["lowest"], wanted["highest"] = ids.aminmax(dim=0, keepdim=True)
+    if call.settings.table is not None:
+        wanted["invalid"] = _invalid(call).any(1)
     if call.kept is not None:
-        fields[0], ids = sets_digest(call.kept), call.kept.ids
-        fields[3] = ((call.kept.counts == 0) & (call.targets != IGNORE_INDEX)).sum()
+        listed = call.kept.ids
+        wanted["recomputed"] = ((call.kept.counts == 0) & (targets != IGNORE_INDEX)).any(0, keepdim=True)
     elif call.ids is not None:
-        fields[0] = column_digests(call.ids.view(-1, 1))[0]
-        ids = call.ids.masked_fill((call.ids == IGNORE_INDEX) | (call.ids == NO_TOKEN), 0).flatten()
-    else:
-        return fields
-    if len(ids):
-        fields[1:3] = torch.stack(ids.aminmax())
-    return fields
+        listed = call.ids.masked_fill((call.ids == IGNORE_INDEX) | (call.ids == NO_TOKEN), 0).flatten()
+    if listed is not None and listed.numel():
+        wanted["lowest listed"], wanted["highest listed"] = listed.aminmax(dim=0, keepdim=True)
+    return wanted
+
+
+def _options(given: Arguments, call: Call) -> dict[str, Any]:
+    """What the ranks must agree on, of what the host knows."""
+    logits, backward = call.logits, given.operation == "log_softmax"  # which alone has a collective there
+    return {
+        "operation": given.operation,
+        "dtype": logits.dtype,
+        "backend": call.backend,
+        "shape of the rows": tuple(logits.shape[:-1]),
+        "vocab_size": call.vocab_size,
+        "passing vocab_start": call.vocab_start is not None,
+        "the number of ids in a row": call.n if call.ids is None else call.ids.shape[1],
+        "the head": None if call.head is None else call.head.summary(),
+        "requires_grad": backward and logits.requires_grad and torch.is_grad_enabled(),
+        "kind of device": logits.device.type,
+    }
+
+
+def _listed(call: Call) -> list[Tensor]:
+    if call.kept is not None:
+        return [call.kept.offsets + 1, call.kept.ids]
+    return [] if call.ids is None else [call.ids]
+
+
+def _pack(record: Record, given: Arguments, call: Call, options: Facts, device: torch.device) -> Tensor:
+    (*numbers, table), (text, tensors) = call.settings, exchange.split_facts(given.facts or {})
+    text += repr((*options.values(), *call.plan, *numbers, table is None, call.kept is None))
+    tensors += [call.targets, *_listed(call), *([] if table is None else [table.view(torch.int32)])]
+    if given.rows is not None:  # Rank 0 hashes these twice, so the digests differ unless all are False.
+        tensors += given.rows.suspects * (1 if _rank(call.group) else 2)
+    return exchange.pack(record._replace(host_digest=exchange.text_digest(text)), tensors, device)
+
+
+def _start_reading(wanted: dict[str, Tensor]) -> Callable[[], dict[str, list[int]]]:
+    """Starts one copy of these flat tensors to the host. The function that it returns waits for no more."""
+    if not wanted:
+        return dict
+    flat, copied = torch.cat(list(wanted.values())), None
+    if flat.is_cuda:
+        stream = torch.cuda.current_stream(flat.device)
+        flat = flat.to("cpu", non_blocking=True)  # into pinned memory
+        copied = stream.record_event()
+
+    def wait() -> dict[str, list[int]]:
+        if copied is not None:
+            copied.synchronize()
+        numbers, found, end = flat.tolist(), {}, 0
+        for name, tensor in wanted.items():
+            found[name] = numbers[end : (end := end + tensor.numel())]
+        return found
+
+    return wait
+
+
+def _begin(call: Call) -> None:
+    """Launches the first pass, if the call starts with one. Shards of unknown place are taken to be even."""
+    searches = call.kept is None and call.head is None and call.edits is None and call.n is None
+    width = call.logits.shape[-1]
+    if call.vocab_start is None:
+        call.vocab_start = _rank(call.group) * width
+    if searches and call.vocab_start + call.shard.columns <= MAX_VOCAB:
+        call.begun = ops.begin(call)
+
+
+def _rank(group: dist.ProcessGroup | None) -> int:
+    return 0 if group is None else group.rank()
+
+
+def _reconcile(given: Arguments, call: Call, options: Facts, group: dist.ProcessGroup) -> None:
+    """Finds out why the records differ, and raises unless the same values were given in other forms."""
+    problem, plan = None, call.plan._asdict()
+    plan |= {name: "on" if plan[name] else "off" for name in ("top_k", "top_p", "min_p")}
+    plan["include_outside"] = f"outside={given.outside!r}"
+    try:
+        if given.rows is not None:
+            given.rows.verify()
+    except ValueError as error:
+        problem = str(error)
+    table = call.settings.per_row(call.targets)
+    columns = (table.T + 0.0).contiguous().view(torch.int32)  # -0 becomes +0
+    values = dict(zip(OFF, columns, strict=True)) | {"targets": call.targets}
+    values["kept or ids"] = exchange.digest(_listed(call)) if _listed(call) else None
+    details = (
+        _invalid_setting(call),
+        {n: str(v) for n, v in (options | plan).items()},
+        exchange.digests_of(values),
+    )
+
+    report = Report(problem, exchange.digests_of(given.facts or {}), details)
+    invalid, texts, digests = zip(*exchange.compare(group, KIND, report), strict=True)
+    exchange.require_no_problem(invalid, KIND)
+    for name in texts[0]:
+        if len(set(theirs := [each[name] for each in texts])) > 1:
+            raise ValueError(_disagreement(name, f"in rank order, {', '.join(theirs)}"))
+    for name in values:
+        for rank, each in enumerate(digests):
+            if each[name] != digests[0][name]:
+                raise ValueError(_disagreement(name, f"rank {rank}'s values differ from rank 0's"))
+    call.settings = Settings(table=table)  # on every rank, since having a table decides the collectives
 
 
 def _invalid(call: Call) -> Tensor:
     """[settings, rows]: where one is out of range. An ignored row may hold anything, such as zero padding."""
-    valid = torch.stack(
-        [
-            in_range(name, column)
-            for name, column in zip(OFF, call.settings.per_row(call.targets).T, strict=True)
-        ]
-    )
-    return ~valid & (call.targets != IGNORE_INDEX)
+    columns = zip(OFF, call.settings.per_row(call.targets).T, strict=True)
+    return ~torch.stack([in_range(name, column) for name, column in columns]) & (call.targets != IGNORE_INDEX)
 
 
 def _invalid_setting(call: Call) -> str | None:
@@ -173,6 +209,23 @@ def _invalid_setting(call: Call) -> str | None:
             f"{name} is {int(value) if name == 'top_k' else value} in row {row}. It must be {EXPECTED[name]}."
         )
     return None
+
+
+def _require_in_vocabulary(call: Call, found: dict[str, list[int]], size: int) -> None:
+    for target in found.get("lowest", []) + found.get("highest", []):
+        if not 0 <= target < size:
+            raise ValueError(
+                f"targets holds the id {target}, but the vocabulary has the ids 0 to {size - 1}. Use global "
+                f"ids, and {IGNORE_INDEX} for a row to ignore. If the logits are a shard, pass its group."
+            )
+    for listed in found.get("lowest listed", []) + found.get("highest listed", []):
+        if not 0 <= listed < size:
+            raise ValueError(
+                f"{'ids' if call.kept is None else 'kept'} holds the id {listed}, but the vocabulary has the "
+                f"ids 0 to {size - 1}. Use global ids, from the same tokenizer. If the logits are a shard, "
+                "pass its group."
+            )
+    require_enough_tokens(call.n, size)
 
 
 @functools.cache

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import numbers
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,21 +20,23 @@ from .kernels import BACKENDS
 from .kernels.keys import FORMATS
 from .kernels.state import NO_TARGET, Plan, Query, Settings
 from .ops import Begun
-from .sampling import FLAGS, IGNORE_INDEX, OFF, Sampling, is_integer, setting
+from .sampling import FLAGS, IGNORE_INDEX, OFF, Sampling, checked_setting, is_integer
 from .shard import MAX_VOCAB, Shard, lay_out, require_supported_size
 from .validation import describe, is_dense, require_choice, whole_number
 
 if TYPE_CHECKING:
     from .edits import Editing
+    from .sequence import Alignment
+
+_SIMPLE = frozenset({bool, int, float, str, type(None)})
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Arguments:
+class Arguments(NamedTuple):
     """A call as the user made it."""
 
     operation: str
     logits: Any
-    targets: Any = None
+    targets: Any
     sampling: Any
     group: Any
     vocab_start: Any
@@ -48,11 +51,14 @@ class Arguments:
     ids: Any = None  # of gather_logprobs
     n: Any = None  # of top_logprobs
     head: Head | None = None  # of linear_token_logprobs, whose `logits` only stand in
+    edits: Editing | None = None
+    rows: Alignment | None = None  # where the targets came from, with checks that are still to be made
+    facts: dict[str, Any] | None = None  # what else the ranks must agree on
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass
 class Call:
-    """The same on plain, local tensors."""
+    """The same on plain, local tensors. Only the opening exchange changes one in place."""
 
     logits: Tensor  # [..., width]
     targets: Tensor  # int64 [rows]
@@ -67,8 +73,8 @@ class Call:
     ids: Tensor | None  # int64 [rows, n]
     n: int | None
     head: Head | None
-    begun: Begun | None = None
     edits: Editing | None = None
+    begun: Begun | None = None
 
     @property
     def query(self) -> Query:
@@ -85,7 +91,7 @@ class Call:
         """With the targets, settings and sets of some rows, by their numbers. `logits` stays as it is."""
         kept = None if self.kept is None else self.kept[rows]
         return dataclasses.replace(
-            self, targets=self.targets[rows], settings=self.settings.select(rows), kept=kept
+            self, targets=self.targets[rows], settings=self.settings.select(rows), kept=kept, begun=None
         )
 
 
@@ -127,12 +133,8 @@ def parse(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
         )
     if not isinstance(sampling, Sampling):
         raise ValueError(f"sampling is {describe(sampling)}. Pass a Sampling, such as Sampling(top_p=0.9).")
-    require_choice("outside", given.outside, ("include", "-inf"))
     require_choice("backend", given.backend, (None, *BACKENDS))
-    for name in ("entropy", "unfiltered", "token_rank", "inplace_backward"):
-        require_choice(name, getattr(given, name), (False, True))
-    for name in FLAGS:
-        require_choice(name, getattr(sampling, name), (False, True))
+    require_choice("inplace_backward", given.inplace_backward, (False, True))
     inplace = bool(given.inplace_backward) and head is None
     if inplace and (not is_plain(logits) or logits.is_neg() or _may_overlap(logits)):
         raise ValueError(
@@ -140,55 +142,67 @@ def parse(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
             "element, so they can't hold their gradient. Pass inplace_backward=False, or clone them."
         )
 
-    start, size = (
-        whole_number("vocab_start", given.vocab_start, 0),
-        whole_number("vocab_size", given.vocab_size, 1),
-    )
+    start = whole_number("vocab_start", given.vocab_start, 0)
+    size = whole_number("vocab_size", given.vocab_size, 1)
     if layout is not None:
         _require_own_layout(given.group, start, layout)
         start, size = layout.start, lay_out([given.logits.shape[-1]], None, size)[1]
+    elif group is None and not start and size is None:
+        start, size = 0, logits.shape[-1]
+        require_supported_size(size)
     elif group is None:
         start, size = 0, lay_out([logits.shape[-1]], [start or 0], size)[1]
 
-    values = {name: setting(sampling, name) for name in OFF}
-    greedy = not isinstance(values["temperature"], Tensor) and values["temperature"] == 0
-    if not isinstance(values["top_k"], Tensor) and values["top_k"] >= (size or MAX_VOCAB):
-        values["top_k"] = 0
-    used = {
-        name: not greedy and (isinstance(value, Tensor) or value != OFF[name])
-        for name, value in values.items()
-    }
-    plan = Plan(
-        top_k=used["top_k"],
-        top_p=used["top_p"],
-        min_p=used["min_p"],
-        keep_top_k_ties=bool(sampling.keep_top_k_ties),
-        keep_top_p_ties=bool(sampling.keep_top_p_ties),
-        min_p_last=bool(sampling.min_p_last),
-        include_outside=given.outside == "include",
-        entropy=bool(given.entropy),
-        unfiltered=bool(given.unfiltered),
-        token_rank=bool(given.token_rank),
-    )
+    asked = (given.outside, given.entropy, given.unfiltered, given.token_rank, size)
+    asked += (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
+    asked += (sampling.keep_top_k_ties, sampling.keep_top_p_ties, sampling.min_p_last)
+    simple = not torch.compiler.is_compiling() and _SIMPLE.issuperset(map(type, asked))
+    plan, values, settings = (_remembered_plan if simple else _plan)(*asked)
     targets = _targets(targets, logits, required=given.operation.endswith("token_logprobs"))
     if given.operation == "gather_logprobs":
         ids = _ids("ids", ids, logits, several=True).view(len(targets), given.ids.shape[-1])
         targets = targets.masked_fill((ids == IGNORE_INDEX).all(1), IGNORE_INDEX)
     return Call(
-        logits=logits,
-        targets=targets,
-        settings=_settings(values, logits),
-        plan=plan,
-        group=group,
-        vocab_start=start,
-        vocab_size=size,
-        backend=given.backend,
-        inplace_backward=inplace and may_overwrite(given.logits, logits),
-        kept=_kept(given.kept, logits, layout),
-        ids=ids,
-        head=head,
-        n=_top_count(given.n) if given.operation == "top_logprobs" else None,
+        logits,
+        targets,
+        _table(values, logits) if settings is None else settings,
+        plan,
+        group,
+        start,
+        size,
+        given.backend,
+        inplace and may_overwrite(given.logits, logits),
+        None if given.kept is None else _kept(given.kept, logits, layout),
+        ids,
+        _top_count(given.n) if given.operation == "top_logprobs" else None,
+        head,
+        given.edits,
     )
+
+
+def _plan(
+    outside: Any, entropy: Any, unfiltered: Any, token_rank: Any, vocab_size: int | None, *fields: Any
+) -> tuple[Plan, dict[str, Any], Settings | None]:
+    """From a Sampling's `fields`: the plan, the four numbers, and `Settings` unless one is a tensor."""
+    flags = dict(zip(FLAGS, fields[len(OFF) :], strict=True))
+    flags.update(entropy=entropy, unfiltered=unfiltered, token_rank=token_rank)
+    require_choice("outside", outside, ("include", "-inf"))
+    for name, flag in flags.items():
+        require_choice(name, flag, (False, True))
+
+    values = {name: checked_setting(name, value) for name, value in zip(OFF, fields, strict=False)}
+    greedy = not isinstance(values["temperature"], Tensor) and values["temperature"] == 0
+    if not isinstance(values["top_k"], Tensor) and values["top_k"] >= (vocab_size or MAX_VOCAB):
+        values["top_k"] = 0
+    for name in ("top_k", "top_p", "min_p"):
+        flags[name] = not greedy and (isinstance(values[name], Tensor) or values[name] != OFF[name])
+    plan = Plan(include_outside=outside == "include", **{name: bool(flag) for name, flag in flags.items()})
+    if any(isinstance(value, Tensor) for value in values.values()):
+        return plan, values, None
+    return plan, values, Settings._make([*map(float, values.values()), None])
+
+
+_remembered_plan = functools.lru_cache(maxsize=256, typed=True)(_plan)
 
 
 def require_placed(call: Call) -> None:
@@ -208,10 +222,9 @@ def require_enough_tokens(n: int | None, vocab_size: int | None) -> None:
 
 
 def _targets(targets: Any, logits: Tensor, required: bool) -> Tensor:
-    rows = logits.shape[:-1]
     if targets is None and not required:
-        return logits.new_full((math.prod(rows),), NO_TARGET, dtype=torch.int64)
-    return _ids("targets", targets, logits, several=False).view(-1)
+        return logits.new_full((math.prod(logits.shape[:-1]),), NO_TARGET, dtype=torch.int64)
+    return _ids("targets", targets, logits, several=False).flatten()
 
 
 def _ids(name: str, ids: Any, logits: Tensor, several: bool) -> Tensor:
@@ -220,15 +233,17 @@ def _ids(name: str, ids: Any, logits: Tensor, several: bool) -> Tensor:
     if not isinstance(ids, Tensor) or not is_integer(ids.dtype) or not is_dense(ids):
         raise ValueError(f"{name} is {describe(ids)}. It must be a tensor of integer token ids.")
     _require_plain(name, ids)
-    if ids.dim() != len(rows) + several or ids.shape[: len(rows)] != rows:
+    if ids.dim() != len(rows) + several or (ids.shape[:-1] if several else ids.shape) != rows:
         needed = f"({', '.join([*map(str, rows), 'n'])}): n ids" if several else f"{tuple(rows)}: one id"
         raise ValueError(
             f"{name} has the shape {tuple(ids.shape)}, but this rank's logits {tuple(logits.shape)} "
-            f"need {needed} for each row. Shift them yourself, as in logits[:, :-1] and ids[:, 1:]."
+            f"need {needed} for each row. To shift them, use F.pad(ids[:, 1:], (0, 1), value=-100)."
         )
     if ids.device != logits.device:
         raise ValueError(f"{name} is on {ids.device} and logits on {logits.device}. Move the {name}.")
-    return ids.to(torch.int64, copy=type(ids) is not Tensor).contiguous()
+    if type(ids) is not Tensor or ids.dtype != torch.int64:
+        ids = ids.to(torch.int64, copy=True)
+    return ids.contiguous()
 
 
 def require_sets(kept: Any) -> None:
@@ -236,9 +251,7 @@ def require_sets(kept: Any) -> None:
         raise ValueError(f"kept is {describe(kept)}. Pass a KeptSets, such as KeptSets.from_lists(lists).")
 
 
-def _kept(kept: Any, logits: Tensor, layout: Layout | None) -> KeptSets | None:
-    if kept is None:
-        return None
+def _kept(kept: Any, logits: Tensor, layout: Layout | None) -> KeptSets:
     require_sets(kept)
     kept, rows = kept.to(logits.device, non_blocking=not logits.is_cpu), logits.shape[:-1]
     if len(kept) == rows.numel():
@@ -257,9 +270,7 @@ def _top_count(n: Any) -> int:
     return int(n)
 
 
-def _settings(values: dict[str, float | Tensor], logits: Tensor) -> Settings:
-    if not any(isinstance(value, Tensor) for value in values.values()):
-        return Settings._make([*map(float, values.values()), None])
+def _table(values: dict[str, float | Tensor], logits: Tensor) -> Settings:
     rows = logits.shape[:-1]
     table = logits.new_empty((*rows, len(values)), dtype=torch.float64)
     for column, (name, value) in enumerate(values.items()):

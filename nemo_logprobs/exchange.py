@@ -1,4 +1,8 @@
-"""What ranks send each other so that they raise together: digests, and the words of an error."""
+"""What ranks send each other so that they raise together.
+
+Each rank sends one fixed-size `Record`, even if it has failed. If the records show a failure or a
+difference, a second exchange, of Python objects, works out the message.
+"""
 
 from __future__ import annotations
 
@@ -6,84 +10,168 @@ import contextlib
 import functools
 import hashlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
-from .kept import KeptSets
+from .shard import Shard
+
+Facts = dict[str, Any]
+"""What the ranks must agree on, by name: integer tensors, and other values, which are compared by `repr`."""
+
+PART = 1 << 18  # A longer tensor is hashed in parts, which bounds the scratch.
+
+
+class Record(NamedTuple):
+    failed: int = 0
+    distrust: int = 0  # whether the backend failed its self-check
+    width: int = 0
+    start: int = 0
+    host_digest: int = 0
+    device_digest: int = 0
+
+
+class Report(NamedTuple):
+    """What a rank sends in the second exchange."""
+
+    problem: str | None
+    facts: dict[str, int]  # their digests
+    details: Any = None
 
 
 @contextlib.contextmanager
-def together(
-    group: dist.ProcessGroup | None, kind: str, logits: Any, facts: dict[str, Any]
-) -> Iterator[None]:
-    """Ends its block with one small exchange, so that the ranks of `group` all raise if one of them did.
+def together(group: dist.ProcessGroup | None, kind: str, logits: Any, facts: Facts) -> Iterator[None]:
+    """Ends its block with an exchange, so that the ranks of `group` all raise if one of them did.
 
-    They also raise if they disagree on `facts`, which the block may add to. With one of these for the
-    vocabulary group inside one for the context-parallel group, an error reaches every rank of both.
+    They also raise if they disagree on `facts`, which the block may add to. Around a checked call, and for
+    the context-parallel group, it brings an error to every rank of both groups.
     """
     if group is None:
         yield
         return
-    problem = None
-    try:
+    with reported(group, kind, logits):
         yield
-    except Exception as error:
-        problem = problem_of(error)
-    device = device_for(group, logits)
-    digests = {name: _digest(value, device) for name, value in facts.items()}
-    record = _digest(torch.stack([_digest(problem, device), *digests.values()]), device)[None]
-    records = [torch.empty_like(record) for _ in range(group.size())]
-    dist.all_gather(records, record, group)
-    if bool((torch.stack(records) == record).all()) and problem is None:
-        return
-
-    reports: list[Any] = [None] * group.size()
-    dist.all_gather_object(reports, (problem, {name: int(value) for name, value in digests.items()}), group)
-    if any(theirs is not None for theirs, _ in reports):
-        raise ValueError(first_problem([theirs for theirs, _ in reports], kind))
-    name = next(name for name in facts if len({theirs[name] for _, theirs in reports}) > 1)
-    raise ValueError(
-        f"The ranks of the {kind} group disagree on {name}. They must make the same call on the same, whole "
-        f"sequences, each with its own part of the logits. Check that the group is the {kind} one."
-    )
+        text, tensors = split_facts(facts)
+        record = pack(Record(host_digest=text_digest(text)), tensors, device_for(group, logits))
+    if not alike(unpack(gather(group, record).tolist())):
+        compare(group, kind, Report(None, digests_of(facts)))
 
 
-def _digest(value: Any, device: torch.device) -> Tensor:
-    if not isinstance(value, Tensor):
-        return torch.full((), text_digest(repr(value)), device=device)  # a copy would wait for a GPU
-    return column_digests(value.reshape(-1, 1).long())[0].to(device) + text_digest(str(value.shape))
+class reported:
+    """Passes an error in its block on to the other ranks, in the exchange that the block leads up to.
+
+    Bad input becomes the same ValueError on every rank. Any other error, such as running out of memory,
+    stays as it is on this rank, and the others raise a ValueError that names it.
+    """
+
+    def __init__(self, group: dist.ProcessGroup | None, kind: str, logits: Any) -> None:
+        self.group, self.kind, self.logits = group, kind, logits
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _type: Any, error: BaseException | None, _traceback: Any) -> None:
+        if self.group is None or not isinstance(error, Exception):
+            return
+        gather(self.group, torch.tensor(Record(failed=1), device=device_for(self.group, self.logits)))
+        if isinstance(error, ValueError):
+            compare(self.group, self.kind, Report(str(error), {}))
+        else:
+            _gather_reports(self.group, Report(f"{type(error).__name__}: {error}", {}))
 
 
-def problem_of(error: Exception) -> str:
-    """Whatever went wrong, the other ranks are waiting to hear of it."""
-    return str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
+def pack(record: Record, tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """The record on the device, with the digest of `tensors`. It doesn't wait."""
+    packed = torch.tensor(record, dtype=torch.int64, device="cpu").to(device, non_blocking=True)
+    if tensors:
+        digest([each.to(device) for each in tensors], out=packed[-1])
+    return packed
 
 
-def first_problem(problems: Sequence[str | None], kind: str) -> str:
-    rank, problem = next((rank, problem) for rank, problem in enumerate(problems) if problem is not None)
-    return problem if len(set(problems)) == 1 else f"On rank {rank} of the {kind} group: {problem}"
+def gather(group: dist.ProcessGroup, record: Tensor) -> Tensor:
+    return Shard(0, 0, group).gather(record[None]).view(-1)
 
 
-@functools.lru_cache(maxsize=1024)
+def unpack(numbers: list[int]) -> list[Record]:
+    size = len(Record._fields)
+    return [Record._make(numbers[at : at + size]) for at in range(0, len(numbers), size)]
+
+
+def alike(records: Sequence[Record]) -> bool:
+    """Whether no rank has failed, and all have the same digests."""
+    return {(each.failed, *each[-2:]) for each in records} == {(0, *records[0][-2:])}
+
+
+def compare(group: dist.ProcessGroup, kind: str, report: Report) -> list[Any]:
+    """The second exchange. It raises for a problem or a fact that differs, or returns each rank's details."""
+    reports = _gather_reports(group, report)
+    require_no_problem([each.problem for each in reports], kind)
+    for name in report.facts:
+        if len({each.facts.get(name) for each in reports}) > 1:
+            raise ValueError(
+                f"The ranks of the {kind} group disagree on {name}. They must make the same call on the "
+                "same, whole sequences, each with its own part of the logits. Check that the group is the "
+                f"{kind} one."
+            )
+    return [each.details for each in reports]
+
+
+def _gather_reports(group: dist.ProcessGroup, report: Report) -> list[Report]:
+    reports = [report] * group.size()
+    dist.all_gather_object(reports, report, group)
+    return reports
+
+
+def require_no_problem(problems: Sequence[str | None], kind: str) -> None:
+    for rank, problem in enumerate(problems):
+        if problem is not None:
+            raise ValueError(
+                problem if len(set(problems)) == 1 else f"On rank {rank} of the {kind} group: {problem}"
+            )
+
+
+def split_facts(facts: Facts) -> tuple[str, list[Tensor]]:
+    """What the host knows of them, as text, and the tensors."""
+    known = [value.shape if isinstance(value, Tensor) else value for value in facts.values()]
+    return repr(known), [value for value in facts.values() if isinstance(value, Tensor)]
+
+
+def digests_of(facts: Facts) -> dict[str, int]:
+    """One for each fact. It waits for the device."""
+    return {
+        name: text_digest(repr((value.shape, int(digest([value]))) if isinstance(value, Tensor) else value))
+        for name, value in facts.items()
+    }
+
+
 def text_digest(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest(), "little")
 
 
-def column_digests(table: Tensor) -> Tensor:
-    """A hash of each column that depends on the order of its rows. The arithmetic wraps."""
-    mixed = table + torch.arange(len(table), device=table.device)[:, None] * 0x2545F4914F6CDD1D
-    for multiplier in (0x5851F42D4C957F2D, 0x14057B7EF767814F):
-        mixed = (mixed ^ (mixed >> 31)) * multiplier
-    return (mixed ^ (mixed >> 31)).sum(0)
+def digest(tensors: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
+    """A multilinear hash: the sum of the values times fixed, random, odd numbers. The arithmetic wraps.
+
+    If values differ by less than 2^32, the chance that their hashes don't is at most 2^-32.
+    """
+    parts = [each.reshape(-1) for each in tensors]
+    parts = [
+        part if part.numel() <= PART else torch.stack([digest([piece]) for piece in part.split(PART)])
+        for part in parts
+    ]
+    flat = parts[0] if len(parts) == 1 else torch.cat(parts)
+    count = flat.numel()
+    return torch.sum(flat * _multipliers((count - 1).bit_length(), flat.device)[:count], 0, out=out)
 
 
-def sets_digest(kept: KeptSets) -> Tensor:
-    """Taken in parts, since the ids can be many and a digest needs several copies of its input."""
-    parts = [kept.offsets + 1, *kept.ids.split(1 << 18)]
-    return column_digests(torch.stack([column_digests(part.long()[:, None]) for part in parts]))[0]
+@functools.cache
+def _multipliers(bits: int, device: torch.device) -> Tensor:
+    # Activation checkpointing, for one, would see operations that its second pass doesn't repeat.
+    with _disable_current_modes():
+        numbers = torch.empty(1 << bits, dtype=torch.int64, device="cpu")
+        return numbers.random_(generator=torch.Generator().manual_seed(0)).bitwise_or_(1).to(device)
 
 
 def device_for(group: dist.ProcessGroup, logits: Any) -> torch.device:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from . import ops, replay, selection
+from . import edits, ops, replay, selection
 from .agreement import agree
 from .arguments import Arguments, Call, parse, require_placed, vocabulary_group
 from .dtensor import Layout, is_dtensor
@@ -17,7 +17,7 @@ from .head.chunks import score_head
 from .head.inputs import Head
 from .kept import KeptSets
 from .kernels.state import Results
-from .result import TokenLogprobs, TopLogprobs, shaped
+from .result import TokenLogprobs, TopLogprobs, shaped, wrap
 from .sampling import Sampling
 
 Result = TypeVar("Result")
@@ -69,20 +69,11 @@ def token_logprobs(
     Raises:
         ValueError: For a bad argument. With `check`, the same one on every rank of the group.
     """
+    options = outside, entropy, unfiltered, kept, token_rank, inplace_backward
     given = Arguments(
-        operation="token_logprobs",
-        logits=logits,
-        targets=targets,
-        sampling=sampling,
-        outside=outside,
-        entropy=entropy,
-        unfiltered=unfiltered,
-        kept=kept,
-        token_rank=token_rank,
-        inplace_backward=inplace_backward,
-        **_place(group, vocab_start, vocab_size, backend),
+        "token_logprobs", logits, targets, sampling, group, vocab_start, vocab_size, backend, *options
     )
-    return score_arguments(given, check)
+    return run(score_tokens, given, check)
 
 
 def linear_token_logprobs(
@@ -133,21 +124,10 @@ def linear_token_logprobs(
         max_scratch_bytes=max_scratch_bytes,
         reduce_hidden_grad=reduce_hidden_grad,
     )
-    given = Arguments(
-        operation="linear_token_logprobs",
-        logits=head.stand_in(),
-        head=head,
-        targets=targets,
-        sampling=sampling,
-        outside=outside,
-        entropy=entropy,
-        unfiltered=unfiltered,
-        kept=kept,
-        token_rank=token_rank,
-        inplace_backward=inplace_backward,
-        **_place(group, vocab_start, vocab_size, backend),
-    )
-    return score_arguments(given, check)
+    place = group, vocab_start, vocab_size, backend
+    options = outside, entropy, unfiltered, kept, token_rank, inplace_backward
+    given = Arguments("linear_token_logprobs", head.stand_in(), targets, sampling, *place, *options)
+    return run(score_tokens, given._replace(head=head), check)
 
 
 def log_softmax(
@@ -170,9 +150,8 @@ def log_softmax(
     `targets` are optional: each survives first where a tie is cut, and -100 makes a row all 0. The other
     arguments are those of `token_logprobs`.
     """
-    place = _place(group, vocab_start, vocab_size, backend)
-    given = Arguments(operation="log_softmax", logits=logits, targets=targets, sampling=sampling, **place)
-    return _dispatch(_log_softmax, given, check)
+    given = Arguments("log_softmax", logits, targets, sampling, group, vocab_start, vocab_size, backend)
+    return run(_log_softmax, given, check)
 
 
 def kept_sets(
@@ -192,9 +171,8 @@ def kept_sets(
     survives a cut tie as it does in `token_logprobs`. An outside target is not added. An ignored or broken
     row gets an empty set, and a row with no filter its whole vocabulary. It waits for the device.
     """
-    place = _place(group, vocab_start, vocab_size, backend)
-    given = Arguments(operation="kept_sets", logits=logits, targets=targets, sampling=sampling, **place)
-    return _dispatch(lambda _given, call, _layout: selection.find_sets(call), given, check)
+    given = Arguments("kept_sets", logits, targets, sampling, group, vocab_start, vocab_size, backend)
+    return run(lambda _given, call, _layout: selection.find_sets(call), given, check)
 
 
 def top_logprobs(
@@ -213,9 +191,8 @@ def top_logprobs(
     Both are [..., n], likeliest first, and among equals the lowest id first. A row with fewer than n finite
     logits is filled up with the id -1. It waits for the device.
     """
-    place = _place(group, vocab_start, vocab_size, backend)
-    given = Arguments(operation="top_logprobs", logits=logits, n=n, sampling=sampling, **place)
-    return _dispatch(_top_logprobs, given, check)
+    given = Arguments("top_logprobs", logits, None, sampling, group, vocab_start, vocab_size, backend, n=n)
+    return run(_top_logprobs, given, check)
 
 
 def gather_logprobs(
@@ -235,9 +212,10 @@ def gather_logprobs(
     with nothing else is not read. As with `token_logprobs`, the result is the same on every rank of the
     group, and the backward pass takes no collective.
     """
-    place = _place(group, vocab_start, vocab_size, backend)
-    given = Arguments(operation="gather_logprobs", logits=logits, ids=ids, sampling=sampling, **place)
-    return _dispatch(_gather_logprobs, given, check)
+    given = Arguments(
+        "gather_logprobs", logits, None, sampling, group, vocab_start, vocab_size, backend, ids=ids
+    )
+    return run(_gather_logprobs, given, check)
 
 
 def _compute_distributed_log_softmax_with_sampling(
@@ -250,29 +228,23 @@ def _compute_distributed_log_softmax_with_sampling(
     return log_softmax(vocab_parallel_logits, Sampling(top_k=top_k, top_p=top_p), group=group)
 
 
-def score_arguments(given: Arguments, check: bool) -> TokenLogprobs:
-    """`token_logprobs`, or `linear_token_logprobs` if there is a head."""
-    return _dispatch(_token_logprobs, given, check)
+def score(given: Arguments, call: Call, layout: Layout | None) -> Results:
+    """The targets' results, as plain tensors that are shaped like this rank's rows."""
+    if call.edits is not None:
+        results = edits.score_edited(call)
+    elif call.head is not None:
+        results = score_head(call)
+    else:
+        return ops.score_targets(call) if call.kept is None else replay.score_replayed(call)
+    rows = call.logits.shape[:-1]
+    return Results._make(x if x is None or x.shape == rows else shaped(x, rows) for x in results)
 
 
-def score(call: Call) -> Results:
-    if call.head is not None:
-        return score_head(call)
-    return ops.score_targets(call) if call.kept is None else replay.score_replayed(call)
-
-
-def _place(group: Any, vocab_start: Any, vocab_size: Any, backend: Any) -> dict[str, Any]:
-    return {"group": group, "vocab_start": vocab_start, "vocab_size": vocab_size, "backend": backend}
-
-
-def _token_logprobs(given: Arguments, call: Call, layout: Layout | None) -> TokenLogprobs:
-    def placed(local: Tensor) -> Tensor:
-        local = local if local.shape == call.logits.shape[:-1] else shaped(local, call.logits.shape[:-1])
-        return layout.like_targets(local, given.targets) if layout and is_dtensor(given.targets) else local
-
-    return TokenLogprobs(
-        **{name: placed(value) for name, value in score(call)._asdict().items() if value is not None}
-    )
+def score_tokens(given: Arguments, call: Call, layout: Layout | None) -> TokenLogprobs:
+    results = score(given, call, layout)
+    if layout is not None and is_dtensor(given.targets):
+        results = Results._make(x if x is None else layout.like_targets(x, given.targets) for x in results)
+    return wrap(results)
 
 
 def _top_logprobs(given: Arguments, call: Call, layout: Layout | None) -> TopLogprobs:
@@ -307,15 +279,17 @@ def _run(
 _run_eagerly = torch._disable_dynamo(_run)
 
 
-def _dispatch(
+def run(
     operation: Callable[[Arguments, Call, Layout | None], Result], given: Arguments, check: bool
 ) -> Result:
-    """A compiled graph can't read a check's verdict, overwrite its inputs or hold lists of ids.
+    """Prepares the `Call`, and applies `operation` to it.
 
-    So such calls break it.
+    A compiled graph can't read a check's verdict, overwrite its inputs or hold lists of ids, so such calls
+    break it.
     """
     if check not in (True, False):
         raise ValueError(f"check is {check!r}. It must be True or False.")
     traceable = torch.compiler.is_compiling() and not check and not given.inplace_backward
-    traceable = traceable and given.kept is None and given.operation in ("token_logprobs", "log_softmax")
+    traceable = traceable and given.kept is None and given.edits is None
+    traceable = traceable and given.operation in ("token_logprobs", "log_softmax")
     return _run(operation, given, check) if traceable else _run_eagerly(operation, given, check)

@@ -84,7 +84,10 @@ def is_integer(dtype: torch.dtype) -> bool:
 
 def setting(sampling: Sampling, name: str) -> float | Tensor:
     """One numeric setting, with every spelling of "off" made the same. No tensor is read."""
-    value = getattr(sampling, name)
+    return checked_setting(name, getattr(sampling, name))
+
+
+def checked_setting(name: str, value: Any) -> float | Tensor:
     if value is None and name != "temperature":
         return OFF[name]
     if isinstance(value, Tensor):

@@ -1,48 +1,98 @@
 """Which token each of a rank's rows predicts: the shift, packing and context parallelism.
 
 Only ids and per-token results move. The rows stay where they are, and are never read here.
+
+The context-parallel ranks share a stream of rows, [batch, total], in sequence order. Values go from the
+tokens to that stream, and from there to this rank's rows; results come back the same way. Nothing waits for
+the device, and no value in `cu_seqlens` or `seq_index` can take an index out of range: those values are
+checked later, in the opening exchange.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .arguments import require_sets
 from .dtensor import is_dtensor, moved
 from .edits import History
 from .kept import KeptSets
-from .result import TokenLogprobs, shaped
+from .kernels.state import Results
+from .result import shaped
 from .sampling import IGNORE_INDEX, is_integer
 from .validation import abridged, describe
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Alignment:
-    """Where this rank's rows lie in the batch. A place is an index into the flattened `ids`."""
+    """Where this rank's rows lie in the batch."""
 
     ids: Tensor  # int64 [B, S], in sequence order
-    mask: Tensor  # bool [B, S]: the tokens that were asked for
-    places: Tensor  # shaped like the rows: each one's target, or B * S if the row isn't scored
-    starts: Tensor  # shaped like the rows: the first token of each one's sequence
+    mask: Tensor | None  # the token_mask, likewise
+    bounds: Tensor | None  # cu_seqlens
+    order: Tensor | None  # seq_index
     group: dist.ProcessGroup | None  # the context-parallel ranks, if there are several
-    facts: dict[str, Any]  # what all ranks must agree on
+    total: int  # the stream's length
+    multiple: int  # that each sequence's length must be
+    wanted: Tensor | None = None  # bool [B, S]: the mask, without any tokens that have no row
+    sources: Tensor | None = None  # [B, S]: each token's row in the stream, if only the stream is packed
+    positions: Tensor | None = None  # of this rank's rows in the stream, unless they are the stream
+    suspects: list[Tensor] = dataclasses.field(default_factory=list)  # all False, or `verify` will raise
 
-    @property
-    def scored(self) -> Tensor:
-        return self.places < self.ids.numel()
-
-    @property
     def targets(self) -> Tensor:
         return self.take(self.ids, IGNORE_INDEX)
 
     def take(self, values: Tensor, fill: int) -> Tensor:
-        """From a value for each token to one for each row: its target's, or `fill` if it has none."""
-        return torch.cat([values.flatten(), values.new_full((1,), fill)])[self.places]
+        """From a [B, S] value for each token to one for each row: its target's, or `fill` if it has none."""
+        if self.sources is not None:
+            stream = values.new_full((1, self.total), fill)
+            if self.total:
+                stream[0].index_put_((self.sources[:, 1:],), values[:, 1:])
+                stream[0, -1].fill_(fill)
+        else:
+            values = values if self.wanted is None else values.where(self.wanted, fill)
+            if self.bounds is not None and self.total:  # no row predicts a sequence's first token
+                values = values.index_fill(1, self.bounds.long() % self.total, fill)
+            values = values[:, 1:]
+            stream = F.pad(values, (0, self.total - values.shape[1]), value=fill)
+        return stream if self.positions is None else stream.index_select(1, self.positions)
+
+    def restore(self, results: Results) -> Results:
+        """From results for the rows to [B, S], the same on every rank.
+
+        Context parallelism takes one all-reduce. Backward takes this rank's slice, with no collective.
+        """
+        if self.positions is not None:
+            results = self._whole_stream(results, self.positions)
+        return Results._make([each if each is None else self._to_tokens(each) for each in results])
+
+    def _whole_stream(self, results: Results, positions: Tensor) -> Results:
+        own = torch.stack([each.detach().to(results.logprobs.dtype) for each in results if each is not None])
+        whole = own.new_zeros((*own.shape[:2], self.total)).index_copy_(2, positions, own)
+        if self.group is not None:
+            dist.all_reduce(whole, group=self.group)
+        fields = iter(whole)
+
+        def filled_in(local: Tensor) -> Tensor:
+            everyones = next(fields).to(local.dtype)
+            return everyones.index_copy(1, positions, local) if local.requires_grad else everyones
+
+        return Results._make([each if each is None else filled_in(each) for each in results])
+
+    def _to_tokens(self, stream: Tensor) -> Tensor:
+        """A sequence's last row is never scored, so it has the results for a token with no row."""
+        if self.sources is None:
+            return (stream if self.total == self.ids.shape[1] else stream[:, : self.ids.shape[1]]).roll(1, 1)
+        stream = stream if self.total else F.pad(stream, (0, 1), value=stream.dtype == torch.bool)
+        return shaped(stream.view(-1).index_select(0, self.sources.view(-1)), self.ids.shape)
 
     @torch._disable_dynamo
     def sets(self, kept: Any, input_ids: Any, logits: Any) -> KeptSets:
@@ -50,49 +100,78 @@ class Alignment:
         require_sets(kept)
         kept, tokens = kept.to(self.ids.device), input_ids.numel()
         numbers = torch.arange(tokens, device=self.ids.device).view(input_ids.shape)
+        mask = self._switched_on()
         split = tokens != self.ids.numel()  # a DTensor, whose other sequences' masks are not known here
         if len(kept) == tokens and split:
             whole = type(input_ids).from_local(numbers, input_ids.device_mesh)
             numbers = whole.redistribute(placements=_by_batch(input_ids, logits)).to_local()
         elif len(kept) != tokens:
-            if len(kept) != (masked := tokens if split else int(self.mask.sum())):
+            if len(kept) != (masked := tokens if split else int(mask.sum())):
                 raise ValueError(
                     f"kept has {len(kept):,} sets. Give one for each of the {tokens:,} tokens in input_ids"
                     f"{'' if masked == tokens else f', or for each of the {masked:,} in token_mask'}, in "
                     "row-major order and with no shift: the set that the token was drawn from."
                 )
-            numbers = self.mask.flatten().cumsum(0) - 1
+            numbers = mask.flatten().cumsum(0) - 1
         empty = KeptSets.from_lists([[]]).to(kept.device)
-        return KeptSets.cat([kept, empty])[self.take(numbers, len(kept)).flatten()]
+        return KeptSets.cat([kept, empty])[self.take(numbers.view(mask.shape), len(kept)).flatten()]
 
     def history(self) -> History:
         """What precedes each row's target. Each run of the mask is the output of one request."""
-        after = torch.arange(1, self.ids.numel() + 1, device=self.ids.device)
-        runs = after.masked_fill(self.mask.flatten(), 0).cummax(0).values
-        return History(self.ids.flatten(), self.starts, self.take(runs, 0).maximum(self.starts), self.places)
+        shape = self.ids.shape
+        places = torch.arange(shape.numel(), device=self.ids.device).view(shape)
+        starts = places[:, :1].expand(shape)
+        if self.bounds is not None and self.sources is None:
+            bounds = self.bounds.long().clamp(0, self.total)
+            starts = bounds[torch.bucketize(places, bounds[1:-1], right=True)].minimum(places)
+        runs = (places + 1).masked_fill(self._switched_on(), 0).cummax(1).values.maximum(starts)
+        return History(self.ids.flatten(), *(self.take(each, 0) for each in (starts, runs, places)))
 
-    def only(self, rows: tuple[Tensor, ...]) -> Alignment:
-        return dataclasses.replace(self, places=self.places[rows], starts=self.starts[rows])
+    def _switched_on(self) -> Tensor:
+        return torch.ones_like(self.ids, dtype=torch.bool) if self.mask is None else self.mask.bool()
 
-    def restore(self, result: TokenLogprobs) -> TokenLogprobs:
-        """From results for the rows to [B, S], the same on every rank.
+    def facts(self) -> dict[str, Tensor | None]:
+        """What all ranks must agree on."""
+        mask = self._switched_on() if self.wanted is None else self.wanted
+        return {"input_ids": self.ids, "token_mask": mask, "cu_seqlens": self.bounds, "seq_index": self.order}
 
-        Context parallelism takes one all-reduce. Backward takes this rank's slice, with no collective.
-        """
-        fields = {name: value for name, value in vars(result).items() if value is not None}
-        fields["in_support"] = ~result.in_support  # so that an unscored token is 0 in every field
-        fields = {name: self._place(value) for name, value in fields.items()}
-        if self.group is not None:
-            total = torch.stack([value.detach().to(result.logprobs.dtype) for value in fields.values()])
-            dist.all_reduce(total, group=self.group)
-            mine = self._place(self.scored)
-            for name, everyones in zip(list(fields), total, strict=True):
-                fields[name] = fields[name].where(mine, everyones.to(fields[name].dtype))
-        return TokenLogprobs(**{**fields, "in_support": ~fields["in_support"]})
+    def verify(self) -> None:
+        """Raises for a bad value in token_mask, seq_index or cu_seqlens. It waits for the device."""
+        mask, order, bounds = self.mask, self.order, self.bounds
+        if mask is not None and bool((mask != mask.bool()).any()):
+            raise ValueError(
+                "token_mask holds values other than 0 and 1. Apply weights to the result instead."
+            )
+        if order is not None and bool(_misplaced(order).any()):
+            raise ValueError(
+                f"seq_index is {abridged(order)}. It must hold each position from 0 to {len(order) - 1} "
+                "once: those of all ranks' rows, in rank order."
+            )
+        if bounds is None:
+            return
+        self.verify_bounds(bounds.tolist())
+        if mask is not None and self.sources is not None:
+            for row, column in (mask != self.wanted).nonzero()[:1].tolist():
+                raise ValueError(
+                    f"token_mask is on at [{row}, {column}], but cu_seqlens gives that sequence only "
+                    f"{int(bounds.diff()[row])} rows. Pass the boundaries that this batch was packed with."
+                )
 
-    def _place(self, values: Tensor) -> Tensor:
-        flat = values.new_zeros(self.ids.numel() + 1).scatter(0, self.places.flatten(), values.flatten())
-        return shaped(flat[:-1], self.ids.shape)
+    def verify_bounds(self, bounds: list[int]) -> None:
+        """From the host's copy of cu_seqlens."""
+        assert self.bounds is not None
+        lengths = [end - start for start, end in itertools.pairwise(bounds)]
+        if not lengths or bounds[0] != 0 or bounds[-1] != self.total or min(lengths) < 0:
+            raise ValueError(
+                f"cu_seqlens is {abridged(self.bounds)}. It must rise from 0 to {self.total}, the number of "
+                "packed rows over all context-parallel ranks. Pass the padded boundaries."
+            )
+        if any(length % self.multiple for length in lengths):
+            raise ValueError(
+                f"cu_seqlens is {abridged(self.bounds)}, but the zigzag layout cuts each sequence in "
+                f"{self.multiple} equal pieces. Pad each to a multiple of {self.multiple}, and pass the "
+                "padded boundaries."
+            )
 
 
 def context_group(cp_group: Any, logits: Any) -> dist.ProcessGroup | None:
@@ -110,14 +189,16 @@ def context_group(cp_group: Any, logits: Any) -> dist.ProcessGroup | None:
 def align(
     logits: Any,
     input_ids: Any,
-    *,
     token_mask: Any = None,
     cu_seqlens: Any = None,
     cp_group: Any = None,
     seq_index: Any = None,
     check: bool = True,
 ) -> Alignment:
-    """Matches rows to tokens. The arguments are `compute_logprobs`'s; only the logits' layout matters."""
+    """Matches rows to tokens. The arguments are `compute_logprobs`'s; only the logits' layout matters.
+
+    With `check`, pass the result to the call as `Arguments.rows`, which checks the tensors' values.
+    """
     # First, since gathering a DTensor is a collective that no rank may miss.
     ids, mask = _whole_sequences(input_ids, logits), _whole_sequences(token_mask, logits)
     order = seq_index.full_tensor() if is_dtensor(seq_index) else seq_index
@@ -131,38 +212,39 @@ def align(
     rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
     batch, count = (logits.to_local() if is_dtensor(logits) else logits).shape[:2]  # type: ignore[attr-defined]
     ids = _integers("input_ids", ids, 2, device)
-    mask = _mask(mask, ids, check)
-    order = None if order is None else _permutation(order, device, check)
+    mask = None if mask is None else _mask(mask, ids)
+    order = None if order is None else _integers("seq_index", order, 1, device)
+    bounds = None if cu_seqlens is None else _integers("cu_seqlens", cu_seqlens, 1, device, keep=torch.int32)
+    suspects = [_misplaced(order)] if check and order is not None else []
     if _sequence_dims(logits):
         _require_own_group(cp_group, logits)
         order = torch.arange(logits.shape[1], device=device) if order is None else order
     ids = _in_sequence_order("input_ids", ids, input_ids, order, ranks)
-    mask = _in_sequence_order("token_mask", mask, token_mask, order, ranks)
+    mask = None if mask is None else _in_sequence_order("token_mask", mask, token_mask, order, ranks)
 
-    # The ranks share a stream of `total` rows, which `bounds` cuts into sequences.
     zigzag = order is None and ranks > 1
     total, multiple = count * ranks if order is None else len(order), 2 * ranks if zigzag else 1
-    if cu_seqlens is None:
+    rows = Alignment(ids, mask, bounds, order, group, total, multiple, suspects=suspects)
+    if bounds is None:
         _require_unpacked(ids, batch, count, total, multiple)
-        bounds = torch.arange(2, device=device) * total
     else:
-        bounds = _integers("cu_seqlens", cu_seqlens, 1, device)
-        _require_packed(ids, mask if token_mask is not None else None, bounds, batch, total, multiple, check)
-    positions = _zigzag(bounds, count, rank, ranks) if zigzag else _chunk(order, count, rank, ranks, device)
+        _require_packed(rows, bounds, batch)
 
-    sequence = torch.bucketize(positions, bounds[1:-1], right=True)
-    steps = positions - bounds[sequence] + 1  # each target's index in its sequence
-    exists = (steps < bounds.diff()[sequence]) & (steps < ids.shape[1])
-    if cu_seqlens is None:
-        starts = torch.arange(batch, device=device)[:, None].expand(batch, count) * ids.shape[1]
-    else:
-        starts = (sequence * ids.shape[1] if len(ids) == len(bounds) - 1 else bounds[sequence])[None]
-    facts = {"input_ids": ids, "token_mask": mask, "cu_seqlens": bounds, "seq_index": order}
-    every = Alignment(ids, mask, (starts + steps).where(exists, ids.numel()), starts, group, facts)
-    return dataclasses.replace(every, places=every.places.where(every.take(mask, False), ids.numel()))
+    if bounds is not None and ids.shape != (1, total):
+        rows.wanted, rows.sources = _pack(ids, mask, bounds, total, check)
+    elif mask is not None:
+        rows.wanted = mask.bool()
+    if check and mask is not None and rows.wanted is not mask:
+        suspects.append(mask != rows.wanted)
+    if zigzag:
+        bounds = torch.arange(2, device=device) * total if bounds is None else bounds.long()
+        rows.positions = _zigzag(bounds, count, rank, ranks).clamp(0, total - 1)
+    elif order is not None:
+        rows.positions = _chunk(order, count, rank, ranks).clamp(0, total - 1)
+    return rows
 
 
-def like_ids(result: TokenLogprobs, input_ids: Any, logits: Any) -> TokenLogprobs:
+def like_ids(results: Results, input_ids: Any, logits: Any) -> Results:
     """Results for whole sequences, as DTensors placed like `input_ids`."""
     mesh, placements, shape = input_ids.device_mesh, _by_batch(input_ids, logits), input_ids.shape
 
@@ -170,7 +252,34 @@ def like_ids(result: TokenLogprobs, input_ids: Any, logits: Any) -> TokenLogprob
         whole = type(input_ids).from_local(local, mesh, placements, shape=shape, stride=(shape[1], 1))
         return moved(whole, input_ids.placements)
 
-    return TokenLogprobs(**{name: placed(value) for name, value in vars(result).items() if value is not None})
+    return Results._make([each if each is None else placed(each) for each in results])
+
+
+def _pack(ids: Tensor, mask: Tensor | None, bounds: Tensor, total: int, check: bool) -> tuple[Tensor, Tensor]:
+    """For right-padded ids: which tokens are wanted, and the row of the stream that predicts each.
+
+    A token that isn't wanted gets the stream's last row, and a sequence's first the last row before it.
+    """
+    length = ids.shape[1]
+    if check and not torch.compiler.is_compiling():  # An unchecked call may be captured, so it keeps nothing.
+        steps = _steps(length.bit_length(), ids.device)[: length + 1]
+    else:
+        steps = torch.arange(-1, length, device=ids.device)
+    places = bounds[:-1, None] + steps
+    wanted = places[:, 1:] < bounds[1:, None]
+    wanted = wanted if mask is None else wanted.logical_and_(mask)
+    return wanted, places[:, :-1].where(wanted, steps[0]).remainder_(max(total, 1))
+
+
+@functools.cache
+def _steps(bits: int, device: torch.device) -> Tensor:
+    # Activation checkpointing, for one, would see an operation that its second pass doesn't repeat.
+    with _disable_current_modes():
+        return torch.arange(-1, 1 << bits, device=device)
+
+
+def _misplaced(order: Tensor) -> Tensor:
+    return order.sort().values != torch.arange(len(order), device=order.device)
 
 
 def _zigzag(bounds: Tensor, count: int, rank: int, ranks: int) -> Tensor:
@@ -182,9 +291,7 @@ def _zigzag(bounds: Tensor, count: int, rank: int, ranks: int) -> Tensor:
     return torch.where(offset < piece, start + rank * piece, end - (rank + 2) * piece) + offset
 
 
-def _chunk(order: Tensor | None, count: int, rank: int, ranks: int, device: torch.device) -> Tensor:
-    if order is None:
-        return torch.arange(count, device=device)
+def _chunk(order: Tensor, count: int, rank: int, ranks: int) -> Tensor:
     size = -(-len(order) // ranks)
     mine = order[rank * size : (rank + 1) * size]
     if len(mine) != count:
@@ -227,33 +334,22 @@ def _in_sequence_order(name: str, whole: Tensor, given: Any, order: Tensor | Non
     return whole[:, order.argsort()]
 
 
-def _integers(name: str, value: Any, dims: int, device: torch.device) -> Tensor:
+def _integers(name: str, value: Any, dims: int, device: torch.device, keep: Any = None) -> Tensor:
     if not isinstance(value, Tensor) or not is_integer(value.dtype) or value.dim() != dims:
         raise ValueError(f"{name} is {describe(value)}. It must be a {dims}-dimensional integer tensor.")
-    return value.to(device, torch.int64).contiguous()
+    return value.to(device, keep if value.dtype == keep else torch.int64).contiguous()
 
 
-def _mask(mask: Any, ids: Tensor, check: bool) -> Tensor:
-    if mask is None:
-        return torch.ones_like(ids, dtype=torch.bool)
+def _mask(mask: Any, ids: Tensor) -> Tensor:
     if not isinstance(mask, Tensor) or mask.shape != ids.shape:
         raise ValueError(
             f"token_mask is {describe(mask)}. It must be shaped like input_ids, {tuple(ids.shape)}, with no "
             "shift: 1 at each token that was sampled."
         )
-    if check and mask.dtype != torch.bool and not bool(((mask == 0) | (mask == 1)).all()):
-        raise ValueError("token_mask holds values other than 0 and 1. Apply weights to the result instead.")
-    return mask.to(ids.device, torch.bool)
-
-
-def _permutation(order: Any, device: torch.device, check: bool) -> Tensor:
-    order = _integers("seq_index", order, 1, device)
-    if check and not torch.equal(order.sort().values, torch.arange(len(order), device=device)):
-        raise ValueError(
-            f"seq_index is {abridged(order)}. It must hold each position from 0 to {len(order) - 1} once: "
-            "those of all ranks' rows, in rank order."
-        )
-    return order
+    unsigned = (
+        is_integer(mask.dtype) and not mask.dtype.is_signed
+    )  # torch can compare few of these with bools
+    return mask.to(ids.device, torch.int64 if unsigned else mask.dtype)
 
 
 def _require_own_group(cp_group: Any, logits: Any) -> None:
@@ -283,31 +379,13 @@ def _require_unpacked(ids: Tensor, batch: int, count: int, total: int, multiple:
         )
 
 
-def _require_packed(
-    ids: Tensor, mask: Tensor | None, bounds: Tensor, batch: int, total: int, multiple: int, check: bool
-) -> None:
-    sequences, lengths = len(bounds) - 1, bounds.diff()
+def _require_packed(rows: Alignment, bounds: Tensor, batch: int) -> None:
+    ids, total, sequences = rows.ids, rows.total, bounds.shape[0] - 1
     if batch != 1:
         raise ValueError(f"The logits have a batch of {batch}. With cu_seqlens they must be packed into one.")
-    if sequences < 1 or (check and (bounds[0] != 0 or bounds[-1] != total or bool((lengths < 0).any()))):
-        raise ValueError(
-            f"cu_seqlens is {abridged(bounds)}. It must rise from 0 to {total}, the number of packed rows "
-            "over all context-parallel ranks. Pass the padded boundaries."
-        )
-    if check and bool((lengths % multiple).any()):
-        raise ValueError(
-            f"cu_seqlens is {abridged(bounds)}, but the zigzag layout cuts each sequence in {multiple} equal "
-            f"pieces. Pad each to a multiple of {multiple}, and pass the padded boundaries."
-        )
-    if len(ids) != sequences and ids.shape != (1, total):
+    if sequences < 1 or (ids.shape[0] != sequences and ids.shape != (1, total)):
+        rows.verify()  # which may know a better reason
         raise ValueError(
             f"input_ids has the shape {tuple(ids.shape)}, but cu_seqlens has {sequences} sequences of "
             f"{total} tokens in all. Pass them packed, as (1, {total}), or a right-padded row for each."
         )
-    if check and mask is not None and len(ids) == sequences:
-        beyond = mask & (torch.arange(ids.shape[1], device=ids.device) >= lengths[:, None])
-        for row, column in beyond.nonzero()[:1].tolist():
-            raise ValueError(
-                f"token_mask is on at [{row}, {column}], but cu_seqlens gives that sequence only "
-                f"{int(lengths[row])} rows. Pass the boundaries that this batch was packed with."
-            )

@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..arguments import vocabulary_group
-from ..exchange import together
-from ..logprobs import log_softmax, token_logprobs
+from ..arguments import Arguments, vocabulary_group
+from ..exchange import reported
+from ..logprobs import log_softmax, run, score_tokens
 from ..sampling import Sampling
 
 __all__ = ["vocab_parallel_cross_entropy"]
@@ -33,10 +33,11 @@ def vocab_parallel_cross_entropy(
     """
     logits = vocab_parallel_logits
     group = vocabulary_group(_megatron_group() if tp_group is None else tp_group, None)
-    with together(group, "vocabulary", logits, {"label_smoothing": label_smoothing}):
+    with reported(group, "vocabulary", logits):
         if not isinstance(label_smoothing, int | float) or not 0 <= label_smoothing < 1:
             raise ValueError(f"label_smoothing is {label_smoothing!r}. It must be a number in [0, 1).")
-    out = token_logprobs(logits, target, sampling, group=group)
+    given = Arguments("token_logprobs", logits, target, sampling, group, None, None, None, "include")
+    out = run(score_tokens, given._replace(facts={"label_smoothing": label_smoothing}), True)
     if not label_smoothing:
         return -out.logprobs
 

@@ -20,11 +20,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..arguments import vocabulary_group
+from ..arguments import Arguments, vocabulary_group
 from ..dtensor import Layout, is_dtensor
-from ..exchange import together
-from ..logprobs import token_logprobs
-from ..result import TokenLogprobs
+from ..exchange import reported, together
+from ..logprobs import run, score, token_logprobs
 from ..sampling import Sampling
 from ..sequence import Alignment, align, context_group
 
@@ -64,9 +63,12 @@ class DistributedLogprob:
     ) -> Tensor:
         """The logprobs of targets that are aligned with the rows, with no shift."""
         shard = _Shard(vocab_parallel_logits, vocab_start_index, vocab_end_index, group, inference_only)
-        with together(shard.ranks, "vocabulary", shard.logits, {}):
+        with reported(shard.ranks, "vocabulary", shard.logits):
             shard.validate()
-        return shard.score(target, _sampling(None, top_k, top_p)).logprobs.float()
+        sampling = _sampling(None, top_k, top_p)
+        return token_logprobs(
+            shard.scored, target, sampling, group=group, vocab_start=vocab_start_index, outside="-inf"
+        ).logprobs.float()
 
 
 def from_parallel_logits_to_logprobs(
@@ -128,7 +130,8 @@ def from_parallel_logits_to_logprobs_packed_sequences(
         total, bounds = shard.length(cp), cu_seqlens_padded
         if isinstance(bounds, Tensor) and bounds.dim() == 1 and bool((bounds < total).all()):
             bounds = F.pad(bounds, (0, 1), value=total)  # Rows after the last sequence are padding.
-        ids = torch.zeros((1, total), dtype=torch.int64) if target_is_pre_rolled else target
+        device = getattr(shard.logits, "device", None)
+        ids = torch.zeros((1, total), dtype=torch.int64, device=device) if target_is_pre_rolled else target
         rows, targets = _shifted(shard.logits, ids, cu_seqlens=bounds, cp_group=cp)
         if rows.ids.shape != (1, total):
             raise ValueError(f"target has the shape {tuple(target.shape)}. Pack it, as (1, {total}).")
@@ -250,10 +253,10 @@ class _Shard:
                 "There must be a column for each. Pass its own shard, or correct vocab_end_index."
             )
 
-    def score(self, targets: Tensor, sampling: Sampling) -> TokenLogprobs:
-        logits = self.logits.detach() if self.inference_only else self.logits
-        return token_logprobs(
-            logits, targets, sampling, group=self.group, vocab_start=self.start, outside="-inf"
+    @property
+    def scored(self) -> Tensor:
+        return (
+            self.logits.detach() if self.inference_only and isinstance(self.logits, Tensor) else self.logits
         )
 
 
@@ -266,18 +269,20 @@ def _logprobs(
     """[B, S], with 0 at each sequence's first token. Bad input raises on every rank of both groups."""
     facts: dict[str, Any] = {}
     with together(cp, "context-parallel", shard.logits, facts):
-        with together(shard.ranks, "vocabulary", shard.logits, facts):
+        with reported(shard.ranks, "vocabulary", shard.logits):
             rows, targets = arrange()
             shard.validate()
             sampling = _sampling(*filters)
-            facts |= rows.facts | {"the filters": sampling, "dtype": shard.logits.dtype}
-        result = shard.score(targets, sampling)
-    return rows.restore(result).logprobs.float()
+            facts |= rows.facts() | {"the filters": sampling, "dtype": shard.logits.dtype}
+        place = shard.group, shard.start, None, None
+        given = Arguments("token_logprobs", shard.scored, targets, sampling, *place, rows=rows, facts=facts)
+        results = run(score, given, True)
+    return rows.restore(results).logprobs.float()
 
 
 def _shifted(logits: Tensor, ids: Tensor, **layout: Any) -> tuple[Alignment, Tensor]:
     rows = align(logits, ids, **layout)
-    return rows, rows.targets
+    return rows, rows.targets()
 
 
 def _sampling(params: Any, top_k: Any, top_p: Any) -> Sampling:

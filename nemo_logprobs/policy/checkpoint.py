@@ -7,10 +7,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .files import Section, parse, read_text
+from .files import Section, decode, parse, read_text
 from .tree import Node
 from .values import Setting, is_null
 from .values import parse as parse_value
+from .watch import observe
 
 
 class Checkpoint:
@@ -46,7 +47,7 @@ class Checkpoint:
     def tokenizer(self) -> Any | None:
         """The `tokenizers.Tokenizer` in its tokenizer.json, if it has one."""
         path = self._file("tokenizer.json")
-        return path and _tokenizer(path, path.stat().st_mtime_ns)
+        return path and _tokenizer(path, observe(os.path.getmtime, path))
 
     def _encode(self, text: str) -> list[int]:
         if (tokenizer := self.tokenizer()) is None:
@@ -66,17 +67,17 @@ class Checkpoint:
         model, origin = self.model
         if not isinstance(model, str | os.PathLike):
             raise ValueError(f"{origin} is a {type(model).__name__}. Expected a checkpoint's folder or name.")
-        if (folder := Path(model).expanduser()).is_dir():
-            return folder / name if (folder / name).is_file() else None
+        if observe(Path.is_dir, folder := Path(model).expanduser()):
+            return folder / name if observe(Path.is_file, folder / name) else None
         return _download(str(model), origin, name)
 
 
 @functools.lru_cache(maxsize=2)  # a worker reads its config at every step
-def _tokenizer(path: Path, modified: int) -> Any:
+def _tokenizer(path: Path, modified: float) -> Any:
     from tokenizers import Tokenizer
 
     try:
-        tokenizer = Tokenizer.from_str(read_text(path))
+        tokenizer = Tokenizer.from_str(decode(path.read_bytes(), path))
     except Exception as error:  # the library raises nothing narrower
         raise ValueError(f"{path} is not a tokenizer: {error}. Download it again.") from None
     tokenizer.no_padding()

@@ -9,6 +9,7 @@ from typing import Any
 
 from .settings import Settings
 from .values import EDITS, REFUSED, Setting
+from .watch import observe
 
 Version = tuple[int, ...]
 
@@ -119,7 +120,11 @@ def choose_engine(settings: Settings) -> tuple[Engine, str]:
         for kinds, first, after, changes in _RELEASES:
             if kind in kinds and first <= version.value < after:
                 engine = dataclasses.replace(engine, **changes)
-    if kind == "v0" and origin == "NRL_VLLM_USE_V1" and os.environ.get("VLLM_USE_FLASHINFER_SAMPLER") == "1":
+    if (
+        kind == "v0"
+        and origin == "NRL_VLLM_USE_V1"
+        and observe(os.environ.get, "VLLM_USE_FLASHINFER_SAMPLER") == "1"
+    ):
         modes = {"processed_logprobs": ("edits", "temperature", "min_p")}
         remedy = "Unset VLLM_USE_FLASHINFER_SAMPLER."
         engine = dataclasses.replace(
@@ -131,7 +136,7 @@ def choose_engine(settings: Settings) -> tuple[Engine, str]:
 def _vllm_kind(version: Setting | None) -> Setting:
     if version and version.value >= V0_IS_GONE:
         return Setting("v1", version.origin)
-    use_v1 = os.environ.get("NRL_VLLM_USE_V1")
+    use_v1 = observe(os.environ.get, "NRL_VLLM_USE_V1")
     if use_v1 not in (None, "0", "1"):
         raise ValueError(f"NRL_VLLM_USE_V1 is {use_v1!r}. It must be 0 for V0 or 1 for V1.")
     if use_v1:

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from .watch import observe
+
 
 class Section(dict):
     """A mapping from a file. `places` holds each key's "file" or "file:line"."""
@@ -23,7 +25,10 @@ def normal(key: Any) -> str:
 
 
 def read_text(path: Path) -> str:
-    data = path.read_bytes()
+    return decode(observe(Path.read_bytes, path), path)
+
+
+def decode(data: bytes, path: Path) -> str:
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .files import Section, normal, parse, read_text
+from .watch import observe
 
 _PACKAGE_HEADER = re.compile(r"\A(?:\s*#.*\n)*?\s*#\s*@package\s+(\S+)")
 
@@ -80,7 +81,7 @@ class _Composer:
     def _find(self, folder: Path, name: str) -> Path | None:
         paths = [folder / name, *(root / name.lstrip("/") for root in self.roots)]
         candidates = (Path(f"{path}{suffix}") for path in paths for suffix in ("", ".yaml"))
-        found = next((path for path in candidates if path.is_file()), None)
+        found = next((path for path in candidates if observe(Path.is_file, path)), None)
         if found and (short := Path(os.path.normpath(found))).resolve() == found.resolve():
             return short  # a link may make the two differ
         return found

@@ -7,25 +7,26 @@ import inspect
 import os
 import warnings
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..agreement import agree
-from ..arguments import Arguments, parse, require_placed, vocabulary_group
+from ..arguments import Arguments, vocabulary_group
 from ..dtensor import Layout, is_dtensor
-from ..edits import Editing, Edits, score_edited
-from ..exchange import sets_digest, together
+from ..edits import Editing, Edits
+from ..exchange import digest, reported, text_digest, together
 from ..head.inputs import Head
 from ..kept import KeptSets
-from ..logprobs import score_arguments
-from ..result import TokenLogprobs
+from ..logprobs import run, score
+from ..result import TokenLogprobs, wrap
 from ..sampling import Sampling
-from ..sequence import Alignment, align, context_group, like_ids
+from ..sequence import align, context_group, like_ids
 from .config import GAP, SamplingConfig, configured_temperature, load_sampling
 from .settings import refuse_misplaced_generation
+from .tree import snapshot
+from .watch import remembered
 
 _KEYWORDS = tuple(inspect.signature(load_sampling).parameters)[1:]
 
@@ -33,7 +34,7 @@ _KEYWORDS = tuple(inspect.signature(load_sampling).parameters)[1:]
 class SamplingLogprobsMixin:
     """Scores tokens as the inference engine does, from the settings in `self.cfg["generation"]`.
 
-    It needs no `__init__`, and reads the config at each call. With no generation config it scores raw.
+    It needs no `__init__`, and follows changes to the config. With no generation config it scores raw.
 
     Attributes:
         sampling_overrides: Keywords for `load_sampling`, such as {"engine_kind": "v0"}.
@@ -113,64 +114,53 @@ class SamplingLogprobsMixin:
             logits = head.stand_in()
         layout = Layout(logits) if is_dtensor(logits) else None  # type: ignore[arg-type]
         tp, cp = vocabulary_group(group, layout), context_group(cp_group, logits)
-        options: dict[str, Any] = dict(
-            outside=outside,
-            entropy=entropy,
-            unfiltered=unfiltered,
-            token_rank=token_rank,
-            inplace_backward=inplace_backward,
-            vocab_size=vocab_size,
-        )
-        facts: dict[str, Any] = options | {"passing kept": kept is not None}
+        facts: dict[str, Any] = {}
 
         with together(cp if check else None, "context-parallel", logits, facts):
-            with together(tp if check else None, "vocabulary", logits, facts):
-                try:  # first, since it may take collectives
-                    rows = align(
-                        logits,
-                        input_ids,
-                        token_mask=token_mask,
-                        cu_seqlens=cu_seqlens,
-                        cp_group=cp_group,
-                        seq_index=seq_index,
-                        check=check,
-                    )
+            with reported(tp if check else None, "vocabulary", logits):
+                try:  # first, since these may take collectives
+                    head = None if head is None else head.gathered(layout)
+                    rows = align(logits, input_ids, token_mask, cu_seqlens, cp_group, seq_index, check)
                 finally:
                     _validate_head(head, reduce_hidden_grad, bias, softcap, max_scratch_bytes)
                 replays = kept is not None and not reference
-                sampling, edits, divided_by = _distribution(self, distribution, reference, tempered, replays)
-                if edits and token_mask is None:
+                chosen = _distribution(self, distribution, reference, tempered, replays)
+                if chosen.edits is not None and token_mask is None:
                     raise ValueError(
-                        f"The generation config edits the logits ({_changes(edits)}), which depends on where "
-                        "each output starts. Pass token_mask, with 1 at the sampled tokens."
+                        f"The generation config edits the logits ({_changes(chosen.edits)}), which depends "
+                        "on where each output starts. Pass token_mask, with 1 at the sampled tokens."
                     )
-                facts |= rows.facts | {"the settings": (sampling, edits, divided_by), "dtype": logits.dtype}
-                facts["softcap and bias"] = softcap and float(softcap), bias is None
-                sets = rows.sets(kept, input_ids, logits) if kept is not None and replays else None
-                if kept is not None and replays and check and (tp is not None or cp is not None):
-                    facts["kept"] = sets_digest(kept)
-            given = Arguments(
-                operation="token_logprobs" if head is None else "linear_token_logprobs",
-                logits=logits,
-                head=head,
-                targets=rows.targets,
-                sampling=sampling,
-                kept=sets,
-                group=group,
-                vocab_start=vocab_start,
-                backend=backend,
-                **options,
-            )
-            if edits:
-                result = _score_edited(given, layout, rows, edits, divided_by, check)
-            else:
-                result = score_arguments(given, check)
-        result = rows.restore(result)
-        return like_ids(result, input_ids, logits) if is_dtensor(input_ids) and cp is None else result
+                sets = rows.sets(kept, input_ids, logits) if replays else None
+                editing = (
+                    None if chosen.edits is None else Editing(chosen.edits, rows.history(), chosen.divided_by)
+                )
+                if check and (tp is not None or cp is not None):
+                    facts.update(
+                        outside=outside, entropy=entropy, unfiltered=unfiltered, token_rank=token_rank
+                    )
+                    facts.update(inplace_backward=inplace_backward, vocab_size=vocab_size)
+                    facts |= {"passing kept": kept is not None, **rows.facts()}
+                    facts |= {"the settings": chosen.digest, "dtype": logits.dtype}
+                    facts["softcap and bias"] = softcap and float(softcap), bias is None
+                    facts["kept"] = (
+                        digest([kept.offsets + 1, kept.ids]) if kept is not None and replays else None
+                    )
+                given = Arguments(
+                    "token_logprobs" if head is None else "linear_token_logprobs",
+                    *(logits, rows.targets(), chosen.sampling, group, vocab_start, vocab_size, backend),
+                    *(outside, entropy, unfiltered, sets, token_rank, inplace_backward),
+                    head=head,
+                    edits=editing,
+                    rows=rows,
+                    facts=facts,
+                )
+            results = run(score, given, check)
+        results = rows.restore(results)
+        return wrap(like_ids(results, input_ids, logits) if cp is None and is_dtensor(input_ids) else results)
 
     def _get_top_k_top_p_params(self) -> tuple[int | None, float | None]:
         """The filters behind the engine's logprobs. Each is None if it is off, or if those are raw."""
-        sampling: Any = _distribution(self, "reported", False, False)[0]
+        sampling: Any = _distribution(self, "reported", False, False).sampling
         return sampling.top_k, sampling.top_p
 
 
@@ -184,10 +174,22 @@ def _validate_head(head: Head | None, reduce_hidden_grad: Any, *others: Any) -> 
         )
 
 
+class _Distribution(NamedTuple):
+    """What a call scores by."""
+
+    sampling: Sampling  # for the logits as they were given
+    edits: Edits | None = None
+    divided_by: float = 1.0  # the temperature that those logits are already divided by
+    digest: int = 0  # of the three above
+    warning: str | None = None
+
+
+_RAW = _Distribution(Sampling(), digest=text_digest(repr((Sampling(), None, 1.0))))
+
+
 def _distribution(
     worker: SamplingLogprobsMixin, distribution: str, reference: bool, tempered: bool, replays: bool = False
-) -> tuple[Sampling, Edits, float]:
-    """The settings for the logits as they were given, and the temperature that those are divided by."""
+) -> _Distribution:
     if distribution not in ("reported", "drawn"):
         raise ValueError(f"distribution is {distribution!r}. It must be 'reported' or 'drawn'.")
     for name, value in (("reference", reference), ("tempered", tempered)):
@@ -202,10 +204,28 @@ def _distribution(
         raise ValueError(f"cfg is the path {cfg}. Set self.cfg to {{'generation': that path}}.")
     generation = cfg.get("generation") if isinstance(cfg, Mapping) else getattr(cfg, "generation", None)
     if generation is None:
-        refuse_misplaced_generation(cfg)
-        return Sampling(), Edits(), 1.0
+        if torch.compiler.is_compiling():
+            refuse_misplaced_generation(cfg)
+        else:
+            remembered(snapshot(cfg), refuse_misplaced_generation, cfg)
+        return _RAW
 
-    loaded = _load(generation, worker.sampling_overrides or {})
+    chosen = _recall(generation, worker.sampling_overrides or {}, distribution, reference, tempered, replays)
+    if chosen.warning is not None and not worker._warned_of_raw_logprobs:
+        worker._warned_of_raw_logprobs = True
+        warnings.warn(chosen.warning, stacklevel=3)
+    return chosen
+
+
+@torch._disable_dynamo
+def _recall(*arguments: Any) -> _Distribution:
+    return remembered(snapshot(arguments), _choose, *arguments)
+
+
+def _choose(
+    generation: Any, overrides: Any, distribution: str, reference: bool, tempered: bool, replays: bool
+) -> _Distribution:
+    loaded, warning = _load(generation, overrides), None
     sampling, edits = loaded.drawn, loaded.edits
     if distribution == "reported":
         sampling, edits = loaded.reported, edits if loaded.reports_edits else Edits()
@@ -215,13 +235,14 @@ def _distribution(
                 "distribution that those sets filter. Set logprobs_mode to processed_logprobs, or pass "
                 "distribution='drawn'."
             )
-        _warn_once(worker, loaded)
+        warning = _warning(loaded)
 
     divided_by = (configured_temperature(generation) or loaded.drawn.temperature or 1.0) if tempered else 1.0
     if reference or sampling.temperature == 0:
         sampling = Sampling(temperature=sampling.temperature or 1.0)
     sampling = dataclasses.replace(sampling, temperature=sampling.temperature / divided_by)
-    return sampling, Edits() if reference else edits, float(divided_by)
+    chosen = sampling, edits if edits and not reference else None, float(divided_by)
+    return _Distribution(*chosen, text_digest(repr(chosen)), warning)
 
 
 def _load(generation: Any, overrides: Any) -> SamplingConfig:
@@ -236,26 +257,11 @@ def _load(generation: Any, overrides: Any) -> SamplingConfig:
         raise ValueError(f"The generation config cannot be read: {error}") from error
 
 
-@torch._disable_dynamo
-def _score_edited(
-    given: Arguments, layout: Layout | None, rows: Alignment, edits: Edits, divided_by: float, check: bool
-) -> TokenLogprobs:
-    group = vocabulary_group(given.group, layout)
-    call = agree(given, layout, group) if check else parse(given, layout, group)
-    require_placed(call)
-    call = dataclasses.replace(call, edits=Editing(edits, rows.history(), divided_by))
-    return TokenLogprobs(**score_edited(call)._asdict())
-
-
-def _warn_once(worker: SamplingLogprobsMixin, loaded: SamplingConfig) -> None:
+def _warning(loaded: SamplingConfig) -> str | None:
     gap = next((note for note in loaded.notes if GAP in note), None)
-    if gap is None or worker._warned_of_raw_logprobs:
-        return
-    worker._warned_of_raw_logprobs = True
-    warnings.warn(
+    return gap and (
         f"With {loaded.logprobs_mode}, {gap} The scores match the engine's, so a policy gradient taken from "
-        "them is biased. Pass distribution='drawn' to score the distribution of the tokens instead.",
-        stacklevel=4,
+        "them is biased. Pass distribution='drawn' to score the distribution of the tokens instead."
     )
 
 

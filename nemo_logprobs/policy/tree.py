@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
+import marshal
+import numbers
 import operator
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from .files import Section, normal
 from .inheritance import compose
+from .watch import observe
 
 MISSING = "???"
 """OmegaConf's mark for a value that the command line has to supply."""
@@ -106,7 +112,10 @@ class Node:
                 known = ", ".join(["oc.select", "oc.env", "oc.decode", *_ARITHMETIC])
                 raise ValueError(f"the resolver {name!r} is not among {known}")
             try:
-                return os.environ[args[0]] if name == "oc.env" else self._select(args[0], pending)
+                if name == "oc.env":
+                    observe(os.environ.get, args[0])
+                    return os.environ[args[0]]
+                return self._select(args[0], pending)
             except KeyError:
                 if len(args) > 1:
                     return args[1]
@@ -138,6 +147,33 @@ class Node:
         if last not in node.fields:
             raise KeyError(path)
         return node.value(last, pending)
+
+
+def snapshot(value: Any) -> Any:
+    """A hashable copy that tells True from 1, or None if the value may be more than plain data."""
+    try:
+        return _snapshot(value)
+    except (TypeError, RecursionError):
+        return None
+
+
+def _snapshot(value: Any) -> Any:
+    try:
+        return marshal.dumps(value)  # which takes only the built-in types, and no subclass
+    except ValueError:
+        pass
+    if isinstance(value, os.PathLike):
+        return os.PathLike, os.fspath(value)
+    if isinstance(value, str | numbers.Number | enum.Enum | torch.dtype):
+        return type(value), value
+    if isinstance(value, dict):
+        return type(value), *map(_snapshot, value.items())
+    if isinstance(value, list | tuple | set):
+        return type(value), *map(_snapshot, value)
+    # Any other container may compute its values when asked, as OmegaConf's does.
+    if isinstance(value, Iterable) or callable(value) or (fields := _fields(value)) is None:
+        raise TypeError
+    return type(value), _snapshot(fields)
 
 
 def _fields(source: Any) -> Mapping[Any, Any] | None:

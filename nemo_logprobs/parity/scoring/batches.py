@@ -72,8 +72,8 @@ def _collate(comparisons: list[Comparison], device: torch.device) -> Batch:
     for row, one in enumerate(comparisons):
         compared[row, one.compared] = sampled[row, one.sampled] = True
     wanted = compared[:, 1:].to(device)
-    alignment = align(torch.empty((*ids.shape, 0), device=device), ids, token_mask=sampled)
-    history = alignment.only(wanted.nonzero(as_tuple=True)).history()
+    alignment = align(torch.empty((*ids.shape, 0), device=device), ids, sampled, check=False)
+    history = alignment.history().select(wanted.nonzero(as_tuple=True))
     return Batch(comparisons, ids.to(device), wanted, cat([_rows(one) for one in comparisons]), history)
 
 

@@ -7,6 +7,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from ..prompts import Prompt, checked
@@ -81,7 +82,7 @@ class CollectiveEngine:
                 cause, results = error, [_portable(error, f"rank {rank}, with every rank's prompts")] * size
         mine: list[Any] = [None]
         dist.scatter_object_list(mine, results, group=self._group, group_src=self._src)
-        if isinstance(cause, KeyboardInterrupt | SystemExit):
+        if isinstance(cause, KeyboardInterrupt | SystemExit | MemoryError | torch.OutOfMemoryError):
             raise cause
         if isinstance(mine[0], Exception):
             raise mine[0] from cause
