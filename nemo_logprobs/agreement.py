@@ -19,6 +19,7 @@ from . import exchange, kernels, ops, selfcheck
 from .arguments import Arguments, Call, parse, require_enough_tokens
 from .dtensor import Layout
 from .exchange import Facts, Record, Report
+from .guards import is_plain
 from .kept import NO_TOKEN
 from .kernels.state import Settings
 from .sampling import EXPECTED, IGNORE_INDEX, OFF, in_range
@@ -155,7 +156,7 @@ def _begin(call: Call) -> None:
     width = call.logits.shape[-1]
     if call.vocab_start is None:
         call.vocab_start = _rank(call.group) * width
-    if searches and call.vocab_start + call.shard.columns <= MAX_VOCAB:
+    if searches and is_plain(call.logits) and call.vocab_start + call.shard.columns <= MAX_VOCAB:
         call.begun = ops.begin(call)
 
 

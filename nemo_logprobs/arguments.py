@@ -153,7 +153,7 @@ def parse(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
     elif group is None:
         start, size = 0, lay_out([logits.shape[-1]], [start or 0], size)[1]
 
-    asked = (given.outside, given.entropy, given.unfiltered, given.token_rank, size)
+    asked: tuple[Any, ...] = (given.outside, given.entropy, given.unfiltered, given.token_rank, size)
     asked += (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
     asked += (sampling.keep_top_k_ties, sampling.keep_top_p_ties, sampling.min_p_last)
     simple = not torch.compiler.is_compiling() and _SIMPLE.issuperset(map(type, asked))

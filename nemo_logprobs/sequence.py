@@ -45,6 +45,7 @@ class Alignment:
     wanted: Tensor | None = None  # bool [B, S]: the mask, without any tokens that have no row
     sources: Tensor | None = None  # [B, S]: each token's row in the stream, if only the stream is packed
     positions: Tensor | None = None  # of this rank's rows in the stream, unless they are the stream
+    given_bounds: Tensor | None = None  # for errors, if `bounds` are not quite what the user passed
     suspects: list[Tensor] = dataclasses.field(default_factory=list)  # all False, or `verify` will raise
 
     def targets(self) -> Tensor:
@@ -150,8 +151,8 @@ class Alignment:
         if bounds is None:
             return
         self.verify_bounds(bounds.tolist())
-        if mask is not None and self.sources is not None:
-            for row, column in (mask != self.wanted).nonzero()[:1].tolist():
+        if mask is not None and self.wanted is not None:
+            for row, column in mask.ne(self.wanted).nonzero()[:1].tolist():
                 raise ValueError(
                     f"token_mask is on at [{row}, {column}], but cu_seqlens gives that sequence only "
                     f"{int(bounds.diff()[row])} rows. Pass the boundaries that this batch was packed with."
@@ -159,16 +160,17 @@ class Alignment:
 
     def verify_bounds(self, bounds: list[int]) -> None:
         """From the host's copy of cu_seqlens."""
-        assert self.bounds is not None
+        given = self.bounds if self.given_bounds is None else self.given_bounds
+        assert given is not None
         lengths = [end - start for start, end in itertools.pairwise(bounds)]
         if not lengths or bounds[0] != 0 or bounds[-1] != self.total or min(lengths) < 0:
             raise ValueError(
-                f"cu_seqlens is {abridged(self.bounds)}. It must rise from 0 to {self.total}, the number of "
+                f"cu_seqlens is {abridged(given)}. It must rise from 0 to {self.total}, the number of "
                 "packed rows over all context-parallel ranks. Pass the padded boundaries."
             )
         if any(length % self.multiple for length in lengths):
             raise ValueError(
-                f"cu_seqlens is {abridged(self.bounds)}, but the zigzag layout cuts each sequence in "
+                f"cu_seqlens is {abridged(given)}, but the zigzag layout cuts each sequence in "
                 f"{self.multiple} equal pieces. Pad each to a multiple of {self.multiple}, and pass the "
                 "padded boundaries."
             )
@@ -234,7 +236,7 @@ def align(
         rows.wanted, rows.sources = _pack(ids, mask, bounds, total, check)
     elif mask is not None:
         rows.wanted = mask.bool()
-    if check and mask is not None and rows.wanted is not mask:
+    if check and mask is not None and rows.wanted is not None and rows.wanted is not mask:
         suspects.append(mask != rows.wanted)
     if zigzag:
         bounds = torch.arange(2, device=device) * total if bounds is None else bounds.long()

@@ -128,13 +128,14 @@ def from_parallel_logits_to_logprobs_packed_sequences(
         if not isinstance(unpacked_seqlen, int) or unpacked_seqlen < 1:
             raise ValueError(f"unpacked_seqlen is {unpacked_seqlen!r}. It must be a positive integer.")
         total, bounds = shard.length(cp), cu_seqlens_padded
-        if isinstance(bounds, Tensor) and bounds.dim() == 1 and bool((bounds < total).all()):
-            bounds = F.pad(bounds, (0, 1), value=total)  # Rows after the last sequence are padding.
         device = getattr(shard.logits, "device", None)
         ids = torch.zeros((1, total), dtype=torch.int64, device=device) if target_is_pre_rolled else target
-        rows, targets = _shifted(shard.logits, ids, cu_seqlens=bounds, cp_group=cp)
-        if rows.ids.shape != (1, total):
+        if total and isinstance(ids, Tensor) and ids.dim() == 2 and ids.shape != (1, total):
             raise ValueError(f"target has the shape {tuple(target.shape)}. Pack it, as (1, {total}).")
+        if isinstance(bounds, Tensor) and bounds.dim() == 1:
+            bounds = F.pad(bounds, (0, 1), value=total)  # Any rows after the last sequence are padding.
+        rows, targets = _shifted(shard.logits, ids, cu_seqlens=bounds, cp_group=cp)
+        rows.given_bounds = cu_seqlens_padded
         return rows, target if target_is_pre_rolled else targets
 
     packed = _SumGradient.apply(_logprobs(shard, cp, arrange, (sampling_params, top_k, top_p)), cp)[0]

@@ -9,7 +9,8 @@ from counting import counting
 from pool import Pool
 from test_mixin_parallel import Worker
 
-from nemo_logprobs import Sampling, exchange, ops, token_logprobs
+from nemo_logprobs import Sampling, exchange, kernels, ops, token_logprobs
+from nemo_logprobs.compat import nemo_rl
 
 pytestmark = pytest.mark.executor
 
@@ -69,6 +70,26 @@ def test_the_mixin_waits_once(pool, size, packed_ids, dtype):
         assert not plain.waits, plain
         assert (len(counts.waits), len(counts.collectives) - len(plain.collectives)) == (1, 1), counts
         assert len(counts.launches) + 1 <= 30, counts  # A GPU adds the copy that the host waits for.
+
+
+def count_nemo_rl(group):
+    logits, ids, start = shard(group, 1, 7), torch.ones(1, 7, dtype=torch.int64), WIDTH * group.rank()
+    arguments = logits, ids, torch.tensor([0, 3, 6]), 4, start, start + WIDTH, group
+    with mock.patch.object(kernels, "choose", lambda *_: "triton"):  # as on a GPU: it takes no `backend`
+        nemo_rl.from_parallel_logits_to_logprobs_packed_sequences(*arguments)
+        with counting() as counts:
+            nemo_rl.from_parallel_logits_to_logprobs_packed_sequences(*arguments)
+    with pytest.raises(ValueError, match=r"cu_seqlens is \[0, 3, 9\]. It must rise from 0 to 7"):
+        nemo_rl.from_parallel_logits_to_logprobs_packed_sequences(
+            logits, ids, torch.tensor([0, 3, 9]), *arguments[3:]
+        )
+    return counts
+
+
+@pytest.mark.sizes(2)
+def test_nemo_rls_packed_call_waits_once(pool, size):
+    for counts in pool.run(size, count_nemo_rl):
+        assert len(counts.waits) == 1, counts
 
 
 def kernels_before_the_wait(group):

@@ -28,12 +28,14 @@ def packed(values):
 
 
 @EDITED
-@pytest.mark.parametrize("check", [True, False])
+@pytest.mark.parametrize(
+    ("check", "weight"), [(True, None), (False, torch.eye(VOCAB))], ids=["logits", "head"]
+)
 @pytest.mark.parametrize("shuffled", [False, True])
 @pytest.mark.parametrize("layout", [packed, torch.clone], ids=["packed", "right-padded"])
-def test_packing_changes_nothing_and_an_unscored_token_has_no_gradient(layout, shuffled, check, edits):
+def test_packing_changes_nothing_and_unscored_tokens_have_no_gradient(layout, shuffled, check, weight, edits):
     (logits, ids, mask), worker = batch(), v0(**FILTERS, **EDITS[edits])
-    options = {"entropy": True, "token_rank": True, "check": check}
+    options = {"entropy": True, "token_rank": True, "check": check, "weight": weight}
     expected = worker.compute_logprobs(logits, ids, token_mask=mask, **options)
     order = torch.randperm(sum(LENGTHS), generator=torch.Generator().manual_seed(0))
     rows, options["seq_index"] = (packed(logits)[:, order], order) if shuffled else (packed(logits), None)
