@@ -37,6 +37,7 @@ def one_rank_out_of_memory(_, cp_size, stage, compat):
             return nemo_rl.from_parallel_logits_to_logprobs(logits, IDS, start, start + 6, tp, cp_group=cp)
         return Worker(FILTERS).compute_logprobs(logits, IDS, group=tp, cp_group=cp)
 
+    call(torch.zeros(2, 8 // cp_size, 6))  # A compiler leaves garbage that refers to its callers.
     logits, outcome = torch.zeros(2, 8 // cp_size, 6), None
     held = weakref.ref(logits)
     with contextlib.ExitStack() as stack:
@@ -49,8 +50,9 @@ def one_rank_out_of_memory(_, cp_size, stage, compat):
         except Exception as error:
             outcome = type(error), str(error)
         del logits
-        assert held() is None  # A trainer that catches the error has its memory back at once.
+        freed = held() is None
     call(torch.zeros(2, 8 // cp_size, 6))  # The groups are still in step.
+    assert freed  # A trainer that catches the error has its memory back at once.
     return outcome
 
 

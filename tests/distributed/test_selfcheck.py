@@ -90,7 +90,8 @@ def test_every_rank_warns_once_and_falls_back(pool, size, backend, reason):
         (message,) = messages
         assert "falls back to the torch backend" in message
         assert (reason if rank == size - 1 else f"on rank {size - 1}") in message
-        assert uses == (1 if rank == size - 1 else OWN)  # The self-check's own, which ends at a fault.
+        # The self-check ends at a fault. A rank that passed it begins each of three calls before it hears.
+        assert uses == (1 if rank == size - 1 else OWN + 3)
 
 
 def test_it_covers_the_default_call_too():
