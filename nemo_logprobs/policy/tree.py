@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import marshal
+import io
 import numbers
 import operator
 import os
+import pickle
 import re
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import torch
@@ -149,31 +150,28 @@ class Node:
         return node.value(last, pending)
 
 
-def snapshot(value: Any) -> Any:
-    """A hashable copy that tells True from 1, or None if the value may be more than plain data."""
+def snapshot(value: Any) -> bytes | None:
+    """Bytes that change if the value does, even from 1 to True. None if it may be more than plain data."""
     try:
-        return _snapshot(value)
-    except (TypeError, RecursionError):
+        _Snapshot(out := io.BytesIO()).dump(value)
+    except (TypeError, AttributeError, RecursionError, pickle.PicklingError):
         return None
+    return out.getvalue()
 
 
-def _snapshot(value: Any) -> Any:
-    try:
-        return marshal.dumps(value)  # which takes only the built-in types, and no subclass
-    except ValueError:
-        pass
-    if isinstance(value, os.PathLike):
-        return os.PathLike, os.fspath(value)
-    if isinstance(value, str | numbers.Number | enum.Enum | torch.dtype):
-        return type(value), value
-    if isinstance(value, dict):
-        return type(value), *map(_snapshot, value.items())
-    if isinstance(value, list | tuple | set):
-        return type(value), *map(_snapshot, value)
-    # Any other container may compute its values when asked, as OmegaConf's does.
-    if isinstance(value, Iterable) or callable(value) or (fields := _fields(value)) is None:
-        raise TypeError
-    return type(value), _snapshot(fields)
+class _Snapshot(pickle.Pickler):
+    """Writes an object as the fields that a `Node` would see. Nothing ever loads what it writes."""
+
+    def reducer_override(self, value: Any) -> Any:
+        """It is called for all but the built-in types."""
+        if isinstance(value, type | str | numbers.Number | enum.Enum | torch.dtype | PurePath):
+            return NotImplemented
+        if isinstance(value, dict | list | tuple):
+            return type(value), (list(value.items() if isinstance(value, dict) else value),)
+        # Any other container may compute its values when asked, as OmegaConf's does.
+        if isinstance(value, Iterable | os.PathLike) or callable(value) or (fields := _fields(value)) is None:
+            raise TypeError
+        return type(value), (fields,)
 
 
 def _fields(source: Any) -> Mapping[Any, Any] | None:

@@ -33,9 +33,10 @@ def rewrite(path, text):
 @pytest.mark.parametrize("form", ["dict", "object", "path"])
 def test_an_unchanged_config_is_not_parsed_again(form, tmp_path):
     (path := tmp_path / "run.yaml").write_text("top_k: 7")
-    generation = {"dict": {"top_k": 7}, "object": types.SimpleNamespace(top_k=7), "path": path}[form]
+    loaded = json.loads('{"top_k": 7, "temperature": 0.5}')
+    generation = {"dict": loaded, "object": types.SimpleNamespace(**loaded), "path": path}[form]
     worker = Worker(generation, engine_kind="v0", dtype=torch.bfloat16)
-    assert filters(worker) == (7, None)
+    assert worker._get_top_k_top_p_params() == (7, None)
     with mock.patch.object(mixin, "load_sampling", side_effect=AssertionError("parsed again")):
         assert filters(worker) == (7, None)
 
