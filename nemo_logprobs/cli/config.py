@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config = resolve(
         args.file, {name: getattr(args, name) for name in _KEYWORDS}, spell_words=bool(args.model)
-    )
+    ).config
     text, encoding = "\n".join(map(printable, _lines(config))), sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))
     return 0

@@ -14,8 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from ..policy.config import resolve
-from ..policy.settings import read_settings
-from ..policy.tree import Node
 from ..policy.values import EDITS
 from ..rollouts import LogprobRequest, Rollout, ServerEngine, TransformersEngine, VLLMEngine, write_rollouts
 from ..rollouts.engines import vllm
@@ -131,11 +129,11 @@ def sample(args: argparse.Namespace, request: LogprobRequest = LogprobRequest())
 
 def _read_config(path: str, stated: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The sampling arguments in a trainer's config, and what it says of the engine."""
-    settings, config = read_settings(Node.of(path), [])[1], resolve(path, dict(stated), spell_words=False)
+    config, settings, engine_kind, _ = resolve(path, stated, spell_words=False)
     sampling = {name: getattr(config.drawn, name) for name in OFF}
     sampling |= {name: getattr(config.edits, name) for name in (*EDITS, "stop_token_ids")}
     origin = {"logprobs_mode": config.logprobs_mode}
-    if "V0" in config.engine:
+    if engine_kind == "v0":
         origin["engine_kind"] = "v0"
     return sampling, origin | configured_origin(
         settings, settings.keys() & {"model", "dtype"} - stated.keys()

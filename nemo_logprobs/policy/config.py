@@ -4,29 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 
 from ..edits import Edits
 from ..sampling import FLAGS, OFF, Sampling
 from .checkpoint import Checkpoint
-from .engines import Engine, choose_engine
+from .engines import EngineSpec, choose_engine
 from .settings import Settings, read_settings
 from .trainers import PLAIN, REQUEST, TRANSFORMERS, Trainer
 from .tree import Node
-from .values import EDITS, REFUSED, Setting, parse
+from .values import EDITS, PENALTIES, REFUSED, Setting, parse
 
-_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 _DTYPES = {
     **dict.fromkeys(["bfloat16", "bf16", "fp8"], torch.bfloat16),  # an fp8 model's logits are bfloat16
     **dict.fromkeys(["float16", "fp16", "half"], torch.float16),
     **dict.fromkeys(["float32", "fp32", "float", "float64", "auto"]),
 }
 _MAX_SERVED_BIAS = 100.0
-
-GAP = "logprobs leave out"
-"""Words of the note that says how `reported` differs from `drawn`."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,6 +49,15 @@ class SamplingConfig:
     logprobs_mode: str
     origins: dict[str, str]
     notes: tuple[str, ...]
+
+
+class Resolved(NamedTuple):
+    """A `SamplingConfig`, with the facts that it gives only in words."""
+
+    config: SamplingConfig
+    stated: Settings  # what the source itself says, before defaults, overrides and the engine's rounding
+    engine_kind: str
+    gap_note: str | None  # the one of `config.notes` that says what `reported` leaves out of `drawn`
 
 
 def load_sampling(
@@ -87,15 +93,15 @@ def load_sampling(
         "dtype": dtype,
         "model": model,
     }
-    return resolve(source, keywords)
+    return resolve(source, keywords).config
 
 
-def resolve(source: Any, keywords: dict[str, Any], spell_words: bool = True) -> SamplingConfig:
+def resolve(source: Any, keywords: Mapping[str, Any], spell_words: bool = True) -> Resolved:
     """`load_sampling`. For display, bad words may be left as text, which spares the tokenizer."""
     notes: list[str] = []
-    trainer, settings = read_settings(Node.of(source), notes)
-    _note_unforwarded(trainer, settings, notes)
-    settings |= {k: parse(k, v, f"the {k} argument") for k, v in keywords.items() if v is not None}
+    trainer, stated = read_settings(Node.of(source), notes)
+    _note_unforwarded(trainer, stated, notes)
+    settings = stated | {k: parse(k, v, f"the {k} argument") for k, v in keywords.items() if v is not None}
     if keywords.get("dtype") is not None:
         _dtype(settings["dtype"])  # a wrong argument is an error even where nothing is rounded
 
@@ -115,11 +121,17 @@ def resolve(source: Any, keywords: dict[str, Any], spell_words: bool = True) -> 
         edits = dataclasses.replace(edits, bad_words=_spell(settings["bad_words"], checkpoint))
     steps = _reported_steps(settings, engine, notes)
     reported = _only(drawn, steps)
-    _note_gaps(drawn, reported, edits, steps, engine, notes)
+    if gap_note := _gap_note(drawn, reported, bool(edits) and "edits" not in steps, engine):
+        notes.append(gap_note)
+    if engine.joint and drawn.top_k and drawn.top_p:
+        notes.append(
+            f"{engine.name} measures top_p before top_k, so it may keep more tokens than `drawn` does. "
+            "`reported` is exact."
+        )
 
     named = (*OFF, *FLAGS, *EDITS, "stop_token_ids", "logprobs_mode")
     origins = dict.fromkeys(OFF, "not set") | {n: settings[n].origin for n in named if n in settings}
-    return SamplingConfig(
+    config = SamplingConfig(
         drawn=drawn,
         reported=reported,
         edits=edits,
@@ -129,11 +141,7 @@ def resolve(source: Any, keywords: dict[str, Any], spell_words: bool = True) -> 
         origins={"engine": engine_origin, **origins},
         notes=tuple(notes),
     )
-
-
-def configured_temperature(source: Any) -> float | None:
-    """The number in the config, before the engine raises or rounds it."""
-    return _value(read_settings(Node.of(source), [])[1], "temperature")
+    return Resolved(config, stated, engine.kind, gap_note)
 
 
 def _value(settings: Settings, name: str, default: Any = None) -> Any:
@@ -141,7 +149,7 @@ def _value(settings: Settings, name: str, default: Any = None) -> Any:
 
 
 def _is_on(settings: Settings, name: str) -> bool:
-    return _value(settings, name) not in (None, (), _PENALTIES.get(name, 0))
+    return _value(settings, name) not in (None, (), PENALTIES.get(name, 0))
 
 
 def _note_unforwarded(trainer: Trainer, settings: Settings, notes: list[str]) -> None:
@@ -154,7 +162,7 @@ def _note_unforwarded(trainer: Trainer, settings: Settings, notes: list[str]) ->
 
 
 def _fill(
-    settings: Settings, engine: Engine, trainer: Trainer, checkpoint: Checkpoint | None, notes: list[str]
+    settings: Settings, engine: EngineSpec, trainer: Trainer, checkpoint: Checkpoint | None, notes: list[str]
 ) -> None:
     """Take what is left out from the checkpoint's generation_config.json."""
     omitted = [name for name in engine.fills if name not in settings]
@@ -168,7 +176,7 @@ def _fill(
             notes.append(f"{name} is left out, so the checkpoint's default applies: {setting.value}.")
 
 
-def _alter(settings: Settings, engine: Engine, trainer: Trainer, notes: list[str]) -> None:
+def _alter(settings: Settings, engine: EngineSpec, trainer: Trainer, notes: list[str]) -> None:
     """Change the values that the engine does not use as they are given."""
 
     def change(name: str, value: Any, why: str) -> None:
@@ -193,7 +201,7 @@ def _alter(settings: Settings, engine: Engine, trainer: Trainer, notes: list[str
         clamped = tuple((token, min(max(bias, -limit), limit)) for token, bias in biases)
         change("logit_bias", clamped, "the server clamps it")
 
-    rounded = [name for name in ("temperature", "top_p", "min_p", *_PENALTIES) if _value(settings, name)]
+    rounded = [name for name in ("temperature", "top_p", "min_p", *PENALTIES) if _value(settings, name)]
     if not engine.rounds or not rounded:
         return
     if _value(settings, "dtype", "auto") == "auto":
@@ -217,7 +225,7 @@ def _dtype(setting: Setting) -> torch.dtype | None:
     return _DTYPES[setting.value]
 
 
-def _edits(settings: Settings, engine: Engine, checkpoint: Checkpoint | None, notes: list[str]) -> Edits:
+def _edits(settings: Settings, engine: EngineSpec, checkpoint: Checkpoint | None, notes: list[str]) -> Edits:
     for name in (*EDITS, "suppress_tokens"):
         if _is_on(settings, name) and name not in engine.edits:
             raise ValueError(
@@ -270,7 +278,7 @@ def _stop_ids(
     return Setting(tuple(ids), " and ".join(source.origin for source in sources))
 
 
-def _reported_steps(settings: Settings, engine: Engine, notes: list[str]) -> tuple[str, ...]:
+def _reported_steps(settings: Settings, engine: EngineSpec, notes: list[str]) -> tuple[str, ...]:
     default = Setting(next(iter(engine.modes)), f"the default of {engine.name}")
     mode = settings.setdefault("logprobs_mode", default)
     if mode.value not in engine.modes:
@@ -287,24 +295,13 @@ def _only(drawn: Sampling, steps: tuple[str, ...]) -> Sampling:
     return dataclasses.replace(drawn, **left_out)
 
 
-def _note_gaps(
-    drawn: Sampling,
-    reported: Sampling,
-    edits: Edits,
-    steps: tuple[str, ...],
-    engine: Engine,
-    notes: list[str],
-) -> None:
+def _gap_note(drawn: Sampling, reported: Sampling, omits_edits: bool, engine: EngineSpec) -> str | None:
     gaps = [name for name in OFF if getattr(drawn, name) != getattr(reported, name)]
     gaps = gaps if drawn.temperature else []  # greedy is scored raw either way
-    gaps += ["the edits"] if edits and "edits" not in steps else []
-    if gaps:
-        notes.append(
-            f"{engine.name}'s {GAP} {', '.join(gaps)}, so they are not of the distribution "
-            f"that the tokens were drawn from. {engine.remedy}".rstrip()
-        )
-    if engine.joint and drawn.top_k and drawn.top_p:
-        notes.append(
-            f"{engine.name} measures top_p before top_k, so it may keep more tokens than `drawn` does. "
-            "`reported` is exact."
-        )
+    gaps += ["the edits"] if omits_edits else []
+    if not gaps:
+        return None
+    return (
+        f"{engine.name}'s logprobs leave out {', '.join(gaps)}, so they are not of the distribution "
+        f"that the tokens were drawn from. {engine.remedy}".rstrip()
+    )

@@ -18,10 +18,11 @@ PROCESSED = ("edits", "temperature", "top_k", "top_p", "min_p")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Engine:
+class EngineSpec:
     """One sampler's behaviour.
 
     Attributes:
+        kind: Its `engine_kind`.
         modes: For each `logprobs_mode`, the steps that the logprobs include. The first is the default.
         remedy: How to make the logprobs include every step.
         edits: The edits that it makes as vLLM does. Any other is refused.
@@ -32,6 +33,7 @@ class Engine:
         joint: It measures top-p on the whole distribution, and not on what top-k leaves.
     """
 
+    kind: str
     name: str
     modes: Mapping[str, tuple[str, ...]]
     remedy: str = ""
@@ -50,8 +52,9 @@ _RAW_FIRST = {"raw_logprobs": RAW, "processed_logprobs": PROCESSED}
 _PROCESSED_FIRST = {"processed_logprobs": PROCESSED, "raw_logprobs": RAW}
 _FILLS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
-ENGINES = {
-    "v0": Engine(
+_SPECS = (
+    EngineSpec(
+        kind="v0",
         name="vLLM V0",
         modes={"processed_logprobs": PROCESSED},
         edits=EDITS,
@@ -60,7 +63,8 @@ ENGINES = {
         rounds=True,
         fills=_FILLS,
     ),
-    "v1": Engine(
+    EngineSpec(
+        kind="v1",
         name="vLLM V1",
         modes=_RAW_FIRST,
         remedy="Set logprobs_mode to processed_logprobs, on vLLM 0.10.2 or later.",
@@ -68,7 +72,8 @@ ENGINES = {
         min_temperature=0.01,
         fills=_FILLS,
     ),
-    "transformers": Engine(
+    EngineSpec(
+        kind="transformers",
         name="transformers",
         modes=_PROCESSED_FIRST,
         edits=("repetition_penalty", "min_tokens", "suppress_tokens"),
@@ -76,34 +81,50 @@ ENGINES = {
         fills=(*_FILLS, "do_sample", "min_tokens", "suppress_tokens", *REFUSED),
         defaults={"top_k": 50, "do_sample": False},
     ),
-    "sglang": Engine(
+    EngineSpec(
+        kind="sglang",
         name="SGLang",
         modes={"processed_logprobs": ("temperature",), "raw_logprobs": RAW},
         min_p_last=True,
         keep_top_p_ties=True,
         joint=True,
     ),
-    "megatron": Engine(name="Megatron", modes=_PROCESSED_FIRST),
-    "trtllm": Engine(name="TensorRT-LLM", modes=_RAW_FIRST),
-}
+    EngineSpec(kind="megatron", name="Megatron", modes=_PROCESSED_FIRST),
+    EngineSpec(kind="trtllm", name="TensorRT-LLM", modes=_RAW_FIRST),
+)
+ENGINES = {spec.kind: spec for spec in _SPECS}
 
+_V1_IS_DEFAULT = (0, 8)
+_V1_HAS_MODES = (0, 10)
+V0_IS_GONE = (0, 11)
 _RELEASES: list[tuple[tuple[str, ...], Version, Version, dict[str, Any]]] = [
     # Engines, the first version, the first version after, and what is different in between.
     (("v0", "v1"), (0,), (0, 8), {"fills": ()}),
-    (("v1",), (0,), (0, 10), {"modes": {"raw_logprobs": RAW}}),
-    (("v1",), (0, 10), (0, 10, 2), {"modes": {"raw_logprobs": RAW, "processed_logprobs": ("edits",)}}),
+    (("v1",), (0,), _V1_HAS_MODES, {"modes": {"raw_logprobs": RAW}}),
+    (("v1",), _V1_HAS_MODES, (0, 10, 2), {"modes": {"raw_logprobs": RAW, "processed_logprobs": ("edits",)}}),
     (("v1",), (0, 17), (10**6,), {"keep_top_k_ties": False}),
     (("v1",), (0, 35), (10**6,), {"fills": (*_FILLS, "presence_penalty", "frequency_penalty")}),
 ]
-V1_IS_DEFAULT, V0_IS_GONE = (0, 8), (0, 11)
-_NAMES = {"hf": "transformers", "dynamo": "v1"}
+ENGINE_ALIASES = {"hf": "transformers", "dynamo": "v1"}
 
 
-def choose_engine(settings: Settings) -> tuple[Engine, str]:
+def default_vllm_kind(release: Version) -> str | None:
+    """The engine that a release implies. None for the releases in which both were in common use."""
+    return "v0" if release < _V1_IS_DEFAULT else "v1" if release >= V0_IS_GONE else None
+
+
+def vllm_kind_reporting(release: Version, logprobs_mode: str | None) -> str | None:
+    """Which of "v0" and "v1" a release must be running to report logprobs in this mode, if only one can."""
+    if release >= V0_IS_GONE or logprobs_mode == "raw_logprobs":
+        return "v1"
+    return "v0" if release < _V1_HAS_MODES and logprobs_mode == "processed_logprobs" else None
+
+
+def choose_engine(settings: Settings) -> tuple[EngineSpec, str]:
     """The engine, and how it was chosen."""
     version = settings.get("engine_version")
     kind, origin = settings.get("engine_kind") or settings.get("backend") or ("vllm", "")
-    kind = _NAMES.get(kind, kind)
+    kind = ENGINE_ALIASES.get(kind, kind)
     if kind == "vllm":
         kind, origin = _vllm_kind(version)
     if kind not in ENGINES:
@@ -134,13 +155,12 @@ def choose_engine(settings: Settings) -> tuple[Engine, str]:
 
 
 def _vllm_kind(version: Setting | None) -> Setting:
-    if version and version.value >= V0_IS_GONE:
-        return Setting("v1", version.origin)
+    implied = version and default_vllm_kind(version.value)
+    if version and implied == "v1":
+        return Setting(implied, version.origin)
     use_v1 = observe(os.environ.get, "NRL_VLLM_USE_V1")
     if use_v1 not in (None, "0", "1"):
         raise ValueError(f"NRL_VLLM_USE_V1 is {use_v1!r}. It must be 0 for V0 or 1 for V1.")
     if use_v1:
         return Setting(f"v{use_v1}", "NRL_VLLM_USE_V1")
-    if version and version.value < V1_IS_DEFAULT:
-        return Setting("v0", version.origin)
-    return Setting("v1", "the default")
+    return Setting(implied, version.origin) if version and implied else Setting("v1", "the default")

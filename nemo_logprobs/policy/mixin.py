@@ -23,7 +23,7 @@ from ..logprobs import run, score
 from ..result import TokenLogprobs, wrap
 from ..sampling import Sampling
 from ..sequence import align, context_group, like_ids
-from .config import GAP, SamplingConfig, configured_temperature, load_sampling
+from .config import Resolved, load_sampling, resolve
 from .settings import refuse_misplaced_generation
 from .tree import snapshot
 from .watch import remembered
@@ -225,7 +225,8 @@ def _recall(*arguments: Any) -> _Distribution:
 def _choose(
     generation: Any, overrides: Any, distribution: str, reference: bool, tempered: bool, replays: bool
 ) -> _Distribution:
-    loaded, warning = _load(generation, overrides), None
+    resolved, warning = _load(generation, overrides), None
+    loaded = resolved.config
     sampling, edits = loaded.drawn, loaded.edits
     if distribution == "reported":
         sampling, edits = loaded.reported, edits if loaded.reports_edits else Edits()
@@ -235,9 +236,10 @@ def _choose(
                 "distribution that those sets filter. Set logprobs_mode to processed_logprobs, or pass "
                 "distribution='drawn'."
             )
-        warning = _warning(loaded)
+        warning = _warning(resolved)
 
-    divided_by = (configured_temperature(generation) or loaded.drawn.temperature or 1.0) if tempered else 1.0
+    stated = resolved.stated["temperature"].value if "temperature" in resolved.stated else None
+    divided_by = (stated or loaded.drawn.temperature or 1.0) if tempered else 1.0
     if reference or sampling.temperature == 0:
         sampling = Sampling(temperature=sampling.temperature or 1.0)
     sampling = dataclasses.replace(sampling, temperature=sampling.temperature / divided_by)
@@ -245,20 +247,20 @@ def _choose(
     return _Distribution(*chosen, text_digest(repr(chosen)), warning)
 
 
-def _load(generation: Any, overrides: Any) -> SamplingConfig:
+def _load(generation: Any, overrides: Any) -> Resolved:
     """Every fault is a ValueError, which is what the ranks pass on to each other."""
     if not isinstance(overrides, Mapping) or not set(overrides) <= set(_KEYWORDS):
         raise ValueError(
             f"sampling_overrides is {overrides!r}. It must be a mapping with keys from {_KEYWORDS}."
         )
     try:
-        return load_sampling(generation, **overrides)
+        return resolve(generation, overrides)
     except (OSError, ImportError) as error:
         raise ValueError(f"The generation config cannot be read: {error}") from error
 
 
-def _warning(loaded: SamplingConfig) -> str | None:
-    gap = next((note for note in loaded.notes if GAP in note), None)
+def _warning(resolved: Resolved) -> str | None:
+    loaded, gap = resolved.config, resolved.gap_note
     return gap and (
         f"With {loaded.logprobs_mode}, {gap} The scores match the engine's, so a policy gradient taken from "
         "them is biased. Pass distribution='drawn' to score the distribution of the tokens instead."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
 import json
 import reprlib
@@ -10,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..sampling import OFF
+from ..text import near_miss
 from . import values
 from .files import normal
 from .trainers import MEGATRON_RL, PLAIN, REQUEST, SAMPLING_PARAMS, TRAINERS, TRANSFORMERS, Trainer
@@ -100,8 +100,7 @@ def _refuse_misspelt_section(node: Node, path: str) -> None:
 
 @functools.lru_cache(maxsize=4096)  # a worker reads its config at every step
 def _resembles(given: str, name: str) -> bool:
-    near = given != name and abs(len(given) - len(name)) <= 2
-    return near and difflib.SequenceMatcher(None, given, name).ratio() >= 0.8
+    return given != name and abs(len(given) - len(name)) <= 2 and near_miss(name, [given]) is not None
 
 
 def _entries(section: Node, trainer: Trainer, notes: list[str]) -> Iterator[Entry]:
@@ -132,8 +131,8 @@ def _meant(name: str) -> str | None:
     """The setting of which this unknown key is probably a misspelling."""
     name = "temperature" if name == "temp" else name
     similar = [known for known in (*_SPELLED, *HARMLESS) if abs(len(known) - len(name)) <= 2]
-    close = difflib.get_close_matches(name, similar, n=1, cutoff=0.8)
-    return close[0] if close and close[0] in _SPELLED else None
+    meant = near_miss(name, similar)
+    return meant if meant in _SPELLED else None
 
 
 def _misspelt(section: Node, key: Any, meant: str) -> ValueError:

@@ -10,6 +10,7 @@ import reprlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+from ..edits import Edits
 from ..sampling import EXPECTED, in_range
 
 ANY_VOCABULARY = 10**8
@@ -148,10 +149,12 @@ READ: dict[str, tuple[Callable[[Any], Any], str]] = {
 }
 """For each key that is read, what turns its value into ours, and what the value must be."""
 
-EDITS = (
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-    *("logit_bias", "allowed_token_ids", "bad_words", "min_tokens"),
-)
+PENALTIES: dict[str, float] = {
+    name: getattr(Edits, name) for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")
+}
+"""Each penalty, with the value that turns it off."""
+
+EDITS = (*PENALTIES, "logit_bias", "allowed_token_ids", "bad_words", "min_tokens")
 
 ALIASES = {"min_new_tokens": "min_tokens", "_eos_token_id": "eos_token_id"}
 

@@ -37,7 +37,7 @@ def test_an_unchanged_config_is_not_parsed_again(form, tmp_path):
     generation = {"dict": loaded, "object": types.SimpleNamespace(**loaded), "path": path}[form]
     worker = Worker(generation, engine_kind="v0", dtype=torch.bfloat16)
     assert worker._get_top_k_top_p_params() == (7, None)
-    with mock.patch.object(mixin, "load_sampling", side_effect=AssertionError("parsed again")):
+    with mock.patch.object(mixin, "resolve", side_effect=AssertionError("parsed again")):
         assert filters(worker) == (7, None)
 
 

@@ -6,9 +6,9 @@ import dataclasses
 import os
 from typing import Any
 
-from ...policy import SamplingConfig, load_sampling
-from ...policy.config import resolve
-from ...policy.engines import V0_IS_GONE, V1_IS_DEFAULT
+from ...policy import SamplingConfig
+from ...policy.config import Resolved, resolve
+from ...policy.engines import ENGINE_ALIASES, default_vllm_kind
 from ...policy.settings import read_settings
 from ...policy.trainers import PLAIN, TRANSFORMERS
 from ...policy.tree import Node
@@ -38,8 +38,8 @@ class TrainerConfig:
             self.keys.setdefault("logprobs_mode", section + dot + paths[0])
         backend = self.settings["backend"].value if "backend" in self.settings else None
         backend = backend or ("vllm" if trainer not in (PLAIN, TRANSFORMERS) else None)
-        self.other_engine = None if backend in ("transformers", "hf") else backend  # than transformers
-        self._loaded: dict[tuple[str | None, ...], SamplingConfig] = {}
+        self.other_engine = None if ENGINE_ALIASES.get(backend or "", backend) == "transformers" else backend
+        self._loaded: dict[tuple[str | None, ...], Resolved] = {}
 
     def key(self, name: str) -> str:
         return self.keys.get(name, self.prefix + name)
@@ -50,7 +50,7 @@ class TrainerConfig:
         ]
         return dataclasses.replace(rollout, **configured_origin(self.settings, names))
 
-    def load(self, rollout: Rollout) -> SamplingConfig:
+    def load(self, rollout: Rollout) -> Resolved:
         names = ("engine_kind", "engine_version", "logprobs_mode", "dtype", "model")
         if (key := tuple(getattr(rollout, name) for name in names)) not in self._loaded:
             keywords: dict[str, Any] = dict(zip(names, key, strict=True))
@@ -62,7 +62,7 @@ class TrainerConfig:
     def overruled(self, rollout: Rollout, stated: SamplingConfig) -> list[str]:
         """A note, if the rollout's own settings are not the config's."""
         try:
-            drawn = self.load(rollout).drawn
+            drawn = self.load(rollout).config.drawn
         except ValueError as error:
             return [f"The config's settings are not compared with the rollouts': {error}"]
         keys = [self.key(name) for name in OFF if setting(drawn, name) != setting(stated.drawn, name)]
@@ -83,26 +83,20 @@ def read_engine(rollout: Rollout, trainer: TrainerConfig | None = None) -> tuple
     if trainer and kind == "transformers" and trainer.other_engine:
         stand_in = [f"transformers drew these rollouts, so {trainer.other_engine} is not checked."]
     if trainer and not rollout.sampling_params:
-        config = trainer.load(rollout)
-        return config, [*stand_in, *config.notes]
+        resolved = trainer.load(rollout)
+        return resolved.config, [*stand_in, *_notes(resolved)]
 
     # In a rollout a missing setting is off, whatever the engine's own default is.
     params = (_NO_DEFAULTS if kind == "transformers" else {}) | rollout.sampling_params
 
-    def load(kind: str, version: str | None, mode: str | None) -> SamplingConfig:
-        return load_sampling(
-            {"sampling_params": params, "eos_token_id": rollout.eos_token_id},
-            engine_kind=kind,
-            engine_version=version,
-            logprobs_mode=mode,
-            dtype=rollout.dtype,
-            model=rollout.model,
-        )
+    def load(kind: str, version: str | None, mode: str | None) -> Resolved:
+        source = {"sampling_params": params, "eos_token_id": rollout.eos_token_id}
+        engine = {"engine_kind": kind, "engine_version": version, "logprobs_mode": mode}
+        return resolve(source, engine | {"dtype": rollout.dtype, "model": rollout.model})
 
     note = None
     if version is not None:
-        release = parse("engine_version", version, "engine_version").value
-        implied = "v0" if release < V1_IS_DEFAULT else "v1" if release >= V0_IS_GONE else None
+        implied = default_vllm_kind(parse("engine_version", version, "engine_version").value)
         kind = kind or implied
         if (kind, implied) == ("v0", "v1"):  # as when --engine-kind puts a question to a V1 recording
             version, note = (
@@ -110,20 +104,25 @@ def read_engine(rollout: Rollout, trainer: TrainerConfig | None = None) -> tuple
                 f"vLLM {version} has no V0, but the rollouts are compared as V0's, as asked.",
             )
     if kind is not None:
-        config = load(kind, version, mode)
-        if kind == "v1" and mode is None and _matters(config):
-            note = f"No logprobs_mode is stated, so V1's default is assumed: {config.logprobs_mode}."
+        resolved = load(kind, version, mode)
+        if kind == "v1" and mode is None and _matters(resolved.config):
+            note = f"No logprobs_mode is stated, so V1's default is assumed: {resolved.config.logprobs_mode}."
     else:
-        config = load("v1", version if mode else None, mode or "processed_logprobs")
-        if mode and config.logprobs_mode != mode:  # V1 did not have that mode yet
-            config = load("v0", version, mode)
-        elif _matters(config) and (mode is None or config.reported.min_p):
+        resolved = load("v1", version if mode else None, mode or "processed_logprobs")
+        if mode and resolved.config.logprobs_mode != mode:  # V1 did not have that mode yet
+            resolved = load("v0", version, mode)
+        elif _matters(resolved.config) and (mode is None or resolved.config.reported.min_p):
             note = (
                 "The engine is not stated, so logprobs are taken to be processed, with min-p first. "
                 "If they are not, pass --engine-kind or --logprobs-mode."
             )
-    overruled = trainer.overruled(rollout, config) if trainer else []
-    return config, [*stand_in, *overruled, *([note] if note else []), *config.notes]
+    overruled = trainer.overruled(rollout, resolved.config) if trainer else []
+    return resolved.config, [*stand_in, *overruled, *([note] if note else []), *_notes(resolved)]
+
+
+def _notes(resolved: Resolved) -> list[str]:
+    """All but the note on what the logprobs leave out, of which the verdict gives its own warning."""
+    return [note for note in resolved.config.notes if note != resolved.gap_note]
 
 
 def _matters(config: SamplingConfig) -> bool:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import difflib
 import functools
 import pickle
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,9 +15,9 @@ from typing import Any
 
 from ...edits import Edits
 from ...policy import SamplingConfig
-from ...policy.config import GAP
 from ...rollouts.record import Rollout
 from ...sampling import OFF, Sampling
+from ...text import near_miss
 from .engine import TrainerConfig, read_engine
 
 MAX_LABELS, MAX_NOTES = 32, 64
@@ -176,7 +175,7 @@ def _overridden(plan: Plan, rollout: Rollout, overrides: Mapping[str, Any]) -> R
 def _meant(key: object) -> str | None:
     """The optional key, of those that decide what is checked, of which this may be a misspelling."""
     known = ("trainer_logprobs", "sampling_params", "loss_mask", "sampling_mask")
-    return next(iter(difflib.get_close_matches(str(key).lower(), known, n=1, cutoff=0.88)), None)
+    return near_miss(str(key).lower(), known, cutoff=0.88)
 
 
 def _select(plan: Plan, rollout: Rollout, trainer_config: TrainerConfig | None) -> dict[str, Any] | None:
@@ -201,8 +200,7 @@ def _select(plan: Plan, rollout: Rollout, trainer_config: TrainerConfig | None) 
         return None
 
     for note in notes:
-        if GAP not in note:  # the verdict warns of that, once
-            plan.note(note)
+        plan.note(note)
     engine = config.engine if rollout.engine_kind or rollout.engine_version else None
     if engine and engine not in plan.engines and len(plan.engines) < MAX_LABELS:
         plan.engines.append(engine)

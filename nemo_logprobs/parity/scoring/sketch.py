@@ -18,11 +18,11 @@ from torch import Tensor
 from ... import gather_logprobs, top_logprobs
 from ...edits import History
 from ...kept import NO_TOKEN
+from ...policy.values import PENALTIES
 from ...sampling import OFF, Sampling, setting
 from .score import Rows
 from .table import Table
 
-PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 IDLE = OFF | PENALTIES
 """The numbers that a hypothesis may change, each with the value that does nothing."""
 

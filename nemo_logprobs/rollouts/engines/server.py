@@ -11,7 +11,7 @@ from multiprocessing.pool import ThreadPool
 from typing import Any
 from urllib.parse import urlsplit
 
-from ...policy.engines import V0_IS_GONE
+from ...policy.engines import vllm_kind_reporting
 from ...policy.values import parse
 from ...pretrained import as_tokenizer
 from ..formats import from_openai
@@ -87,10 +87,8 @@ class ServerEngine(Engine):
         self._limits = Limits(name=f"The server at {self._url}", context=context, lacks=lacks)
         mode = logprobs_mode or (release and self._find_mode(release))
         self._origin["logprobs_mode"] = mode = mode and origin_value("logprobs_mode", mode)
-        if release and (release >= V0_IS_GONE or mode == "raw_logprobs"):
-            self._origin["engine_kind"] = "v1"
-        elif release and release < (0, 10) and mode == "processed_logprobs":  # which only V0 had then
-            self._origin["engine_kind"] = "v0"
+        if release and (kind := vllm_kind_reporting(release, self._origin["logprobs_mode"])):
+            self._origin["engine_kind"] = kind
 
     def close(self) -> None:
         super().close()
