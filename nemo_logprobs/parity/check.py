@@ -20,7 +20,7 @@ from ..rollouts.reader import numbered
 from ..rollouts.record import Rollout, from_json, origin_value, to_json
 from .diagnosis.examine import examine, examine_without_model
 from .inputs.engine import TrainerConfig
-from .inputs.plan import Plan, make_plan
+from .inputs.plan import CheckPlan, make_plan
 from .report import ParityReport
 from .report.summary import Decode, summarise
 
@@ -144,7 +144,9 @@ def choose_device(ranks_here: int) -> str:
     return "cuda" if torch.cuda.device_count() >= ranks_here else "cpu"
 
 
-def _check_on_ranks(device: torch.device, plan: Plan, progress: bool, torchrun: bool) -> ParityReport | None:
+def _check_on_ranks(
+    device: torch.device, plan: CheckPlan, progress: bool, torchrun: bool
+) -> ParityReport | None:
     """Ranks on one machine's CPU gain nothing by sharding the body: they share the mapped checkpoint."""
     group = dist.group.WORLD if dist.get_world_size() > 1 else None
     return _check(
@@ -169,7 +171,7 @@ def _full_precision() -> Iterator[None]:
 @_full_precision()
 def _check(
     device: torch.device,
-    plan: Plan,
+    plan: CheckPlan,
     progress: bool,
     loaded: Any = None,
     group: dist.ProcessGroup | None = None,

@@ -11,7 +11,7 @@ from tiny_models import PARAMS, changed, distribution, draw, rescored, tiny_mode
 from nemo_logprobs import Sampling, reference
 from nemo_logprobs.parity import check_parity
 from nemo_logprobs.parity.diagnosis import examine
-from nemo_logprobs.parity.scoring import tally
+from nemo_logprobs.parity.scoring import stats
 
 COOL = {"temperature": 0.75, "top_p": 0.875}
 ALL = COOL | {"top_k": 20, "min_p": 0.1}
@@ -434,7 +434,7 @@ def test_the_interval_allows_for_errors_that_a_rollout_shares():
     torch.manual_seed(0)
     lines, covered = torch.arange(40).repeat_interleave(50), 0
     for _ in range(200):
-        errors = tally.Errors()
+        errors = stats.Errors()
         errors.add(torch.randn(40)[lines] + torch.randn(2000), lines, lines < 0)
         covered += abs(errors.mean) < 1.96 * errors.standard_error
     assert 180 <= covered < 200
@@ -442,8 +442,8 @@ def test_the_interval_allows_for_errors_that_a_rollout_shares():
 
 @pytest.mark.slow
 def test_what_is_remembered_does_not_grow_with_the_file(model, half, monkeypatch):
-    monkeypatch.setattr(tally, "SAMPLE_ROWS", 300)
-    monkeypatch.setattr(tally, "POINTS", 100)
+    monkeypatch.setattr(stats, "SAMPLE_ROWS", 300)
+    monkeypatch.setattr(stats, "POINTS", 100)
     sizes = []
     monkeypatch.setattr(
         examine,

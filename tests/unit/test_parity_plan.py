@@ -54,7 +54,7 @@ PROCESSED = {"engine_kind": "v1", "logprobs_mode": "processed_logprobs"}
 def test_the_distribution_that_each_engine_reports(planned, monkeypatch, change, expected, note):
     monkeypatch.setenv("NRL_VLLM_USE_V1", "0")  # It says nothing about a file.
     plan = planned(change)
-    assert next(plan.comparisons()).setting.reported == expected
+    assert next(plan.comparisons()).claim.reported == expected
     assert (plan.declared_gap == "raw_logprobs") == (expected == RAW)
     assert any(note in text for text in plan.notes) if note else not plan.notes
 

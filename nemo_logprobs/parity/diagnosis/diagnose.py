@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from ..scoring.noise import ALARM, FLOAT32_NOISE, Noise
-from ..scoring.sketch import IDLE
+from ..scoring.sketch import NEUTRAL
 from ..scoring.table import Table, take
 from .hypotheses import DECLARED, DRAWN, FAMILY, RECOMPUTED, Evidence, Hypothesis
 from .search import search
@@ -29,7 +29,7 @@ class Finding:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Account:
+class _Fit:
     """Some evidence, and the hypothesis that is taken to be true of it."""
 
     evidence: Evidence
@@ -49,10 +49,10 @@ def diagnose(
         lenient: The side's dtype is not known, so a cause that leaves the coarser noise may be named.
         defaults: The checkpoint's settings.
     """
-    accounts = _accounts(table, side, noises[0], defaults)
+    accounts = _fit_groups(table, side, noises[0], defaults)
     rounding = False
     if len(noises) > 1 and not all(account.fits for account in accounts):
-        coarse = _accounts(table, side, noises[1], defaults if lenient else None)
+        coarse = _fit_groups(table, side, noises[1], defaults if lenient else None)
         if all(account.fits for account in coarse):
             rounding = all(account.hypothesis.cause == "none" for account in coarse)
             accounts = accounts if rounding else coarse
@@ -61,9 +61,9 @@ def diagnose(
     return faults or [max(findings, key=lambda one: one.evidence or 0)]
 
 
-def _accounts(table: Table, side: str, noise: Noise, defaults: Mapping[str, float] | None) -> list[_Account]:
+def _fit_groups(table: Table, side: str, noise: Noise, defaults: Mapping[str, float] | None) -> list[_Fit]:
     """One hypothesis for all the rows, or one for each group if that is the shorter story."""
-    whole, groups = _account(Evidence(table, side, noise), defaults, ALARM), table["group"].unique()
+    whole, groups = _fit(Evidence(table, side, noise), defaults, ALARM), table["group"].unique()
     if len(groups) == 1 or (noise.exact and whole.fits):
         return [whole]
     evidences = [Evidence(take(table, table["group"] == group), side, noise) for group in groups]
@@ -75,7 +75,7 @@ def _accounts(table: Table, side: str, noise: Noise, defaults: Mapping[str, floa
     ):
         return [whole]
     alarm = ALARM + math.log(len(groups))  # for looking in several places
-    parts = [_account(evidence, defaults, alarm) for evidence in evidences]
+    parts = [_fit(evidence, defaults, alarm) for evidence in evidences]
     if not (whole.fits or any(part.fits for part in parts)):
         return [whole]
     named = any(part.hypothesis.cause != "none" for part in parts)
@@ -90,7 +90,7 @@ def _price(hypothesis: Hypothesis) -> float:
     return hypothesis.cost + ALARM * (hypothesis.cause != "none")
 
 
-def _account(evidence: Evidence, defaults: Mapping[str, float] | None, alarm: float) -> _Account:
+def _fit(evidence: Evidence, defaults: Mapping[str, float] | None, alarm: float) -> _Fit:
     """Without `defaults`, only the declared settings are tried."""
     null = min(DECLARED, RECOMPUTED, key=evidence.loss) if evidence.table["kept_size"].any() else DECLARED
     rival = null if defaults is None else search(evidence, null, defaults)
@@ -101,12 +101,12 @@ def _account(evidence: Evidence, defaults: Mapping[str, float] | None, alarm: fl
         gain /= max(evidence.spread(rival), 1) ** 2  # louder noise makes weaker evidence
         stands = gain < alarm and evidence.fits(null)
     if stands:
-        return _Account(evidence, null, gain, True)
+        return _Fit(evidence, null, gain, True)
     fits = evidence.fits(rival)
-    return _Account(evidence, rival if fits and gain > -ALARM else null, gain, fits and gain > -ALARM)
+    return _Fit(evidence, rival if fits and gain > -ALARM else null, gain, fits and gain > -ALARM)
 
 
-def _finding(account: _Account, expected: Noise, defaults: Mapping[str, float], rounding: bool) -> Finding:
+def _finding(account: _Fit, expected: Noise, defaults: Mapping[str, float], rounding: bool) -> Finding:
     """`rounding` says that the errors are no larger than a coarser dtype's."""
     evidence, hypothesis = account.evidence, account.hypothesis
     table, coarser = evidence.table, evidence.noise != expected
@@ -121,14 +121,14 @@ def _finding(account: _Account, expected: Noise, defaults: Mapping[str, float], 
     apart = distance > 10 * Noise("float32").unit(table)
     affected = table["label"][apart] if apart.any() and not hypothesis.shift else table["label"]
     row = (table["label"] == affected.mode().values).nonzero()[0, 0]
-    declared = {name: _plain(name, table[name][row].item()) for name in IDLE}
+    declared = {name: _plain(name, table[name][row].item()) for name in NEUTRAL}
     values = declared if hypothesis is DRAWN else dict(hypothesis.change)
     if values.get("twice"):
         values["temperature"] = declared["temperature"] ** 2
-    before = IDLE if hypothesis is DRAWN else declared
+    before = NEUTRAL if hypothesis is DRAWN else declared
     fitted = {
         n: _plain(n, values[n])
-        for n in IDLE
+        for n in NEUTRAL
         if n in values and (values[n] != before[n] or n in hypothesis.fitted)
     }
     if hypothesis.cause in ("raw_logprobs", "unfiltered", "shifted"):
@@ -138,7 +138,7 @@ def _finding(account: _Account, expected: Noise, defaults: Mapping[str, float], 
     remarks = {
         "twice": math.isclose(temperature, declared["temperature"] ** 2, rel_tol=0.02),
         "untempered": temperature == 1,
-        "default": any(defaults.get(name) == value != IDLE[name] for name, value in fitted.items()),
+        "default": any(defaults.get(name) == value != NEUTRAL[name] for name, value in fitted.items()),
         "labels": hypothesis.labels,
         "min_p_first": hypothesis.cause == "min_p_order" and bool(table["min_p_last"][row]),
         "processed": hypothesis is DRAWN,

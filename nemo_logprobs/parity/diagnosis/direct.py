@@ -6,10 +6,10 @@ import math
 
 from torch import Tensor
 
-from ..scoring.noise import ALARM, FLOAT32_NOISE, Noise, surprise
+from ..scoring.noise import ALARM, FLOAT32_NOISE, Noise, chernoff
 from ..scoring.table import SIDES, Table, take
 from .diagnose import Finding, positive
-from .hypotheses import MOST_NOISE, WILD
+from .hypotheses import MAX_NOISE, OUTLIER
 
 
 def compare(table: Table | None, noise: Noise) -> dict[str, list[Finding]]:
@@ -31,22 +31,22 @@ def compare(table: Table | None, noise: Noise) -> dict[str, list[Finding]]:
 
 def _gaps(table: Table, noise: Noise) -> Tensor:
     """The trainer's logprobs less the sampler's, in units of noise."""
-    return (noise.level(table["trainer"]) - noise.level(table["sampler"])) / noise.unit(table)
+    return (noise.stabilise(table["trainer"]) - noise.stabilise(table["sampler"])) / noise.unit(table)
 
 
 def _differ(table: Table, noise: Noise) -> bool:
     gaps, trainer = _gaps(table, noise), table["trainer"]
     if noise.exact:
         return bool((gaps.abs() > FLOAT32_NOISE).any())
-    wild = (trainer - table["sampler"]).abs() > WILD * noise.unit(table)
+    wild = (trainer - table["sampler"]).abs() > OUTLIER * noise.unit(table)
     uncertain = (trainer.minimum(table["sampler"]) < -1e-3) & ~gaps.isnan()
     likely, gaps = gaps[uncertain & (trainer + table["sampler"] > -1)], gaps[uncertain]
     # Rounding has no direction. A filter raises every logprob, and a temperature raises the likely ones only.
     signs = [((gaps > 1).sum(), (gaps < -1).sum()), ((likely > 0.25).sum(), (likely < -0.25).sum())]
-    tests = [surprise(max(up, down), up + down, 0.6) for up, down in signs]
+    tests = [chernoff(max(up, down), up + down, 0.6) for up, down in signs]
     tests += [
-        surprise((gaps.abs() > MOST_NOISE).sum(), len(gaps), 0.5),
-        surprise(wild.sum(), len(wild), 0.01),
+        chernoff((gaps.abs() > MAX_NOISE).sum(), len(gaps), 0.5),
+        chernoff(wild.sum(), len(wild), 0.01),
     ]
     return bool(max(tests) > ALARM + math.log(len(tests)))
 
@@ -91,7 +91,7 @@ def _explain(table: Table, noise: Noise) -> tuple[str, Finding]:
         return side, found("unfiltered", *["perhaps_raw"] * (hotter is None))
     if not loose:
         errors = (table["trainer"] - table["sampler"]).abs() / coarse.unit(table)
-        small = noise.exact and (errors > MOST_NOISE).sum() <= 0.01 * len(errors)
+        small = noise.exact and (errors > MAX_NOISE).sum() <= 0.01 * len(errors)
         return "trainer", found("unexplained", "dtype" if small else "weights")
 
     # A lower temperature raises the likely tokens and lowers the rare ones.
@@ -120,7 +120,7 @@ def _beyond_the_filters(table: Table, side: str, other: str) -> bool | None:
 
 def _one_sided(table: Table, noise: Noise) -> int:
     """-1 if the trainer's logprobs are never clearly above the sampler's, 1 if never below, and else 0."""
-    gaps, margin = _gaps(table, noise), FLOAT32_NOISE if noise.exact else MOST_NOISE
+    gaps, margin = _gaps(table, noise), FLOAT32_NOISE if noise.exact else MAX_NOISE
     rare = table["sampler"].minimum(table["trainer"]) < -2  # a temperature moves these the other way
     sign = 1 if (gaps > margin).sum() > (gaps < -margin).sum() else -1
     against = sign * gaps < -margin

@@ -11,13 +11,13 @@ import torch
 
 from ...edits import validate
 from ...policy.checkpoint import Checkpoint
-from ..inputs.plan import Comparison, Plan
+from ..inputs.plan import CheckPlan, Comparison
 from ..scoring.batches import Batch, batches
 from ..scoring.noise import Noise
-from ..scoring.score import Rows, score
-from ..scoring.sketch import IDLE, sketch
+from ..scoring.score import LogitRows, score
+from ..scoring.sketch import NEUTRAL, sketch
+from ..scoring.stats import RunningStats
 from ..scoring.table import SIDES, take
-from ..scoring.tally import Tally
 from .diagnose import Finding, diagnose
 from .direct import compare
 
@@ -36,12 +36,12 @@ _USUAL_LOGIT = 32.0  # for the size of rounding, where there is no model to say
 class Outcome:
     """What was found. A side that was not checked has no findings."""
 
-    tally: Tally
+    stats: RunningStats
     findings: dict[str, list[Finding]]
 
 
 @torch.no_grad()
-def examine(plan: Plan, model: ShardedModel, progress: bool = False) -> Outcome | None:
+def examine(plan: CheckPlan, model: ShardedModel, progress: bool = False) -> Outcome | None:
     """Run on every rank. The first gets the outcome."""
     from tqdm import tqdm
 
@@ -49,10 +49,10 @@ def examine(plan: Plan, model: ShardedModel, progress: bool = False) -> Outcome 
         _check_fit(plan, comparison, model)
     dtypes = [plan.dtype or _TRAINER_DTYPE, str(model.dtype).removeprefix("torch.")]
     noise = Noise(max(dtypes, key=lambda name: torch.finfo(getattr(torch, name)).eps))
-    tally = Tally(plan, noise)
-    with tqdm(total=sum(tally.sizes), desc="Scoring", unit=" tokens", disable=not progress) as bar:
+    stats = RunningStats(plan, noise)
+    with tqdm(total=sum(stats.sizes), desc="Scoring", unit=" tokens", disable=not progress) as bar:
         for batch in batches(plan.comparisons(), model.device):
-            for count in _add(plan, batch, model, tally):
+            for count in _add(plan, batch, model, stats):
                 bar.update(count)
 
     if model.place["group"] is not None and model.place["group"].rank():
@@ -62,47 +62,49 @@ def examine(plan: Plan, model: ShardedModel, progress: bool = False) -> Outcome 
     noises = list(dict.fromkeys([noise if plan.dtype else Noise(dtypes[1]), Noise(_TRAINER_DTYPE)]))
     findings = {}
     for side in SIDES:
-        if side == "sampler" or tally.all.errors[side].count:
-            table = tally.sample(side)
+        if side == "sampler" or stats.all.errors[side].count:
+            table = stats.sample(side)
             findings[side] = [Finding(cause="none")]
-            if table is not None and tally.all.sums[f"{side}_inexact"]:
+            if table is not None and stats.all.sums[f"{side}_inexact"]:
                 lenient = side == "trainer" or plan.dtype is None
                 findings[side] = diagnose(table, side, noises, lenient, _defaults(model.checkpoint))
-    return Outcome(tally, findings)
+    return Outcome(stats, findings)
 
 
-def examine_without_model(plan: Plan) -> Outcome:
+def examine_without_model(plan: CheckPlan) -> Outcome:
     """The trainer's logprobs stand in for ours."""
     noise = Noise(plan.dtype or _TRAINER_DTYPE)
-    tally = Tally(plan, noise)
+    stats = RunningStats(plan, noise)
     for batch in batches(plan.comparisons(), torch.device("cpu")):
-        for setting, span in batch.runs(0, len(batch.rows["line"])):
+        for claim, span in batch.runs(0, len(batch.rows["line"])):
             table = take(batch.rows, span)
             declared = {
-                name: getattr(setting.drawn, name) or IDLE[name] for name in ("top_k", "top_p", "min_p")
+                name: getattr(claim.drawn, name) or NEUTRAL[name] for name in ("top_k", "top_p", "min_p")
             }
-            declared |= {"largest": _USUAL_LOGIT, "scale": setting.reported.temperature or 1}
+            declared |= {"largest": _USUAL_LOGIT, "scale": claim.reported.temperature or 1}
             declared |= {
-                "temperature": setting.drawn.temperature or 1,
-                "reports_drawn": setting.reports_drawn,
+                "temperature": claim.drawn.temperature or 1,
+                "reports_drawn": claim.reports_drawn,
             }
             table |= {name: torch.full_like(table["sampler"], float(x)) for name, x in declared.items()}
             table["sampler_error"] = table["trainer"] - table["sampler"]
-            groups = tally.add(table, batch.comparisons)
-            tally.keep(take(table | groups, groups["sampler_group"] >= 0))
-    if not tally.all.errors["sampler"].count:
+            groups = stats.add(table, batch.comparisons)
+            stats.keep(take(table | groups, groups["sampler_group"] >= 0))
+    if not stats.all.errors["sampler"].count:
         raise ValueError(f"{plan.source}: nothing compared. No token has both sides' logprobs.")
-    return Outcome(tally, compare(tally.sample("sampler"), noise))
+    return Outcome(stats, compare(stats.sample("sampler"), noise))
 
 
-def _add(plan: Plan, batch: Batch, model: ShardedModel, tally: Tally) -> Iterator[int]:
+def _add(plan: CheckPlan, batch: Batch, model: ShardedModel, stats: RunningStats) -> Iterator[int]:
     """Yields the number of rows done, as it goes."""
     start = 0
     for logits in model.logits(batch.ids[:, :-1], batch.wanted, max(CHUNK_LOGITS // model.vocab_size, 1)):
-        for setting, span in batch.runs(start, start + len(logits)):
+        for claim, span in batch.runs(start, start + len(logits)):
             table, own = take(batch.rows, span), logits[span.start - start : span.stop - start]
-            rows = Rows(own, model.place, setting, batch.history.select(span), table["token"].to(own.device))
-            table = score(rows, table, batch.kept(span), tally.noise)
+            rows = LogitRows(
+                own, model.place, claim, batch.history.select(span), table["token"].to(own.device)
+            )
+            table = score(rows, table, batch.kept(span), stats.noise)
             if (broken := ~table["unfiltered"].isfinite()).any():
                 raise plan.error(
                     int(table["line"][broken][0]),
@@ -110,17 +112,17 @@ def _add(plan: Plan, batch: Batch, model: ShardedModel, tally: Tally) -> Iterato
                     "dtype does not overflow.",
                     int(table["rollout"][broken][0]),
                 )
-            groups = tally.add(table, batch.comparisons)
+            groups = stats.add(table, batch.comparisons)
             chosen = (torch.stack(list(groups.values())).amax(0) >= 0).nonzero()[:, 0]
             for some in chosen.split(_SKETCH_ROWS) if len(chosen) else ():
-                tally.keep(sketch(rows.select(some), take(table | groups, some)))
+                stats.keep(sketch(rows.select(some), take(table | groups, some)))
         start += len(logits)
         yield len(logits)
 
 
-def _check_fit(plan: Plan, comparison: Comparison, model: ShardedModel) -> None:
+def _check_fit(plan: CheckPlan, comparison: Comparison, model: ShardedModel) -> None:
     try:
-        validate(comparison.setting.edits, model.vocab_size)
+        validate(comparison.claim.edits, model.vocab_size)
     except ValueError as error:
         raise plan.error(comparison.line, error, comparison.rollout) from None
     largest = max(max(ids) for ids in (comparison.ids, *(comparison.kept or ())) if ids)
@@ -138,7 +140,7 @@ def _check_fit(plan: Plan, comparison: Comparison, model: ShardedModel) -> None:
 def _defaults(checkpoint: Checkpoint | None) -> dict[str, float]:
     """The sampling settings in the checkpoint's generation_config.json."""
     try:
-        found = {name: checkpoint.setting(name) for name in IDLE} if checkpoint else {}
+        found = {name: checkpoint.setting(name) for name in NEUTRAL} if checkpoint else {}
     except ValueError:  # as when a loaded model's folder is gone: there are none to suspect
         return {}
     return {name: setting.value for name, setting in found.items() if setting and setting.value}

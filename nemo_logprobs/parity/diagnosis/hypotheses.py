@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from ..scoring.noise import ALARM, FLOAT32_NOISE, Noise, surprise
-from ..scoring.sketch import IDLE, PENALTIES, Prediction, Sketches
+from ..scoring.noise import ALARM, FLOAT32_NOISE, Noise, chernoff
+from ..scoring.sketch import NEUTRAL, PENALTIES, Prediction, Sketches
 from ..scoring.table import Table
 
 CAUSES = ("none", "raw_logprobs", "unfiltered", "temperature", "filter", "min_p_order", "penalty", "shifted")
@@ -21,16 +21,16 @@ FILTERS = ("top_k", "top_p", "min_p")
 FAMILY = (
     {"temperature": "temperature"} | dict.fromkeys(FILTERS, "filter") | dict.fromkeys(PENALTIES, "penalty")
 )
-NO_FILTER = {name: IDLE[name] for name in FILTERS} | {"recompute": 1}
+NO_FILTER = {name: NEUTRAL[name] for name in FILTERS} | {"recompute": 1}
 NO_PENALTY = dict(PENALTIES)
 
 PARAMETER_COST = 5.0
 """The nats that a fitted number must earn: about the log of how many values it could usefully take."""
 
-MOST_NOISE, WILD = 2.0, 8.0
+MAX_NOISE, OUTLIER = 2.0, 8.0
 """In units of 16-bit noise: the largest median error that rounding explains, and one that it seldom gives."""
 
-_LEAST_NOISE = 0.4  # rounding both sides' logits alone gives this
+_MIN_NOISE = 0.4  # rounding both sides' logits alone gives this
 
 _EDGES = torch.tensor([0.15, 0.7, 0.15])  # the odds that rounding narrows, leaves or widens a kept set
 
@@ -73,7 +73,7 @@ DRAWN = Hypothesis("processed", column="drawn")
 
 def fixed(table: Table, defaults: Mapping[str, float]) -> Iterator[Hypothesis]:
     """The hypotheses with no number to fit. `defaults` are the checkpoint's settings."""
-    filtered = any((table[name] != IDLE[name]).any() for name in FILTERS) or bool(table["kept_size"].any())
+    filtered = any((table[name] != NEUTRAL[name]).any() for name in FILTERS) or bool(table["kept_size"].any())
     if not table["reports_drawn"].all():
         yield DRAWN
     yield Hypothesis("raw_logprobs", NO_FILTER, "raw")
@@ -103,7 +103,7 @@ class Evidence:
         self.table, self.side, self.noise = table, side, noise
         self.unit = noise.unit(table).float()
         self.sketches = Sketches(table, noise.of_logits(table["largest"]) * (1 if noise.exact else 1.5))
-        self.recorded = noise.level(table[f"{side}_near"]).float()
+        self.recorded = noise.stabilise(table[f"{side}_near"]).float()
         self._losses: dict[str, float] = {}
         self._latest: tuple[Hypothesis, Tensor] | None = None  # a search often asks twice in a row
 
@@ -124,13 +124,13 @@ class Evidence:
             logprobs, slack = self.predict(hypothesis)
             recorded = self.recorded[:, 1 + hypothesis.shift, None]
             unit = self.unit + slack / FLOAT32_NOISE if self.noise.exact else self.unit
-            self._latest = hypothesis, (self.noise.level(logprobs) - recorded) / unit[:, None]
+            self._latest = hypothesis, (self.noise.stabilise(logprobs) - recorded) / unit[:, None]
         return self._latest[1]
 
     def loss(self, hypothesis: Hypothesis) -> float:
         """The negative log-likelihood, under Student's t with outliers, so that no few tokens decide."""
         if (key := repr(hypothesis)) not in self._losses:
-            squares = ((self.residuals(hypothesis) + self._leans) / self._scale).square_()
+            squares = ((self.residuals(hypothesis) + self._selection_bias) / self._scale).square_()
             core = (squares / 4 + 1).rsqrt_()
             density = core.square().square_().mul_(core).add_(0.003 / (1 + squares / 64))
             losses = -(density @ _EDGES).log()
@@ -141,10 +141,10 @@ class Evidence:
     @functools.cached_property
     def _scale(self) -> float:
         """Of the noise, in units. It is measured under the declared settings, which can only overstate it."""
-        return 1.0 if self.noise.exact else min(max(self.spread(DECLARED), _LEAST_NOISE), 1.0)
+        return 1.0 if self.noise.exact else min(max(self.spread(DECLARED), _MIN_NOISE), 1.0)
 
     @functools.cached_property
-    def _leans(self) -> Tensor:
+    def _selection_bias(self) -> Tensor:
         """A token whose logit was rounded up is drawn more often. So on those drawn, the side that drew them
         lies above us, by up to the noise's variance. Each hypothesis may take the lean that suits it."""
         shares = torch.tensor([0.0] if self.noise.exact else [0.0, 0.5, 1.0])
@@ -180,8 +180,8 @@ class Evidence:
         colder = (self.table["scale"].clamp(max=1) / temperature).clamp(min=1)  # which magnifies the noise
         colder = colder if hypothesis.column in (None, "drawn", "tempered") else torch.ones_like(colder)
         errors = (self.residuals(hypothesis)[:, 1].abs() / colder)[self.uncertain]
-        loud = surprise((errors > MOST_NOISE).sum(), len(errors), 0.5)
-        wild = surprise((misses / colder > WILD).sum(), len(misses), 0.01)
+        loud = chernoff((errors > MAX_NOISE).sum(), len(errors), 0.5)
+        wild = chernoff((misses / colder > OUTLIER).sum(), len(misses), 0.01)
         return bool(max(loud, wild) < ALARM) and self.loss(hypothesis) < math.inf
 
     def moved(self, hypothesis: Hypothesis, other: Hypothesis = DECLARED) -> int:

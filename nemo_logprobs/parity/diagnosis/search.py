@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 
 import torch
 
-from ..scoring.sketch import IDLE, PENALTIES
+from ..scoring.sketch import NEUTRAL, PENALTIES
 from .hypotheses import (
     CAUSES,
     DRAWN,
@@ -31,7 +31,7 @@ _GRIDS: dict[str, Sequence[float]] = {
     "frequency_penalty": (-0.05, 0, 0.05),
 }
 _LEAST = {"temperature": 0.01, "repetition_penalty": 0.05}
-_MOST_FITTED = 4
+_MAX_FITTED = 4
 
 
 def search(evidence: Evidence, null: Hypothesis, defaults: Mapping[str, float]) -> Hypothesis:
@@ -52,18 +52,18 @@ def search(evidence: Evidence, null: Hypothesis, defaults: Mapping[str, float]) 
             starts.append(Hypothesis("none", NO_FILTER | NO_PENALTY))
         starts += [Hypothesis("none", {"recompute": 1})] * bool(evidence.table["kept_size"].any())
         for start in starts:
-            candidates += _extensions(evidence, start, IDLE if not start.change else ["temperature"])
+            candidates += _extensions(evidence, start, NEUTRAL if not start.change else ["temperature"])
 
     # A lower temperature can stand in for a lower top-p, so that pair is searched together.
     tempered = next((h for h in candidates if h.fitted == ("temperature",)), None)
     if tempered and not evidence.fits(best()):
-        pairs = (_descend(evidence, tempered.fit({"top_p": value})) for value in _GRIDS["top_p"])
+        pairs = (_gauss_newton(evidence, tempered.fit({"top_p": value})) for value in _GRIDS["top_p"])
         candidates += [h for h in [_polished(evidence, min(pairs, key=evidence.loss))] if h.fitted]
 
     # One more number at a time, for as long as it pays.
     grown = min((h for h in candidates if h.fitted), key=evidence.score, default=None)
-    while grown and len(grown.fitted) < _MOST_FITTED and evidence.score(grown) < evidence.loss(null):
-        others = () if settled() else IDLE.keys() - grown.fitted
+    while grown and len(grown.fitted) < _MAX_FITTED and evidence.score(grown) < evidence.loss(null):
+        others = () if settled() else NEUTRAL.keys() - grown.fitted
         more = min(_extensions(evidence, grown, others), key=evidence.score, default=grown)
         more = _polished(evidence, more) if evidence.score(more) < evidence.score(grown) else grown
         if not more.fitted or evidence.score(more) >= evidence.score(grown):
@@ -82,15 +82,15 @@ def _is_simple(hypothesis: Hypothesis, winner: Hypothesis) -> bool:
 
 def _extensions(evidence: Evidence, start: Hypothesis, names: Container[str]) -> Iterator[Hypothesis]:
     """`start` with one more number fitted, for each of the names for which a coarse grid shows promise."""
-    for name in (name for name in IDLE if name in names):
+    for name in (name for name in NEUTRAL if name in names):
         factor = _declared(evidence, name) if name == "temperature" else 1
         declared = start.change.get(name, evidence.table[name])
         values = [factor * value for value in _GRIDS[name]] + [1.0] * (name == "temperature")
         options = [start.fit({name: value}) for value in values if torch.as_tensor(declared != value).any()]
         coarse = min(options, key=evidence.loss)
         if evidence.noise.exact or evidence.loss(coarse) < evidence.loss(start) - PARAMETER_COST:
-            fine = _zoom(evidence, coarse, name, values, _rounds(evidence) if name in FILTERS else 1)
-            fine = fine if name in FILTERS else _descend(evidence, fine)
+            fine = _refine_grid(evidence, coarse, name, values, _rounds(evidence) if name in FILTERS else 1)
+            fine = fine if name in FILTERS else _gauss_newton(evidence, fine)
             if (fine := _rounded(evidence, fine)).fitted:
                 yield fine
 
@@ -98,10 +98,10 @@ def _extensions(evidence: Evidence, start: Hypothesis, names: Container[str]) ->
 def _polished(evidence: Evidence, best: Hypothesis) -> Hypothesis:
     """Each number fitted again given the others, for as long as that helps."""
     for _ in range(6):
-        before, best = evidence.loss(best), _descend(evidence, best)
+        before, best = evidence.loss(best), _gauss_newton(evidence, best)
         for name in (name for name in best.fitted if name in FILTERS):
             coarse = min([best, *(best.fit({name: x}) for x in _GRIDS[name])], key=evidence.loss)
-            best = _zoom(evidence, coarse, name, _GRIDS[name], _rounds(evidence))
+            best = _refine_grid(evidence, coarse, name, _GRIDS[name], _rounds(evidence))
         if evidence.loss(best) > before - 1 or not set(best.fitted) & set(FILTERS):
             break
     return _rounded(evidence, best)
@@ -115,7 +115,7 @@ def _declared(evidence: Evidence, name: str) -> float:
     return evidence.table[name].mode().values.item()
 
 
-def _zoom(
+def _refine_grid(
     evidence: Evidence, best: Hypothesis, name: str, values: Sequence[float], rounds: int
 ) -> Hypothesis:
     """Ever finer grids, which unlike slopes are not misled by kept sets that change in steps."""
@@ -131,7 +131,7 @@ def _zoom(
     return best
 
 
-def _descend(evidence: Evidence, best: Hypothesis) -> Hypothesis:
+def _gauss_newton(evidence: Evidence, best: Hypothesis) -> Hypothesis:
     """The temperature and the penalties, together, by Gauss-Newton steps that discount the outliers."""
     names, current, step = [name for name in best.fitted if name not in FILTERS], best, 1e-3
     for _ in range(20 if names else 0):
@@ -175,7 +175,7 @@ def _rounded(evidence: Evidence, best: Hypothesis) -> Hypothesis:
             best = best.without(name)
             continue
         magnitude = math.floor(math.log10(abs(value))) if value else 0
-        values = [IDLE[name], *(round(value, digits - magnitude) for digits in range(5))]
+        values = [NEUTRAL[name], *(round(value, digits - magnitude) for digits in range(5))]
         if name == "temperature":  # any value may be the true one, so rounding must not cost accuracy
             values = [x for x in values if abs(x / value - 1) < 0.005]
         best = next((short for x in values if as_good(short := best.fit({name: x}), 2)), best)

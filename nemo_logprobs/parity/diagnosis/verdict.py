@@ -6,10 +6,10 @@ import dataclasses
 from typing import Literal
 
 from ...rollouts.record import NO_LOGPROB
-from ..inputs.plan import Plan
-from ..scoring.noise import ALARM, TOLERANCE, surprise
+from ..inputs.plan import CheckPlan
+from ..scoring.noise import ALARM, TOLERANCE, chernoff
 from ..scoring.score import RIVALS
-from ..scoring.tally import Errors, Tally, Totals
+from ..scoring.stats import Errors, RunningStats, Totals
 from .diagnose import Finding
 from .examine import Outcome
 
@@ -18,7 +18,7 @@ Verdict = Literal["match", "mismatch", "inconclusive"]
 MARGIN, MIN_TOKENS = 0.02, 200
 """In 16 bits a match needs this many tokens, and the interval of their bias within ± the margin."""
 
-MOST_ERROR = 0.4
+MAX_ERROR = 0.4
 """In units of 16-bit noise: the largest mean absolute error of a match. Rounding gives about half of it."""
 
 Z_INTERVAL, Z_ALARM = 1.96, 5.0
@@ -33,22 +33,22 @@ class Judgement:
     warnings: list[str]
 
 
-def judge(plan: Plan, outcome: Outcome) -> Judgement:
-    tally, findings = outcome.tally, dict(outcome.findings)
+def judge(plan: CheckPlan, outcome: Outcome) -> Judgement:
+    stats, findings = outcome.stats, dict(outcome.findings)
     measured = ["sampler"] if plan.model is None else list(findings)
     if plan.dtype is None and plan.model:  # 16-bit rounding is no fault of a dtype that nobody stated
         vague = [side for side, found in findings.items() if "rounding" in found[0].remarks]
         findings |= {side: [Finding(cause="none")] for side in vague}
     for side in measured:
         sound = all(findings[one][0].cause == "none" for one in ([side] if plan.model else findings))
-        if sound and (finding := _from_totals(tally, side)):
+        if sound and (finding := _from_totals(stats, side)):
             if plan.strays and plan.model and finding.remarks == ("isolated",):
                 finding = dataclasses.replace(finding, remarks=("strays",))
             findings[side if plan.model else "trainer"] = [finding]
     for side in findings:
-        if findings[side][0].cause == "none" and (finding := _against_the_sets(tally, side)):
+        if findings[side][0].cause == "none" and (finding := _against_the_sets(stats, side)):
             findings[side] = [finding]
-    if tally.all.sums["positive"] > sum(tally.sizes) / 10:  # even if the trainer's agree
+    if stats.all.sums["positive"] > sum(stats.sizes) / 10:  # even if the trainer's agree
         findings["sampler"] = [Finding(cause="unexplained", remarks=("positive",))]
     _blame_the_gap(plan, findings)
 
@@ -58,7 +58,7 @@ def judge(plan: Plan, outcome: Outcome) -> Judgement:
             f"{plan.strays:,} sampled tokens are not in their own sampling_mask, so those are not the sets "
             "that they were drawn from. Check that each set stands at its own token."
         )
-    if findings["sampler"][0].cause == "none" and (finding := _implausible(tally)):
+    if findings["sampler"][0].cause == "none" and (finding := _implausible(stats)):
         findings["sampler"] = [finding]
     if any(found[0].cause != "none" for found in findings.values()):
         return Judgement("mismatch", None, findings, warnings)
@@ -70,16 +70,16 @@ def judge(plan: Plan, outcome: Outcome) -> Judgement:
             f"gradient taken from them is biased. Set {plan.keys['logprobs_mode']} to processed_logprobs, "
             "and score with the same settings."
         )
-    elif any(one.sums["almost"] >= max(10, one.sums["certain"]) for one in (*tally.settings, tally.all)):
+    elif any(one.sums["almost"] >= max(10, one.sums["certain"]) for one in (*stats.settings, stats.all)):
         warnings.append(
             "Both sides' logprobs agree, but they seem to leave out the filters, which would make those of "
             "near-certain tokens exactly 0. A policy gradient taken from them is then biased. Check with the "
             f"model, and that {plan.keys['logprobs_mode']} is processed_logprobs."
         )
-    verdict, reason = _without_fault(plan, tally, measured)
+    verdict, reason = _without_fault(plan, stats, measured)
     if left_out := sum(counts["tokens"] for counts in plan.not_compared.values()):
         reason += f" Another {left_out:,} tokens were not compared."
-        if verdict == "match" and left_out > sum(tally.sizes):
+        if verdict == "match" and left_out > sum(stats.sizes):
             verdict, reason = "inconclusive", f"Most of the tokens are left out. {reason}"
     return Judgement(verdict, reason, findings, warnings)
 
@@ -89,7 +89,7 @@ def bias(errors: Errors) -> float:
     return errors.mean + errors.variance / 2
 
 
-def _from_totals(tally: Tally, side: str) -> Finding | None:
+def _from_totals(stats: RunningStats, side: str) -> Finding | None:
     """A fault that shows over all the rows, and did not in the sample."""
 
     def remark(totals: Totals) -> str | None:
@@ -98,42 +98,42 @@ def _from_totals(tally: Tally, side: str) -> Finding | None:
             return "masked"
         if totals.sums[f"{side}_suspect"]:
             return "isolated"
-        enough = errors.count >= MIN_TOKENS and not tally.noise.exact
+        enough = errors.count >= MIN_TOKENS and not stats.noise.exact
         if not enough or abs(bias(errors)) - Z_ALARM * errors.standard_error <= MARGIN:
             return None
         return "offset" if abs(errors.total) > errors.absolute / 2 else "weights"
 
-    return _finding(tally, [remark(totals) for totals in (*tally.settings, tally.all)])
+    return _finding(stats, [remark(totals) for totals in (*stats.settings, stats.all)])
 
 
-def _against_the_sets(tally: Tally, side: str) -> Finding | None:
+def _against_the_sets(stats: RunningStats, side: str) -> Finding | None:
     """The side recomputes the stated filters, and the sampler's own sets are not of those."""
-    counts = [totals.sums[f"{side}_recomputes"] for totals in tally.settings]
-    labels = tuple(label for label, count in enumerate(counts) if count > tally.sizes[label] / 200)
+    counts = [totals.sums[f"{side}_recomputes"] for totals in stats.settings]
+    labels = tuple(label for label, count in enumerate(counts) if count > stats.sizes[label] / 200)
     return Finding(cause="filter", labels=labels, remarks=("recomputes",)) if labels else None
 
 
-def _implausible(tally: Tally) -> Finding | None:
+def _implausible(stats: RunningStats) -> Finding | None:
     """Each sum is the log of a bet that is fair if the tokens are draws, so it seldom grows large."""
 
     def remark(totals: Totals) -> str | None:
-        rate = 0.001 if tally.noise.exact else 0.005
-        nats = {"impossible": surprise(totals.sums["impossible"], totals.sums["draws"], rate).item()}
+        rate = 0.001 if stats.noise.exact else 0.005
+        nats = {"impossible": chernoff(totals.sums["impossible"], totals.sums["draws"], rate).item()}
         nats |= {name: totals.sums[name] for name in RIVALS}
         return next((f"{name}_draws" for name, evidence in nats.items() if evidence > ALARM), None)
 
-    return _finding(tally, [remark(totals) for totals in (*tally.settings, tally.all)])
+    return _finding(stats, [remark(totals) for totals in (*stats.settings, stats.all)])
 
 
-def _finding(tally: Tally, remarks: list[str | None]) -> Finding | None:
+def _finding(stats: RunningStats, remarks: list[str | None]) -> Finding | None:
     """`remarks` has one for each setting, and then one for them all."""
     if (first := next(filter(None, remarks), None)) is None:
         return None
-    labels = [label for label, remark in enumerate(remarks[:-1]) if remark] or range(len(tally.sizes))
+    labels = [label for label, remark in enumerate(remarks[:-1]) if remark] or range(len(stats.sizes))
     return Finding(cause="unexplained", labels=tuple(labels), remarks=(first,))
 
 
-def _blame_the_gap(plan: Plan, findings: dict[str, list[Finding]]) -> None:
+def _blame_the_gap(plan: CheckPlan, findings: dict[str, list[Finding]]) -> None:
     """If the sampler is as raw as it says, and the trainer is not, the sampler has to change."""
     if not (plan.declared_gap and plan.model and "trainer" in findings):
         return
@@ -145,23 +145,23 @@ def _blame_the_gap(plan: Plan, findings: dict[str, list[Finding]]) -> None:
             findings["trainer"] = [Finding(cause="none")]
 
 
-def _without_fault(plan: Plan, tally: Tally, sides: list[str]) -> tuple[Verdict, str]:
-    inexact = [tally.all.errors[side] for side in sides if tally.all.sums[f"{side}_inexact"]]
+def _without_fault(plan: CheckPlan, stats: RunningStats, sides: list[str]) -> tuple[Verdict, str]:
+    inexact = [stats.all.errors[side] for side in sides if stats.all.sums[f"{side}_inexact"]]
     beyond = f"Errors exceed {TOLERANCE:g}, but"
     if inexact and plan.dtype is None and plan.model:
         return "inconclusive", f"{beyond} rounding in 16 bits could cause them. Give the engine's --dtype."
-    if inexact and tally.noise.exact:
+    if inexact and stats.noise.exact:
         return (
             "inconclusive",
             f"{beyond} only by as much as a low temperature or another order of sums gives.",
         )
-    for side in (side for side in sides if tally.all.sums[f"{side}_inexact"]):
-        errors = tally.all.errors[side]
+    for side in (side for side in sides if stats.all.sums[f"{side}_inexact"]):
+        errors = stats.all.errors[side]
         # Nearby weights give a mean error of minus half its variance too, so `bias` cannot see them.
-        if errors.count >= MIN_TOKENS and errors.absolute > MOST_ERROR * tally.all.sums[f"{side}_unit"]:
+        if errors.count >= MIN_TOKENS and errors.absolute > MAX_ERROR * stats.all.sums[f"{side}_unit"]:
             return "inconclusive", (
                 f"No fault is named, but errors of {errors.absolute / errors.count:.2g} a token are more "
-                f"than {tally.noise.dtype}'s rounding usually gives. Check for stale or quantised weights"
+                f"than {stats.noise.dtype}'s rounding usually gives. Check for stale or quantised weights"
                 f"{'' if plan.model else ', and with the model'}."
             )
         reach = abs(bias(errors)) + Z_INTERVAL * errors.standard_error
@@ -173,15 +173,15 @@ def _without_fault(plan: Plan, tally: Tally, sides: list[str]) -> tuple[Verdict,
             )
             return "inconclusive", (
                 f"No fault shows, but {errors.count:,} tokens are too few to tell a bias of {MARGIN} from "
-                f"{tally.noise.dtype}'s rounding. Record about {float(f'{needed:.1g}'):,.0f}, or in float32."
+                f"{stats.noise.dtype}'s rounding. Record about {float(f'{needed:.1g}'):,.0f}, or in float32."
             )
-    if plan.model is None and not tally.all.sums["negative"]:
+    if plan.model is None and not stats.all.sums["negative"]:
         return "inconclusive", "Every logprob is 0, as a placeholder would be. Check with the model."
     if missing := plan.missing + plan.trainer_missing:
         return "inconclusive", f"Sampled tokens lack a logprob ({missing:,}). The others agree."
     if inexact:
-        rounding = f"The errors are {tally.noise.dtype}'s rounding"
+        rounding = f"The errors are {stats.noise.dtype}'s rounding"
         return "match", f"{rounding}: no fault fits better, and their bias is below {MARGIN}."
     whose = "the sampler's and the trainer's logprobs" if len(sides) > 1 else "the sampler's logprob"
-    largest = max(TOLERANCE, *(tally.all.errors[side].largest for side in sides))
+    largest = max(TOLERANCE, *(stats.all.errors[side].largest for side in sides))
     return "match", f"Every compared token is within {largest:.2g} of {whose}."

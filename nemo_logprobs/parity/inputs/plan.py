@@ -31,7 +31,7 @@ _REMEMBERED = 4096  # rollouts, to know a repeated one
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Setting:
+class Claim:
     """What a rollout claims: as in `SamplingConfig`, with the number of its label."""
 
     label: int
@@ -51,7 +51,7 @@ class Comparison:
 
     line: int
     rollout: int  # its number in the input, from 1: a JSON array may have them all on one line
-    setting: Setting
+    claim: Claim
     ids: list[int]  # the prompt and the completion, up to the last token compared
     prompt_length: int
     sampled: list[int]  # positions; each run of them is one request
@@ -64,7 +64,7 @@ class Comparison:
 
 
 @dataclasses.dataclass(kw_only=True)
-class Plan:
+class CheckPlan:
     """What to compare, and an account of every token that is left out. Its size is bounded."""
 
     source: str
@@ -112,9 +112,9 @@ def make_plan(
     overrides: Mapping[str, str],
     config: TrainerConfig | None = None,
     use_model: bool = True,
-) -> Plan:
+) -> CheckPlan:
     """Read every numbered rollout. `overrides` supplies or replaces the keys that say what produced them."""
-    plan, first_line = Plan(source=source, spool=spool), None
+    plan, first_line = CheckPlan(source=source, spool=spool), None
     for name in (*_SHORT, "logprobs_mode"):
         plan.keys[name] = config.key(name) if config else name
     first_with = functools.lru_cache(2 * _REMEMBERED)(lambda _: number)
@@ -141,10 +141,10 @@ def make_plan(
                 remedy = "Add that key, or pass --model" if use_model else "Leave out --no-model"
                 problem = f"There is no model, and no trainer_logprobs to compare. {remedy}."
                 raise plan.error(line, problem, number)
-            draws = hash((fields["setting"].label, *fields["ids"]))
+            draws = hash((fields["claim"].label, *fields["ids"]))
             values = hash(repr(fields))  # as text, since -1.0 and -2.0 have one hash
             fields |= {"repeated": first_with(draws) != number, "copied": first_with(values) != number}
-            plan.copies[fields["setting"].label] += fields["copied"] * len(fields["compared"])
+            plan.copies[fields["claim"].label] += fields["copied"] * len(fields["compared"])
             pickle.dump(Comparison(line=line, rollout=number, **fields), file)
 
     if first_line is None:
@@ -159,7 +159,7 @@ def make_plan(
     return plan
 
 
-def _overridden(plan: Plan, rollout: Rollout, overrides: Mapping[str, Any]) -> Rollout:
+def _overridden(plan: CheckPlan, rollout: Rollout, overrides: Mapping[str, Any]) -> Rollout:
     for name, value in overrides.items():
         if (stated := getattr(rollout, name)) not in (None, value):
             plan.note(f"The file's {name}, {stated}, is replaced by {value}.")
@@ -178,7 +178,7 @@ def _meant(key: object) -> str | None:
     return near_miss(str(key).lower(), known, cutoff=0.88)
 
 
-def _select(plan: Plan, rollout: Rollout, trainer_config: TrainerConfig | None) -> dict[str, Any] | None:
+def _select(plan: CheckPlan, rollout: Rollout, trainer_config: TrainerConfig | None) -> dict[str, Any] | None:
     """Account for a rollout's tokens, and give most fields of its `Comparison`, if it has one."""
     sampled = [i for i, on in enumerate(rollout.loss_mask) if on]
     compared = [i for i in sampled if rollout.logprobs[i] is not None]
@@ -206,7 +206,7 @@ def _select(plan: Plan, rollout: Rollout, trainer_config: TrainerConfig | None) 
         plan.engines.append(engine)
     label = _admitted(_label(rollout, config), plan.labels, MAX_LABELS)
     plan.labels[label] = plan.labels.get(label, 0) + len(compared)
-    setting = Setting(
+    claim = Claim(
         label=list(plan.labels).index(label),
         drawn=config.drawn,
         reported=config.reported if config.drawn.temperature else config.drawn,  # greedy is scored raw
@@ -214,13 +214,13 @@ def _select(plan: Plan, rollout: Rollout, trainer_config: TrainerConfig | None) 
         reports_edits=config.reports_edits,
     )
     plan.active |= {name for name in OFF if getattr(config.drawn, name) not in (None, 0, OFF[name])}
-    if not setting.reports_drawn:
+    if not claim.reports_drawn:
         plan.declared_gap = "raw_logprobs" if config.reported == Sampling() else "unfiltered"
     start = len(rollout.prompt_token_ids)
     kept = rollout.sampling_mask if config.drawn.temperature else None  # greedy is scored unfiltered
     plan.strays += sum(rollout.token_ids[i] not in kept[i] for i in compared if kept and kept[i])
     return {
-        "setting": setting,
+        "claim": claim,
         "ids": rollout.prompt_token_ids + rollout.token_ids[: compared[-1] + 1],
         "prompt_length": start,
         "sampled": [start + i for i in sampled if i <= compared[-1]],

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..diagnosis.diagnose import Finding
-from ..inputs.plan import Plan
-from ..scoring.sketch import IDLE
+from ..inputs.plan import CheckPlan
+from ..scoring.sketch import NEUTRAL
 
 _PROCESSED = "Set {logprobs_mode} to processed_logprobs, on vLLM 0.10.2 or later."
 _RESTATE = "State {logprobs_mode} as processed_logprobs, or pass --logprobs-mode."
@@ -94,10 +94,10 @@ _SUSPICIONS = {
 }
 
 
-def advise(plan: Plan, side: str, finding: Finding) -> tuple[str, str | None]:
+def advise(plan: CheckPlan, side: str, finding: Finding) -> tuple[str, str | None]:
     """The summary and the remedy."""
     cause, remarks, keys = finding.cause, finding.remarks, plan.keys | {"side": side}
-    keys["active"] = _joined([keys[name] for name in IDLE if name in plan.active] or ["settings"])
+    keys["active"] = _joined([keys[name] for name in NEUTRAL if name in plan.active] or ["settings"])
     if cause == "none":
         return "No fault was found.", None
     if cause == "unexplained":
@@ -137,7 +137,7 @@ def _other_numbers(side: str, finding: Finding) -> tuple[str, str]:
 
     def listed(values: dict, key: str = "{}") -> str:
         words = {
-            name: "off" if name != "temperature" and x == IDLE[name] else f"{x:g}"
+            name: "off" if name != "temperature" and x == NEUTRAL[name] else f"{x:g}"
             for name, x in values.items()
         }
         return _joined([f"{key.format(name)} {word}" for name, word in words.items()])

@@ -10,8 +10,8 @@ from typing import Any
 from ..diagnosis.diagnose import Finding
 from ..diagnosis.examine import Outcome
 from ..diagnosis.verdict import Z_INTERVAL, judge
-from ..inputs.plan import Plan
-from ..scoring.tally import POSITION_EDGES, RATIO_RANGE, Errors, Tally, Totals
+from ..inputs.plan import CheckPlan
+from ..scoring.stats import POSITION_EDGES, RATIO_RANGE, Errors, RunningStats, Totals
 from . import ParityReport
 from .advice import advise
 
@@ -20,32 +20,34 @@ FORMAT_VERSION = 1
 Decode = Callable[[list[int]], str]
 
 
-def summarise(plan: Plan, outcome: Outcome, ranks: int, device: str, decode: Decode | None) -> ParityReport:
-    tally, judgement = outcome.tally, judge(plan, outcome)
+def summarise(
+    plan: CheckPlan, outcome: Outcome, ranks: int, device: str, decode: Decode | None
+) -> ParityReport:
+    stats, judgement = outcome.stats, judge(plan, outcome)
     diagnosis = {side: _diagnosis(plan, side, found) for side, found in judgement.findings.items()}
-    worst = {side: [_decoded(item[-1], decode) for item in items] for side, items in tally.worst.items()}
+    worst = {side: [_decoded(item[-1], decode) for item in items] for side, items in stats.worst.items()}
     faults = [entry["summary"] for entry in diagnosis.values() if entry["cause"] != "none"]
     data = {
         "format_version": FORMAT_VERSION,
         "verdict": judgement.verdict,
         "reason": judgement.reason or faults[0],
         "diagnosis": {"trainer": None} | diagnosis,
-        "warnings": judgement.warnings + _kept_warning(tally.all),
+        "warnings": judgement.warnings + _kept_warning(stats.all),
         "model": plan.model,
         "dtype": plan.dtype,
         "engines": plan.engines,
         "tp": ranks,
         "device": device,
-        **_statistics(tally.all),
+        **_statistics(stats.all),
         "masked": plan.masked,
         "missing": plan.missing,
         "worst": worst["sampler"][0],
         "worst_tokens": worst["sampler"],
-        "trainer": _trainer(plan, tally, worst["trainer"]) if plan.has_trainer else None,
-        "kept_sets": _kept_sets(tally.all),
+        "trainer": _trainer(plan, stats, worst["trainer"]) if plan.has_trainer else None,
+        "kept_sets": _kept_sets(stats.all),
         "settings": [
             {"setting": label, **_statistics(totals)}
-            for label, totals in zip(plan.labels, tally.settings, strict=True)
+            for label, totals in zip(plan.labels, stats.settings, strict=True)
             if totals.errors["sampler"].count
         ],
         "not_compared": [{"reason": reason, **counts} for reason, counts in plan.not_compared.items()],
@@ -54,13 +56,13 @@ def summarise(plan: Plan, outcome: Outcome, ranks: int, device: str, decode: Dec
     if plan.model is None and plan.dtype is None:
         data["notes"] = [
             *plan.notes,
-            f"No dtype is stated, so rounding in {tally.noise.dtype} is allowed for.",
+            f"No dtype is stated, so rounding in {stats.noise.dtype} is allowed for.",
         ]
     strict = json.loads(json.dumps(data), parse_constant=lambda _: None)  # a metric may have overflowed
-    return ParityReport(strict, _pictures(plan, tally))
+    return ParityReport(strict, _pictures(plan, stats))
 
 
-def _diagnosis(plan: Plan, side: str, findings: list[Finding]) -> dict[str, Any]:
+def _diagnosis(plan: CheckPlan, side: str, findings: list[Finding]) -> dict[str, Any]:
     def entry(finding: Finding) -> dict[str, Any]:
         summary, remedy = advise(plan, side, finding)
         return {
@@ -95,15 +97,15 @@ def _statistics(totals: Totals) -> dict[str, Any]:
     return {"tokens": ours.tokens, **counts, **_errors(ours), **_errors(unfiltered, "unfiltered_"), **trainer}
 
 
-def _trainer(plan: Plan, tally: Tally, worst: list[dict[str, Any]]) -> dict[str, Any]:
-    count = tally.all.errors["direct"].count
-    metrics = {name: total / count for name, total in tally.metrics.items()}
+def _trainer(plan: CheckPlan, stats: RunningStats, worst: list[dict[str, Any]]) -> dict[str, Any]:
+    count = stats.all.errors["direct"].count
+    metrics = {name: total / count for name, total in stats.metrics.items()}
     if count:
         ratio, square = metrics["sampling_importance_ratio"], metrics.pop("square")
         metrics["rollout_is_eff_sample_size"] = ratio * ratio / square if square else math.nan
-    against_ours = _errors(tally.all.errors["trainer"])
+    against_ours = _errors(stats.all.errors["trainer"])
     return {
-        "tokens": tally.all.errors["direct"].tokens,
+        "tokens": stats.all.errors["direct"].tokens,
         "missing": plan.trainer_missing,
         **against_ours,
         "metrics": metrics,
@@ -145,15 +147,15 @@ def _decoded(entry: dict[str, Any], decode: Decode | None) -> dict[str, Any]:
     return entry | {"context": spell(entry["context"]), "token": spell([entry["token_id"]])}
 
 
-def _pictures(plan: Plan, tally: Tally) -> dict[str, Any]:
+def _pictures(plan: CheckPlan, stats: RunningStats) -> dict[str, Any]:
     starts, positions = [0, *POSITION_EDGES.tolist()], {}
-    for name in tally.histograms:
-        cells = [(starts[at], totals.errors[name]) for at, totals in sorted(tally.positions.items())]
+    for name in stats.histograms:
+        cells = [(starts[at], totals.errors[name]) for at, totals in sorted(stats.positions.items())]
         positions[name] = [(start, errors.absolute / errors.count) for start, errors in cells if errors.count]
     return {
         "source": plan.source,
-        "points": tally.points,
+        "points": stats.points,
         "ratio_range": RATIO_RANGE,
-        "histograms": {name: counts.tolist() for name, counts in tally.histograms.items()},
+        "histograms": {name: counts.tolist() for name, counts in stats.histograms.items()},
         "positions": positions,
     }

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...edits import History
 from ...sequence import align
-from ..inputs.plan import Comparison, Setting
+from ..inputs.plan import Claim, Comparison
 from .table import SIDES, Table, cat
 
 BATCH_TOKENS = 1024
@@ -33,13 +33,13 @@ class Batch:
     rows: Table
     history: History
 
-    def runs(self, start: int, stop: int) -> Iterator[tuple[Setting, slice]]:
+    def runs(self, start: int, stop: int) -> Iterator[tuple[Claim, slice]]:
         """The rows from `start` to `stop`, cut where the setting changes."""
         end = 0
-        for setting, alike in itertools.groupby(self.comparisons, lambda one: one.setting):
+        for claim, alike in itertools.groupby(self.comparisons, lambda one: one.claim):
             begin, end = end, end + sum(len(one.compared) for one in alike)
             if max(begin, start) < min(end, stop):
-                yield setting, slice(max(begin, start), min(end, stop))
+                yield claim, slice(max(begin, start), min(end, stop))
 
     def kept(self, rows: slice) -> list[list[int]]:
         sets = (one.kept or [[]] * len(one.compared) for one in self.comparisons)
@@ -51,7 +51,7 @@ def batches(comparisons: Iterable[Comparison], device: torch.device) -> Iterator
         window.sort(key=lambda one: -len(one.ids))
         while window:
             size = max(BATCH_TOKENS // len(window[0].ids), 1)
-            yield _collate(sorted(window[:size], key=lambda one: one.setting.label), device)
+            yield _collate(sorted(window[:size], key=lambda one: one.claim.label), device)
             del window[:size]
 
 
@@ -85,7 +85,7 @@ def _rows(one: Comparison) -> Table:
     rows = {
         "line": torch.full_like(positions, one.line),
         "rollout": torch.full_like(positions, one.rollout),
-        "label": torch.full_like(positions, one.setting.label),
+        "label": torch.full_like(positions, one.claim.label),
         "repeated": torch.full(positions.shape, one.repeated),
         "copied": torch.full(positions.shape, one.copied),
         "index": positions - one.prompt_length,

@@ -43,7 +43,7 @@ class Noise:
         """The same after the temperature."""
         return self.of_logits(rows["largest"]) / rows["scale"].clamp(max=1)
 
-    def level(self, logprobs: Tensor) -> Tensor:
+    def stabilise(self, logprobs: Tensor) -> Tensor:
         """Logprobs on a scale on which every token is about as noisy.
 
         That is the log-odds: a near-certain token's logprob hardly feels its logit's rounding, so a small
@@ -55,7 +55,7 @@ class Noise:
         return logprobs - (1e-3 - logprobs.clamp(max=0).expm1()).log()
 
 
-def surprise(count: Tensor | float, total: Tensor | float, rate: float) -> Tensor:
+def chernoff(count: Tensor | float, total: Tensor | float, rate: float) -> Tensor:
     """The evidence that `count` of `total` is more than `rate` allows: Chernoff's bound, in nats."""
     count, total = (torch.as_tensor(x, dtype=torch.float64) for x in (count, total))
     nats = count.xlogy(count / (total * rate)) + (total - count).xlogy((total - count) / (total * (1 - rate)))

@@ -15,7 +15,7 @@ from ... import KeptSets, token_logprobs
 from ...edits import Edits, History, edited_rows
 from ...result import TokenLogprobs
 from ...sampling import IGNORE_INDEX, Sampling, setting
-from ..inputs.plan import Setting
+from ..inputs.plan import Claim
 from .noise import MASS_MARGIN, MIN_P_MARGIN, Noise
 from .table import SIDES, Table
 
@@ -24,19 +24,19 @@ RIVALS = {"colder": 0.7, "hotter": 1.3}
 
 
 @dataclasses.dataclass(frozen=True)
-class Rows:
+class LogitRows:
     """This rank's columns of the logits of some rows, which share a setting."""
 
     logits: Tensor
     place: dict[str, Any]  # `group`, `vocab_start` and `vocab_size`
-    setting: Setting
+    claim: Claim
     history: History
     targets: Tensor
 
-    def select(self, rows: Tensor) -> Rows:
+    def select(self, rows: Tensor) -> LogitRows:
         rows = rows.to(self.logits.device)
-        return Rows(
-            self.logits[rows], self.place, self.setting, self.history.select(rows), self.targets[rows]
+        return LogitRows(
+            self.logits[rows], self.place, self.claim, self.history.select(rows), self.targets[rows]
         )
 
     def edit(self, edits: Edits) -> Tensor:
@@ -58,9 +58,9 @@ class Rows:
         return self.reduce((logits.amax(1) if logits.shape[1] else empty).float(), dist.ReduceOp.MAX)
 
 
-def score(rows: Rows, table: Table, kept: list[list[int]], noise: Noise) -> Table:
+def score(rows: LogitRows, table: Table, kept: list[list[int]], noise: Noise) -> Table:
     """`table` with our columns added. The ranks get the same bits, so they take the same branches."""
-    claim, edited = rows.setting, rows.edit(rows.setting.edits)
+    claim, edited = rows.claim, rows.edit(rows.claim.edits)
     temperature = float(claim.drawn.temperature)
     plain = claim.reports_drawn and not claim.edits
     recomputed = drawn = rows.score(edited, claim.drawn, unfiltered=plain)
@@ -99,11 +99,11 @@ def score(rows: Rows, table: Table, kept: list[list[int]], noise: Noise) -> Tabl
     return table | _errors(rows, reported_logits, table, noise.exact)
 
 
-def _far_outside(rows: Rows, edited: Tensor, outside: Tensor, unit: Tensor) -> Tensor:
+def _far_outside(rows: LogitRows, edited: Tensor, outside: Tensor, unit: Tensor) -> Tensor:
     """Which of the `outside` targets stay so when their logits gain more than rounding could give."""
     if not outside.any():
         return outside
-    logits, targets, drawn = edited[outside].float(), rows.targets[outside], rows.setting.drawn
+    logits, targets, drawn = edited[outside].float(), rows.targets[outside], rows.claim.drawn
     column = targets - rows.place["vocab_start"]
     mine = (column >= 0) & (column < logits.shape[1])
     logits[mine, column[mine]] += 4 * unit[outside][mine]
@@ -111,9 +111,9 @@ def _far_outside(rows: Rows, edited: Tensor, outside: Tensor, unit: Tensor) -> T
     return outside.masked_scatter(outside, ~out.in_support)
 
 
-def _errors(rows: Rows, logits: Tensor, table: Table, try_neighbours: bool) -> Table:
+def _errors(rows: LogitRows, logits: Tensor, table: Table, try_neighbours: bool) -> Table:
     """Ours less each side's. Where a side agrees with a neighbouring kept set, its error is from that one."""
-    tolerance, sampling = Noise("float32").of_logits(table["largest"]), rows.setting.reported
+    tolerance, sampling = Noise("float32").of_logits(table["largest"]), rows.claim.reported
     errors = {side: table["reported"] - table[side] for side in SIDES}
     off = {side: errors[side].abs() > tolerance for side in SIDES}
     retry = functools.reduce(torch.logical_or, off.values())

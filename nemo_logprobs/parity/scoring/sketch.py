@@ -20,10 +20,10 @@ from ...edits import History
 from ...kept import NO_TOKEN
 from ...policy.values import PENALTIES
 from ...sampling import OFF, Sampling, setting
-from .score import Rows
+from .score import LogitRows
 from .table import Table
 
-IDLE = OFF | PENALTIES
+NEUTRAL = OFF | PENALTIES
 """The numbers that a hypothesis may change, each with the value that does nothing."""
 
 LIKELIEST, SEEN, BINS = 112, 48, 40
@@ -33,9 +33,9 @@ _TAIL_ERROR = 0.005  # the share of the tail's mass by which its bins may be wro
 _BLOCK = 32  # rows, so that the passes over them stay in the cache
 
 
-def sketch(rows: Rows, scored: Table) -> Table:
+def sketch(rows: LogitRows, scored: Table) -> Table:
     """Run on every rank. It adds to what `score` gave for these rows."""
-    claim, tokens = rows.setting, scored["token_near"].to(rows.logits.device)
+    claim, tokens = rows.claim, scored["token_near"].to(rows.logits.device)
     logits = rows.edit(dataclasses.replace(claim.edits, **PENALTIES))  # type: ignore[arg-type]
     top = top_logprobs(logits, min(LIKELIEST, rows.place["vocab_size"]), **rows.place)
     offset = rows.largest(logits)[:, None] - top.logprobs[:, :1]
@@ -80,7 +80,7 @@ def sketch(rows: Rows, scored: Table) -> Table:
     return scored | {name: column.cpu() for name, column in table.items()}
 
 
-def _seen_ids(rows: Rows) -> Tensor:
+def _seen_ids(rows: LogitRows) -> Tensor:
     """The tokens that have occurred before each row, padded to SEEN or more."""
     history = rows.history
     occurring = history.ids[int(history.prompt.min()) : int(history.end.max())].unique()
@@ -88,7 +88,7 @@ def _seen_ids(rows: Rows) -> Tensor:
     return ids.where(_occurrences(history, ids, rows.place["vocab_size"])[0], NO_TOKEN)
 
 
-def _tail(rows: Rows, logits: Tensor, listed: Tensor, floor: Tensor) -> tuple[Tensor, Tensor]:
+def _tail(rows: LogitRows, logits: Tensor, listed: Tensor, floor: Tensor) -> tuple[Tensor, Tensor]:
     """The bins of the tokens that are not listed, which widen with depth: a logit for each, and its count."""
     last = _STEPS * _DEPTH
 
@@ -140,10 +140,10 @@ class Sketches:
     def predict(self, change: Mapping[str, float], target: int = 1) -> Prediction:
         """With the declared settings but for `change`, for one of each row's three tokens.
 
-        Beside the names in IDLE, `change` may switch on "twice" (the temperature), "swap" (min-p's place)
+        Beside the names in NEUTRAL, `change` may switch on "twice" (the temperature), "swap" (min-p's place)
         and "recompute" (the kept sets that the file has).
         """
-        value = {name: self._column(name, change) for name in IDLE}
+        value = {name: self._column(name, change) for name in NEUTRAL}
         temperature = value["temperature"] ** (2 if change.get("twice") else 1)
         penalties = tuple(change.get(name) for name in PENALTIES)
         if penalties not in self._ordered:  # the declared ones, which most hypotheses share, and the latest

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ...metrics import mismatch_metrics
 from ...rollouts.record import NO_LOGPROB
-from ..inputs.plan import Comparison, Plan
-from .noise import ALARM, FLOAT32_NOISE, Noise, surprise
+from ..inputs.plan import CheckPlan, Comparison
+from .noise import ALARM, FLOAT32_NOISE, Noise, chernoff
 from .score import RIVALS
 from .table import SIDES, Table, cat, count_by, take
 
@@ -93,10 +93,10 @@ def _certainties(rows: Table) -> Table:
     return sums | {"positive": rows["sampler"] > 1e-3, "negative": rows["sampler"] < 0}
 
 
-class Tally:
+class RunningStats:
     """`add` takes the table of some rows that share a setting. Columns that it lacks are passed over."""
 
-    def __init__(self, plan: Plan, noise: Noise) -> None:
+    def __init__(self, plan: CheckPlan, noise: Noise) -> None:
         self.noise, self.sizes = noise, list(plan.labels.values())
         self._distinct = [size - plan.copies[label] for label, size in enumerate(self.sizes)]
         self.all, self.settings = Totals(), [Totals() for _ in self.sizes]
@@ -157,7 +157,7 @@ class Tally:
         size, rollouts = errors.abs() / self.noise.unit(rows), rows["rollout"]
         suspect = count_by(rollouts, size > (FLOAT32_NOISE if self.noise.exact else _ABSURD)) > 0
         if not self.noise.exact:
-            gross = surprise(count_by(rollouts, size > _GROSS), count_by(rollouts, ~size.isnan()), 0.01)
+            gross = chernoff(count_by(rollouts, size > _GROSS), count_by(rollouts, ~size.isnan()), 0.01)
             suspect |= gross > ALARM + math.log(sum(self.sizes))
         return suspect & ~errors.isnan() & ~rows["copied"]
 
