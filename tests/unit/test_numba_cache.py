@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from numba.core.caching import IndexDataCacheFile
 
+from nemo_logprobs.kernels import notice
 from nemo_logprobs.kernels.numba.compiler import Kernel
 
 
@@ -76,3 +77,11 @@ def test_a_sound_cache_is_used(new_kernel):
     for kernel in (new_kernel(), second := new_kernel()):
         assert warnings_of_two_compilations(kernel) == []
     assert sum(second.cached.stats.cache_hits.values()) == 2
+
+
+@pytest.mark.parametrize(("patience", "notices"), [(0, 1), (600, 0)])
+def test_a_slow_compilation_says_so_once(new_kernel, monkeypatch, caplog, patience, notices):
+    monkeypatch.setattr(notice, "PATIENCE", patience)
+    notice._say_once.cache_clear()
+    warnings_of_two_compilations(new_kernel())
+    assert caplog.text.count("is compiling its Numba kernels") == notices

@@ -19,6 +19,8 @@ from filelock import FileLock
 from numba.core.errors import NumbaError
 from numba.core.registry import cpu_target
 
+from ..notice import while_compiling
+
 LOGITS_PER_TASK = 1 << 18  # less work than this isn't worth waking a thread for
 
 _BAD_CACHES: set[str] = set()
@@ -80,7 +82,8 @@ class Kernel:
         arguments = tuple(map(_to_numpy, arguments))
         kinds = _kind(arguments)
         if kinds not in self.entry_points:
-            self.entry_points[kinds] = self._compile(arguments)
+            with while_compiling("Numba"):
+                self.entry_points[kinds] = self._compile(arguments)
         run = self.entry_points[kinds]
 
         threads = torch.get_num_threads()

@@ -18,6 +18,8 @@ import triton.language as tl
 from triton.compiler import ASTSource
 from triton.runtime import driver
 
+from ..notice import while_compiling
+
 if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
     raise ImportError(f"it needs Triton 3.6, which comes with torch 2.11, and this is {triton.__version__}")
 
@@ -84,7 +86,8 @@ class Kernel:
         else:
             compiled = self.compiled.get((device, variant))
             if compiled is None:
-                compiled = self.compiled[device, variant] = self._compile(arguments)
+                with while_compiling("Triton"):
+                    compiled = self.compiled[device, variant] = self._compile(arguments)
             compiled[programs, 1, 1](*arguments)
 
     def _compile(self, arguments: tuple[Any, ...]) -> Any:
