@@ -161,7 +161,7 @@ def _upstream(given: PerRow, temperature: tl.tensor) -> tl.tensor:
     return value
 
 
-@with_registers(80)
+@with_registers(96)
 def backward(
     source: Source,
     states: Int64s,

@@ -116,7 +116,7 @@ def row_stats(
     store_all(out + row_number() * 4, local_stats(row, asked, top, source.first_id, MANTISSA))
 
 
-@with_registers(80)
+@with_registers(96)
 def histogram(
     source: Source,
     request: Request,
