@@ -1,0 +1,143 @@
+"""What was released keeps working, and what it wrote still loads. See tests/data/released/write.py."""
+
+import inspect
+import json
+import pickle
+import runpy
+from types import SimpleNamespace
+
+import pytest
+import torch
+from snippets import ROOT
+
+from nemo_logprobs.rollouts import read_rollouts, write_rollouts
+
+RELEASED = ROOT / "tests/data/released"
+today = SimpleNamespace(**runpy.run_path(str(RELEASED / "write.py")))
+
+
+def released(name):
+    return json.loads((RELEASED / f"{name}.json").read_text())
+
+
+def lost(old, new, path=""):
+    """Where `new` lacks or has changed something of `old`. It may have more keys."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return [at for key in old for at in lost(old[key], new.get(key, "<absent>"), f"{path}/{key}")]
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return [at for index, item in enumerate(old) for at in lost(item, new[index], f"{path}/{index}")]
+    return [] if repr(old) == repr(new) else [f"{path}: {old!r} became {new!r}"]
+
+
+def broken_calls(old, new):
+    """The parameters for which a call that suited the `old` signature fails, or means something else."""
+    by_name, broken = {parameter["name"]: parameter for parameter in new}, []
+    for position, was in enumerate(old):
+        now = by_name.pop(was["name"], {"kind": None})
+        if was["kind"] == "KEYWORD_ONLY":
+            fits = now["kind"] in ("KEYWORD_ONLY", "POSITIONAL_OR_KEYWORD")
+        else:
+            fits = now["kind"] == was["kind"] and (was["kind"] == "VAR_KEYWORD" or new.index(now) == position)
+        if not fits or ("default" in was and lost(was["default"], now.get("default", "<required>"))):
+            broken.append(was["name"])
+    added = by_name.values()
+    return broken + [p["name"] for p in added if "default" not in p and not p["kind"].startswith("VAR_")]
+
+
+def keys(value, path=""):
+    """The path of every key in some JSON. The items of a list share theirs, and so do the kernels."""
+    if path.endswith("/kernels") and isinstance(value, dict):  # by name, which is data
+        value = list(value.values())
+    if isinstance(value, dict):
+        return {at for key, item in value.items() for at in (f"{path}/{key}", *keys(item, f"{path}/{key}"))}
+    return {at for item in value for at in keys(item, path)} if isinstance(value, list) else set()
+
+
+@pytest.mark.parametrize(
+    ("function", "broken"),
+    [
+        (lambda a, b=1, new=0, c=2, **more: 0, []),
+        (lambda b=1, a=0, *, c=2: 0, ["a", "b"]),
+        (lambda a, *, b=1, c=2: 0, ["b"]),
+        (lambda a, b=True, *, c: 0, ["b", "c"]),
+        (lambda a, b=1, *, renamed: 0, ["c", "renamed"]),
+    ],
+)
+def test_the_comparison_of_signatures(function, broken):
+    assert broken_calls(today.parameters(lambda a, b=1, *, c=2: 0), today.parameters(function)) == broken
+
+
+def test_every_name_is_there_and_takes_the_same_calls():
+    old, new = released("names"), today.public_names()
+    assert sorted(old.keys() - new.keys()) == []
+    assert [name for name in old if (old[name] is not None) != callable(new[name])] == []
+    broken = {
+        name: broken_calls(old[name], today.parameters(new[name])) for name in old if old[name] is not None
+    }
+    assert {name: parameters for name, parameters in broken.items() if parameters} == {}
+
+
+def test_every_flag_is_there_and_takes_the_same_values():
+    old, new = released("flags"), today.flags()
+    assert sorted(old.keys() - new.keys()) == []
+    assert [flag for flag in new.keys() - old.keys() if new[flag]["required"]] == []
+    for flag, was in old.items():
+        for wider in ("choices", "accepts"):
+            assert new[flag][wider] is None or set(was[wider]) <= set(new[flag][wider]), flag
+            del was[wider]
+        assert lost(was, new[flag], flag) == []
+
+
+@pytest.mark.parametrize("name", released("objects"))
+def test_a_pickle_loads_whole(name):
+    loaded = pickle.loads(pickle.loads((RELEASED / "objects.pickle").read_bytes())[name])
+    for copy in (loaded, pickle.loads(pickle.dumps(loaded))):
+        assert lost(released("objects")[name], today.plain(copy)) == []
+
+
+def test_every_class_that_holds_data_has_a_pickle():
+    found = today.public_names()
+    classes = {name.split(":")[1] for name in released("names") if inspect.isclass(found[name])}
+    others = {"CollectiveEngine", "Engine", "ServerEngine", "TransformersEngine", "VLLMEngine"}
+    assert classes - released("objects").keys() == others | {"DistributedLogprob"}
+
+
+def test_a_pickled_report_still_renders():
+    report = pickle.loads(pickle.loads((RELEASED / "objects.pickle").read_bytes())["ParityReport"])
+    assert report.to_dict() == released("parity")
+    assert str(report).startswith("MISMATCH")
+    assert "<svg" in report.to_html()
+
+
+@pytest.mark.parametrize("name", ["rollouts.jsonl", "rollouts.jsonl.gz"])
+def test_a_rollout_file_loads_whole(name):
+    assert list(read_rollouts(RELEASED / name)) == today.rollouts()
+
+
+def test_a_rollout_file_is_written_as_it_was(tmp_path):
+    write_rollouts(tmp_path / "rollouts.jsonl", today.rollouts())
+    old, new = ((folder / "rollouts.jsonl").read_text().splitlines() for folder in (RELEASED, tmp_path))
+    assert lost(list(map(json.loads, old)), list(map(json.loads, new))) == []
+
+
+def test_the_parity_report_keeps_its_keys():
+    old, new = released("parity"), today.parity_report().to_dict()
+    assert sorted(keys(old) - keys(new)) == []
+    assert (new["format_version"], new["verdict"]) == (old["format_version"], old["verdict"])
+    assert new["diagnosis"]["trainer"]["cause"] == old["diagnosis"]["trainer"]["cause"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", today.BENCH)
+def test_the_benchmark_keeps_its_keys(name):
+    old, new = released(name), today.bench(name)
+    assert new["format_version"] == old["format_version"]
+    assert sorted(keys(old) - keys(new)) == []
+
+
+def test_results_are_the_same_to_the_bit():
+    old, new = torch.load(RELEASED / "results.pt"), today.results()
+    # This one is a matrix product, whose order of summation is the BLAS library's choice.
+    torch.testing.assert_close(new["head"]["gradient"], old["head"].pop("gradient"), rtol=1e-6, atol=1e-6)
+    new = {case: {name: new[case][name] for name in tensors} for case, tensors in old.items()}
+    torch.testing.assert_close(new, old, rtol=0, atol=0)
