@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Run the quick tests. Other arguments go to pytest, with paths from the repository's root.
-# Usage: scripts/test.sh [--all | --slow | --vllm] [pytest arguments]
-#   --all    the slow tests too
-#   --slow   the slow tests alone
-#   --vllm   install vLLM V0 and V1, and run the tests that sample from them
+# Usage: scripts/test.sh [--all | --slow | --old-triton | --vllm] [pytest arguments]
+#   --all          the slow tests too
+#   --slow         the slow tests alone
+#   --old-triton   install the oldest Triton that we support, and run some of the kernels' tests on it
+#   --vllm         install vLLM V0 and V1, and run the tests that sample from them
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
@@ -14,6 +15,20 @@ case ${1:-} in
   --all | --slow)
     tier=${1#--}
     shift
+    ;;
+  --old-triton)
+    version=3.6.0
+    folder=$PWD/.venv-triton/$version
+    if [[ ! -d $folder ]]; then
+      echo "Installing Triton $version into $folder" >&2
+      .venv/bin/python -m pip install --quiet --no-deps --upgrade --target "$folder.partial" "triton==$version"
+      mv "$folder.partial" "$folder"
+    fi
+    export PYTHONPATH=$folder${PYTHONPATH:+:$PYTHONPATH}
+    .venv/bin/python -c "import triton; assert triton.__version__ == '$version', triton.__file__"
+    .venv/bin/python -m pytest -m triton tests/unit/test_cases.py -k bfloat16 "${@:2}"
+    exec .venv/bin/python -m pytest -m triton --tier=quick tests/unit/test_{edits,mixin}.py \
+      tests/distributed/test_{replay,head}.py "${@:2}"
     ;;
   --vllm)
     tests/vllm/install.sh

@@ -25,6 +25,7 @@ import torch.distributed as dist
 
 TIMEOUT = 600  # Seconds: enough for every rank to compile its kernels on a busy machine.
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+PRELOADED = ["torch._dynamo", "torch.distributed.tensor", "transformers.modeling_utils", "pytest"]
 GRACE = 10  # How long the others may take once one rank has raised: they are probably waiting for it.
 
 
@@ -115,7 +116,7 @@ class Pool:
     def _start(self):
         # A fork server imports torch once for all ranks, but a GPU's driver does not survive a fork.
         context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-        context.set_forkserver_preload(["torch._dynamo", "torch.distributed.tensor", "pytest"])
+        context.set_forkserver_preload(PRELOADED)
         self.directory = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = context.Pipe()

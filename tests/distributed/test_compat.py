@@ -166,6 +166,7 @@ def beside_megatron(_):
 
 
 @pytest.mark.sizes(2)
+@pytest.mark.slow
 def test_megatron_loss_beside_megatrons(pool, size):
     pool.run(pool.size, beside_megatron)
 

@@ -111,6 +111,7 @@ def check_log_softmax(group, engine, placements, vocab_size):
 
 @pytest.mark.parametrize("plain", [True, False], ids=["plain-targets", "dtensor-targets"])
 @pytest.mark.parametrize("vocab_size", [5, 131])  # Four ranks hold 2, 2, 1 and 0 of five columns.
+@pytest.mark.sample(1)
 def test_vocabulary_on_a_line(pool, size, engine, vocab_size, plain):
     pool.run(size, check_token_logprobs, engine, (Shard(2),), vocab_size, plain, {})
 
@@ -126,6 +127,7 @@ def test_other_placements_on_a_line(pool, size, engine, placement):
 @pytest.mark.parametrize(
     "option", [{"check": False}, {"inplace_backward": True}], ids=lambda o: next(iter(o))
 )
+@pytest.mark.sample(1)
 def test_options_that_change_no_result(pool, size, engine, option):
     pool.run(size, check_token_logprobs, engine, (Shard(2),), 131, False, option)
 
@@ -137,6 +139,7 @@ def test_grid(pool, engine, grid, plain):
     pool.run(pool.size, check_token_logprobs, engine, GRIDS[grid], 131, plain, {})
 
 
+@pytest.mark.sample(1)
 def test_log_softmax_on_a_line(pool, size, engine):
     pool.run(size, check_log_softmax, engine, (Shard(2),), 5)
 

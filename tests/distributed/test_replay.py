@@ -241,5 +241,6 @@ def on_dtensors(group, placements):
 
 @pytest.mark.sizes(4)
 @pytest.mark.parametrize("grid", GRIDS)
+@pytest.mark.sample(1)
 def test_dtensors(pool, size, grid):
     pool.run(pool.size, on_dtensors, GRIDS[grid])

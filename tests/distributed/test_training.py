@@ -35,6 +35,7 @@ def head_gradients(group, engine, wrapper):
 
 @pytest.mark.sizes(2)
 @pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.sample(1)
 def test_wrapped_loss(pool, size, engine, wrapper):
     for sharded, whole in pool.run(size, head_gradients, engine, wrapper):
         assert whole.count_nonzero() > 0

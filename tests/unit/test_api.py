@@ -57,6 +57,7 @@ print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdl
     assert loaded.stdout.split() == ["nemo_logprobs"]
 
 
+@pytest.mark.slow
 def test_the_default_backend_does_without_numba_and_triton():
     script = """
 import sys
@@ -87,6 +88,7 @@ def test_optional_outputs_come_only_on_request(entropy, unfiltered):
     assert (out.in_support.dtype, out.num_kept.is_floating_point()) == (torch.bool, False)
 
 
+@pytest.mark.slow
 def test_an_old_triton_is_passed_over_with_a_warning():
     script = """
 import torch, triton

@@ -105,6 +105,7 @@ def test_activation_checkpointing(engine, operation, reentrant):
     assert_same(actual, value_and_gradient(operation, make_logits(engine)))
 
 
+@pytest.mark.sample(1)
 def test_inside_a_compiled_loss(engine, operation):
     def loss(logits):
         return operation(logits * 2) * 4

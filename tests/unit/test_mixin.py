@@ -153,6 +153,7 @@ def test_a_penalty_is_not_ignored():
 
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.sample(1)
 def test_edits_cost_less_than_one_copy(dtype, inplace):
     generator = torch.Generator().manual_seed(0)
     logits = (5 * torch.randn(2, 256, 8192, generator=generator)).to(dtype).requires_grad_()

@@ -140,6 +140,7 @@ def test_the_checkpoints_default_is_named_in_the_users_keys(model, drawn, tmp_pa
         (COOL, None, ("mismatch", "temperature", None)),
     ],
 )
+@pytest.mark.sample(2)
 def test_an_engine_that_is_stated_to_be_raw(model, drawn, sampler, trainer, expected):
     rollouts = rescored(model, changed(drawn["cool"], logprobs_mode="raw_logprobs"), sampler)
     report = check(
@@ -219,6 +220,7 @@ def test_one_wrong_logprob_is_found(model, drawn):
         (0.03, None, "inconclusive"),
     ],
 )
+@pytest.mark.sample(2)
 def test_small_errors(model, drawn, error, dtype, verdict):
     rollouts = changed(copy.deepcopy(drawn["cool"]), dtype=dtype)
     rollouts[0]["logprobs"][3] -= error

@@ -42,6 +42,7 @@ def test_vllm_in_bfloat16(suite):
 
 
 @pytest.mark.parametrize(("name", "warnings"), [("v1_raw_float32.jsonl", 1), ("v1_bfloat16.jsonl.gz", 0)])
+@pytest.mark.sample(1)
 def test_both_sides_raw_and_stated_to_be_processed(name, warnings):
     rollouts = [
         dataclasses.replace(one, trainer_logprobs=one.logprobs, logprobs_mode="processed_logprobs")
