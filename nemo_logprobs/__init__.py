@@ -1,7 +1,6 @@
 """Top-k/top-p logprobs over vocabulary-sharded logits that match the sampler's."""
 
-from .kept import KeptSets
-from .logprobs import (
+from .api import (
     _compute_distributed_log_softmax_with_sampling,
     gather_logprobs,
     kept_sets,
@@ -10,6 +9,7 @@ from .logprobs import (
     token_logprobs,
     top_logprobs,
 )
+from .kept import KeptSets
 from .result import TokenLogprobs
 from .sampling import Sampling
 

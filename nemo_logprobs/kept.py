@@ -14,9 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .sampling import is_integer
-from .shard import MAX_VOCAB
-from .validation import abridged
+from .sampling import MAX_VOCAB, is_integer
 
 FORMAT_VERSION = 1  # of a pickle
 
@@ -184,6 +182,12 @@ def assemble(ids: Tensor, counts: Tensor) -> KeptSets:
 def rows_of(kept: KeptSets) -> Tensor:
     """The row of each of `kept.ids`."""
     return torch.repeat_interleave(kept.counts, output_size=len(kept.ids))
+
+
+def abridged(values: Tensor) -> str:
+    """A flat tensor's values, without the middle if there are many."""
+    items = values.tolist() if len(values) <= 12 else [*values[:6].tolist(), "...", *values[-5:].tolist()]
+    return f"[{', '.join(map(str, items))}]"
 
 
 def _holding(parts: tuple[Tensor, Tensor] | str) -> KeptSets:

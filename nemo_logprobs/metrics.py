@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .dtensor import is_dtensor
-from .exchange import device_for
+from .distributed.dtensor import is_dtensor
+from .distributed.exchange import device_for
 from .result import TokenLogprobs
 
 __all__ = ["mismatch_metrics"]

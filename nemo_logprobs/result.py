@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import register_pytree_node
 
-from .kernels.state import Results
-
 Result = TypeVar("Result")
 
 
@@ -59,18 +57,6 @@ class TokenLogprobs:
     unfiltered_logprobs: Tensor | None = None
     unfiltered_entropy: Tensor | None = None
     token_rank: Tensor | None = None
-
-
-def wrap(results: Results) -> TokenLogprobs:
-    return TokenLogprobs(
-        logprobs=results.logprobs,
-        in_support=results.in_support,
-        num_kept=results.num_kept,
-        entropy=results.entropy,
-        unfiltered_logprobs=results.unfiltered_logprobs,
-        unfiltered_entropy=results.unfiltered_entropy,
-        token_rank=results.token_rank,
-    )
 
 
 @_pytree

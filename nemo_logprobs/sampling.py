@@ -12,6 +12,9 @@ from torch import Tensor
 IGNORE_INDEX = -100
 """A target that marks its row as not scored."""
 
+MAX_VOCAB = 1 << 22
+"""A row's fixed-point masses, each at most 2^40, must sum within an int64."""
+
 MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-30, 1e30
 """Within these, 1 / temperature is an ordinary float32."""
 

@@ -26,7 +26,8 @@ from parity_recordings import MODELS, SETTINGS, TOKENS, VLLM, Recording, from_tr
 from torch import Tensor
 
 from nemo_logprobs import token_logprobs
-from nemo_logprobs.edits import History, edited_rows
+from nemo_logprobs.edits import History
+from nemo_logprobs.ops.processors import edited_rows
 from nemo_logprobs.parity.diagnosis.examine import examine
 from nemo_logprobs.parity.diagnosis.hypotheses import CAUSES
 from nemo_logprobs.parity.inputs.engine import read_engine

@@ -9,7 +9,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from ..text import printable
+from ..config.text import printable
 
 _COMMANDS = {
     "parity": "check a sampler's recorded logprobs against a sharded model",

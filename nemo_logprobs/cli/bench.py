@@ -7,10 +7,11 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from .. import kernels, launch
+from .. import kernels
 from ..bench import cost, cost_report, head, head_report, inputs, recorded, report, runner
 from ..bench.contenders import CONTENDERS, OURS, SORTS
 from ..bench.records import SETTINGS, Plan, Run
+from ..distributed import launch
 
 ALLOCATORS = ("default", "warm")
 

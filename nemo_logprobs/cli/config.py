@@ -9,9 +9,9 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+from ..config.engines import ENGINES
+from ..config.load import SamplingConfig, resolve
 from ..edits import Edits
-from ..policy.config import SamplingConfig, resolve
-from ..policy.engines import ENGINES
 from ..sampling import FLAGS, OFF
 from . import printable
 

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import kernels, launch, selfcheck
+from .. import kernels
 from ..bench import environment
 from ..conformance import CASES, DTYPES, SHARDINGS, Case, Mismatch, check_case, large_cases
+from ..distributed import launch
+from ..prepare import selfcheck
 from . import printable
 
 _MISMATCHES_SHOWN = 3  # for each dtype

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .. import launch
+from ..distributed import launch
 from ..parity import check_parity
 from ..parity.check import choose_device, joins
 from ..rollouts import Rollout

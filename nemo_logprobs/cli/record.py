@@ -13,8 +13,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..policy.config import resolve
-from ..policy.values import EDITS
+from ..config.load import resolve
+from ..config.text import printable
+from ..config.values import EDITS
 from ..rollouts import LogprobRequest, Rollout, ServerEngine, TransformersEngine, VLLMEngine, write_rollouts
 from ..rollouts.engines import vllm
 from ..rollouts.engines.base import Engine
@@ -23,7 +24,6 @@ from ..rollouts.reader import read_values
 from ..rollouts.record import ORIGIN, configured_origin, origin_value
 from ..rollouts.request import DEFAULTS, read_arguments
 from ..sampling import OFF
-from ..text import printable
 
 _FLAGS: dict[str, dict[str, Any]] = {
     "--engine": {

@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..arguments import Arguments, vocabulary_group
-from ..exchange import reported
-from ..logprobs import log_softmax, run, score_tokens
+from ..api import log_softmax, run, score_tokens
+from ..distributed.exchange import reported
+from ..prepare.arguments import Arguments, vocabulary_group
 from ..sampling import Sampling
 
 __all__ = ["vocab_parallel_cross_entropy"]

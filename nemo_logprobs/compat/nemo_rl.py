@@ -20,12 +20,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..arguments import Arguments, vocabulary_group
-from ..dtensor import Layout, is_dtensor
-from ..exchange import reported, together
-from ..logprobs import run, score, token_logprobs
+from ..api import run, score, token_logprobs
+from ..distributed.dtensor import Layout, is_dtensor
+from ..distributed.exchange import reported, together
+from ..policy.sequence import Alignment, align, context_group
+from ..prepare.arguments import Arguments, vocabulary_group
 from ..sampling import Sampling
-from ..sequence import Alignment, align, context_group
 
 __all__ = [
     "DistributedLogprob",

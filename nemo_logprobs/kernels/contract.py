@@ -12,7 +12,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..shard import Shard
+from ..distributed.shard import Shard
 from .keys import FORMATS, Format
 from .state import BLOCK, STATE_COLUMNS, TIES, Plan, Query, Results, Round, Scores, Settings, Upstream
 

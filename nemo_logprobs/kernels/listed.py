@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..distributed.shard import Shard
 from ..sampling import IGNORE_INDEX
-from ..shard import Shard
 from . import state as s
 from .contract import Counted, Kernels, Scans
 from .state import BLOCK, Query, Scores, Upstream

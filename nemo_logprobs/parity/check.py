@@ -13,9 +13,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import launch
-from ..policy.checkpoint import Checkpoint
-from ..pretrained import evaluating
+from ..config.checkpoint import Checkpoint
+from ..distributed import launch
+from ..rollouts.pretrained import evaluating
 from ..rollouts.reader import numbered
 from ..rollouts.record import Rollout, from_json, origin_value, to_json
 from .diagnosis.examine import examine, examine_without_model

@@ -1,6 +1,6 @@
 """A trainer's sampling config, and the worker mixin that scores by it."""
 
-from .config import SamplingConfig, load_sampling
+from ..config.load import SamplingConfig, load_sampling
 from .mixin import SamplingLogprobsMixin
 
 __all__ = ["SamplingConfig", "SamplingLogprobsMixin", "load_sampling"]

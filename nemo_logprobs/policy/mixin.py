@@ -13,20 +13,20 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..arguments import Arguments, vocabulary_group
-from ..dtensor import Layout, is_dtensor
+from ..api import run, score, wrap
+from ..config.load import Resolved, load_sampling, resolve
+from ..config.settings import refuse_misplaced_generation
+from ..config.tree import snapshot
+from ..config.watch import remembered
+from ..distributed.dtensor import Layout, is_dtensor
+from ..distributed.exchange import digest, reported, text_digest, together
 from ..edits import Editing, Edits
-from ..exchange import digest, reported, text_digest, together
-from ..head.inputs import Head
 from ..kept import KeptSets
-from ..logprobs import run, score
-from ..result import TokenLogprobs, wrap
+from ..ops.head.inputs import Head
+from ..prepare.arguments import Arguments, vocabulary_group
+from ..result import TokenLogprobs
 from ..sampling import Sampling
-from ..sequence import align, context_group, like_ids
-from .config import Resolved, load_sampling, resolve
-from .settings import refuse_misplaced_generation
-from .tree import snapshot
-from .watch import remembered
+from .sequence import align, context_group, like_ids
 
 _KEYWORDS = tuple(inspect.signature(load_sampling).parameters)[1:]
 

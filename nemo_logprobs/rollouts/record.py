@@ -12,8 +12,8 @@ import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ..policy.engines import ENGINES
-from ..policy.values import Setting
+from ..config.engines import ENGINES
+from ..config.values import Setting
 from ..sampling import EXPECTED, OFF, in_range
 
 FORMAT_VERSION = 1

@@ -8,7 +8,7 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..policy.values import READ, parse
+from ..config.values import READ, parse
 from .record import bad, plain, token_ids
 
 DEFAULTS: dict[str, Any] = {

@@ -6,11 +6,12 @@ import json
 import pytest
 import torch
 
-from nemo_logprobs import launch, reference
+from nemo_logprobs import reference
 from nemo_logprobs.bench import inputs, meters, report, runner, targets
 from nemo_logprobs.bench.contenders import PENALTIES
 from nemo_logprobs.bench.records import SETTINGS, Case, Collectives, Host, Plan, Result, Run, Timing
 from nemo_logprobs.bench.team import Team
+from nemo_logprobs.distributed import launch
 
 ROWS, VOCAB = 12, 1003
 CASE = Case(logits="real", dtype="bfloat16", rows=10, vocab_size=100, shard_bytes=1000)

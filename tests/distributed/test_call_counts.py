@@ -9,8 +9,10 @@ from counting import counting
 from pool import Pool
 from test_mixin_parallel import Worker
 
-from nemo_logprobs import Sampling, exchange, kernels, ops, token_logprobs
+from nemo_logprobs import Sampling, kernels, token_logprobs
 from nemo_logprobs.compat import nemo_rl
+from nemo_logprobs.distributed import exchange
+from nemo_logprobs.ops import scoring
 
 pytestmark = pytest.mark.executor
 
@@ -102,7 +104,7 @@ def kernels_before_the_wait(group):
         seen.extend(counts.kernels)
         return unpack(numbers)
 
-    def begin(call, begin=ops.begin):
+    def begin(call, begin=scoring.begin):
         assert not counts.waits
         return begin(call)
 
@@ -110,7 +112,7 @@ def kernels_before_the_wait(group):
     with (
         counting() as counts,
         mock.patch.object(exchange, "unpack", unpack),
-        mock.patch.object(ops, "begin", begin),
+        mock.patch.object(scoring, "begin", begin),
     ):
         call()
     return seen, counts.kernels

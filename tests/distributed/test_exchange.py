@@ -10,17 +10,20 @@ import torch
 import torch.distributed as dist
 from test_mixin_parallel import FILTERS, Worker, grid
 
-from nemo_logprobs import Sampling, exchange, ops, selfcheck, token_logprobs
+from nemo_logprobs import Sampling, token_logprobs
 from nemo_logprobs.compat import nemo_rl
 from nemo_logprobs.conformance.shards import Shards
+from nemo_logprobs.distributed import exchange
+from nemo_logprobs.ops import scoring
 from nemo_logprobs.policy import mixin
+from nemo_logprobs.prepare import selfcheck
 from nemo_logprobs.rollouts.engines.collective import CollectiveEngine
 
 IDS = torch.ones(2, 8, dtype=torch.int64)
 STAGES = {
     "aligning": [(mixin, "align"), (nemo_rl, "align")],
     "checking": [(selfcheck, "failure")],
-    "scoring": [(ops, "score_targets")],
+    "scoring": [(scoring, "score_targets")],
 }
 
 

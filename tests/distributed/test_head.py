@@ -18,11 +18,12 @@ from torch.nn.functional import linear
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from nemo_logprobs import KeptSets, Sampling, linear_token_logprobs, replay, token_logprobs
+from nemo_logprobs import KeptSets, Sampling, linear_token_logprobs, token_logprobs
 from nemo_logprobs.conformance import DTYPES, SHARDINGS
 from nemo_logprobs.conformance.compare import expect
 from nemo_logprobs.conformance.shards import Shards
-from nemo_logprobs.head import schedule
+from nemo_logprobs.ops import replay
+from nemo_logprobs.ops.head import schedule
 
 VOCAB, HIDDEN = 701, 12
 FLOATS = ("logprobs", "entropy", "unfiltered_logprobs", "unfiltered_entropy")

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from nemo_logprobs import launch
+from nemo_logprobs.distributed import launch
 
 
 @pytest.fixture(autouse=True)

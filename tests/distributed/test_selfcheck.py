@@ -7,9 +7,10 @@ from unittest import mock
 import pytest
 import torch
 
-from nemo_logprobs import Sampling, agreement, kernels, selfcheck, token_logprobs
+from nemo_logprobs import Sampling, kernels, token_logprobs
 from nemo_logprobs.conformance import CASES, check_case
 from nemo_logprobs.kernels.torch import TorchKernels
+from nemo_logprobs.prepare import agreement, selfcheck
 
 CASE = next(case for case in CASES if case.name == "peaked-both")
 OWN = len(selfcheck.CASES)  # How often the self-check runs a backend.

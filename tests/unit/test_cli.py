@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from nemo_logprobs import launch
 from nemo_logprobs.cli import main
+from nemo_logprobs.distributed import launch
 from nemo_logprobs.parity.check import joins
 from nemo_logprobs.rollouts import read_rollouts
 

@@ -11,8 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from nemo_logprobs import KeptSets
-from nemo_logprobs.edit_tables import Place, Prepared
-from nemo_logprobs.edits import Edits, History, edited_rows
+from nemo_logprobs.edits import Edits, History
+from nemo_logprobs.ops.processor_tables import Place, Prepared
+from nemo_logprobs.ops.processors import edited_rows
 from nemo_logprobs.policy import SamplingLogprobsMixin
 
 VOCAB = 3000
@@ -137,7 +138,7 @@ def test_waits_and_launches_do_not_grow_with_the_rows(replayed):
 
     _, few, many = count(8), count(8), count(200)
     assert len(few.launches) == len(many.launches)
-    ours = [wait for wait in many.waits if not replayed or "edits.py" in wait]
+    ours = [wait for wait in many.waits if not replayed or "processors.py" in wait]
     assert len(ours) == replayed, many.waits
     assert len(few.waits) == len(many.waits)
 

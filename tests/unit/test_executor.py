@@ -10,7 +10,8 @@ import torch
 import triton
 import triton.language as tl
 
-from nemo_logprobs import Sampling, launch, token_logprobs
+from nemo_logprobs import Sampling, token_logprobs
+from nemo_logprobs.distributed import launch
 
 pytestmark = pytest.mark.executor
 

@@ -14,8 +14,8 @@ from tiny_models import PARAMS, changed, draw, rescored, tiny_model, write
 
 from nemo_logprobs import parity
 from nemo_logprobs.cli import main
+from nemo_logprobs.config import checkpoint
 from nemo_logprobs.parity import ParityReport, assert_parity, check_parity
-from nemo_logprobs.policy import checkpoint
 
 DOCS = Path(__file__).parents[2] / "docs"
 MARKUP = '</code><script>alert(1)</script><img src="x">\x1b[2J\u202e'

@@ -10,12 +10,13 @@ import pytest
 import torch
 import variants
 
-from nemo_logprobs import Sampling, log_softmax, ops, token_logprobs
+from nemo_logprobs import Sampling, log_softmax, token_logprobs
 from nemo_logprobs.bench import assembly
 from nemo_logprobs.bench.compiled import TARGETS, compiling_for, in_new_process
-from nemo_logprobs.cutoff import by_gathering, by_rounds
+from nemo_logprobs.distributed.shard import Shard
 from nemo_logprobs.kernels.state import Plan, Query, Settings
-from nemo_logprobs.shard import Shard
+from nemo_logprobs.ops import scoring
+from nemo_logprobs.search import by_gathering, by_rounds
 
 WIDTH = 50_257  # No multiple of 16, so most rows start off a vector's boundary.
 NO_TILES = {"finish", "merge"}  # Kernels that read no tile of logits.
@@ -51,7 +52,7 @@ def run_every_kernel(logits, turn):
     floats = [each for each in vars(out).values() if each is not None and each.is_floating_point()]
     sum(each.sum() for each in [*floats, log_softmax(logits, sampling, **options)]).backward()
 
-    bound = ops.bind("triton", Shard(turn, logits.shape[-1], None), logits)
+    bound = scoring.bind("triton", Shard(turn, logits.shape[-1], None), logits)
     query = Query(targets.flatten(), Settings(top_k=turn + 1), Plan(True, *[on] * 9))
     by_gathering(bound, query, bound.candidates(query))
     state = by_rounds(bound, query, bound.row_stats(query)).state
@@ -132,7 +133,7 @@ def test_masked_loads_fill_both_halves_of_a_word_alike(compiled):
 
 def cache_keys(order):
     with compiling_for("sm_90") as launches:
-        bound = ops.bind("triton", Shard(0, 64, None), torch.zeros(1, 64, dtype=torch.bfloat16))
+        bound = scoring.bind("triton", Shard(0, 64, None), torch.zeros(1, 64, dtype=torch.bfloat16))
         query = Query(torch.zeros(1, dtype=torch.int64), Settings(top_k=2), Plan(*[True] * 10))
         for name in order:
             getattr(bound, name)(query)

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...distributed.shard import Shard
 from ...sampling import IGNORE_INDEX, OFF, in_range
-from ...shard import Shard
 from .. import state as s
 from ..keys import FORMATS, compress, expand, key_below, value_of, z_of
 from ..state import Bracket, Cutoff, Query, Results, Row, RowState, Upstream

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ...config.checkpoint import Checkpoint
 from ...edits import validate
-from ...policy.checkpoint import Checkpoint
 from ..inputs.plan import CheckPlan, Comparison
 from ..scoring.batches import Batch, batches
 from ..scoring.noise import Noise

@@ -6,13 +6,13 @@ import dataclasses
 import os
 from typing import Any
 
+from ...config.engines import ENGINE_ALIASES, default_vllm_kind
+from ...config.load import Resolved, resolve
+from ...config.settings import read_settings
+from ...config.trainers import PLAIN, TRANSFORMERS
+from ...config.tree import Node
+from ...config.values import parse
 from ...policy import SamplingConfig
-from ...policy.config import Resolved, resolve
-from ...policy.engines import ENGINE_ALIASES, default_vllm_kind
-from ...policy.settings import read_settings
-from ...policy.trainers import PLAIN, TRANSFORMERS
-from ...policy.tree import Node
-from ...policy.values import parse
 from ...rollouts.record import Rollout, configured_origin
 from ...sampling import OFF, setting
 

@@ -13,11 +13,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ...config.text import near_miss
 from ...edits import Edits
 from ...policy import SamplingConfig
 from ...rollouts.record import Rollout
 from ...sampling import OFF, Sampling
-from ...text import near_miss
 from .engine import TrainerConfig, read_engine
 
 MAX_LABELS, MAX_NOTES = 32, 64

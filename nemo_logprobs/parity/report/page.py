@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from ...text import printable
+from ...config.text import printable
 from ..inputs.plan import locate
 from . import charts, terminal
 

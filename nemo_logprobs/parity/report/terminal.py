@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from ...text import printable
+from ...config.text import printable
 from ..inputs.plan import locate
 from ..scoring.noise import TOLERANCE
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ...edits import History
-from ...sequence import align
+from ...policy.sequence import align
 from ..inputs.plan import Claim, Comparison
 from .table import SIDES, Table, cat
 

@@ -13,9 +13,9 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from ...policy.checkpoint import Checkpoint
-from ...policy.values import Setting
-from ...pretrained import load_model
+from ...config.checkpoint import Checkpoint
+from ...config.values import Setting
+from ...rollouts.pretrained import load_model
 
 
 def load(name: str, dtype: torch.dtype, device: torch.device) -> Any:

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ... import KeptSets, token_logprobs
-from ...edits import Edits, History, edited_rows
+from ...edits import Edits, History
+from ...ops.processors import edited_rows
 from ...result import TokenLogprobs
 from ...sampling import IGNORE_INDEX, Sampling, setting
 from ..inputs.plan import Claim

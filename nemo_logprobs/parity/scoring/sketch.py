@@ -16,9 +16,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ... import gather_logprobs, top_logprobs
+from ...config.values import PENALTIES
 from ...edits import History
 from ...kept import NO_TOKEN
-from ...policy.values import PENALTIES
 from ...sampling import OFF, Sampling, setting
 from .score import LogitRows
 from .table import Table

@@ -11,10 +11,10 @@ from multiprocessing.pool import ThreadPool
 from typing import Any
 from urllib.parse import urlsplit
 
-from ...policy.engines import vllm_kind_reporting
-from ...policy.values import parse
-from ...pretrained import as_tokenizer
+from ...config.engines import vllm_kind_reporting
+from ...config.values import parse
 from ..formats import from_openai
+from ..pretrained import as_tokenizer
 from ..prompts import is_chat
 from ..record import Rollout, bad, origin_value, token_ids
 from ..request import DEFAULTS, Limits, LogprobRequest, vllm_fields, whole

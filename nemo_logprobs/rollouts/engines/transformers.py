@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...policy.engines import ENGINES
-from ...policy.values import EDITS
-from ...pretrained import as_tokenizer, evaluating, load_model
+from ...config.engines import ENGINES
+from ...config.values import EDITS
 from ..formats import columns
+from ..pretrained import as_tokenizer, evaluating, load_model
 from ..record import Logprob, Rollout, as_logprob, bad, origin_value
 from ..request import Limits, LogprobRequest
 from .base import Engine, Job

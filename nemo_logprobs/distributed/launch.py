@@ -23,7 +23,9 @@ import torch.distributed as dist
 
 T = TypeVar("T")
 
-_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[3:]; from nemo_logprobs.launch import _serve; _serve()"
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = sys.argv[3:]; from nemo_logprobs.distributed.launch import _serve; _serve()"
+)
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _EXIT_SECONDS = 10
 

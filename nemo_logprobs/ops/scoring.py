@@ -7,30 +7,20 @@ operators, which the compiler sees as opaque.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import distributed_c10d
 
-from . import kernels
-from .cutoff import first_pass, search
-from .guards import first_order, is_plain
-from .kernels.contract import Kernels
-from .kernels.keys import FORMATS
-from .kernels.state import STATE_COLUMNS, Plan, Query, Results, Scores, Settings, Upstream
-from .shard import Shard
-
-if TYPE_CHECKING:
-    from .arguments import Call
-
-
-class Begun(NamedTuple):
-    """A first pass that was launched before the ranks had agreed on the call."""
-
-    kernels: Kernels
-    query: Query
-    first: Scores | Tensor
+from .. import kernels
+from ..distributed.shard import Shard
+from ..kernels.contract import Kernels
+from ..kernels.keys import FORMATS
+from ..kernels.state import STATE_COLUMNS, Plan, Query, Results, Scores, Settings, Upstream
+from ..search import first_pass, search
+from .autograd import first_order, is_plain
+from .call import Begun, Call
 
 
 def bind(backend: str | None, shard: Shard, logits: Tensor, block_max: Tensor | None = None) -> Kernels:

@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from . import edits, ops, replay, selection
-from .agreement import agree
-from .arguments import Arguments, Call, parse, require_placed, vocabulary_group
-from .dtensor import Layout, is_dtensor
-from .head.chunks import score_head
-from .head.inputs import Head
+from .distributed.dtensor import Layout, is_dtensor
 from .kept import KeptSets
 from .kernels.state import Results
-from .result import TokenLogprobs, TopLogprobs, shaped, wrap
+from .ops import replay, scoring, selection
+from .ops.call import Call
+from .ops.head.chunks import score_head
+from .ops.head.inputs import Head
+from .ops.processors import score_edited
+from .prepare.agreement import agree
+from .prepare.arguments import Arguments, parse, require_placed, vocabulary_group
+from .result import TokenLogprobs, TopLogprobs, shaped
 from .sampling import Sampling
 
 Result = TypeVar("Result")
@@ -231,11 +233,11 @@ def _compute_distributed_log_softmax_with_sampling(
 def score(given: Arguments, call: Call, layout: Layout | None) -> Results:
     """The targets' results, as plain tensors that are shaped like this rank's rows."""
     if call.edits is not None:
-        results = edits.score_edited(call)
+        results = score_edited(call)
     elif call.head is not None:
         results = score_head(call)
     else:
-        return ops.score_targets(call) if call.kept is None else replay.score_replayed(call)
+        return scoring.score_targets(call) if call.kept is None else replay.score_replayed(call)
     rows = call.logits.shape[:-1]
     return Results._make(x if x is None or x.shape == rows else shaped(x, rows) for x in results)
 
@@ -245,6 +247,18 @@ def score_tokens(given: Arguments, call: Call, layout: Layout | None) -> TokenLo
     if layout is not None and is_dtensor(given.targets):
         results = Results._make(x if x is None else layout.like_targets(x, given.targets) for x in results)
     return wrap(results)
+
+
+def wrap(results: Results) -> TokenLogprobs:
+    return TokenLogprobs(
+        logprobs=results.logprobs,
+        in_support=results.in_support,
+        num_kept=results.num_kept,
+        entropy=results.entropy,
+        unfiltered_logprobs=results.unfiltered_logprobs,
+        unfiltered_entropy=results.unfiltered_entropy,
+        token_rank=results.token_rank,
+    )
 
 
 def _top_logprobs(given: Arguments, call: Call, layout: Layout | None) -> TopLogprobs:
@@ -259,7 +273,7 @@ def _gather_logprobs(given: Arguments, call: Call, layout: Layout | None) -> Ten
 
 
 def _log_softmax(given: Arguments, call: Call, layout: Layout | None) -> Tensor:
-    local = ops.score_all(call)
+    local = scoring.score_all(call)
     return layout.like_logits(local) if layout else local
 
 

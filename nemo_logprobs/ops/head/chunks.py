@@ -17,16 +17,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import kernels, ops, replay
-from ..arguments import Call
-from ..guards import first_order
-from ..kept import KeptSets, Lists, gather, lists_of
-from ..kernels.contract import Kernels
-from ..kernels.edits import Editor
-from ..kernels.listed import Listed, Listing, list_columns, take
-from ..kernels.state import BLOCK, Results, Scores, Upstream, fields
+from ... import kernels
+from ...distributed.shard import Shard
+from ...kept import KeptSets, Lists, gather, lists_of
+from ...kernels.contract import Kernels
+from ...kernels.edits import Editor
+from ...kernels.listed import Listed, Listing, list_columns, take
+from ...kernels.state import BLOCK, Results, Scores, Upstream, fields
+from .. import replay, scoring
+from ..autograd import first_order
+from ..call import Call
 from ..saved import restore, save
-from ..shard import Shard
 from .inputs import Head
 from .products import Entries, Gradients, Projection, occupied
 from .schedule import Rows, cut, row_bytes
@@ -116,7 +117,7 @@ class _FusedHead(torch.autograd.Function):
 
 def _ignored(call: Call) -> Results:
     """The results if no row is scored."""
-    results = ops.bind(call.backend, Shard(0, 0, None), call.logits).new_scores(call.plan).results
+    results = scoring.bind(call.backend, Shard(0, 0, None), call.logits).new_scores(call.plan).results
     for each in results:
         if each is not None:
             each.fill_(each is results.in_support)
@@ -161,7 +162,7 @@ def _score_logits(
     logits = projection.dense(projection.rows(rows.numbers))
     if editor is not None:
         logits = editor.select(rows.numbers).edit(logits)
-    bound = ops.bind(call.backend, call.shard, logits)
+    bound = scoring.bind(call.backend, call.shard, logits)
     scores, sets = replay.forward(bound, call)
     if sets is not None:
         sparse = _Sparse(sets.state, sets.listing, sets.values) if rows.replayed <= rows.most else None

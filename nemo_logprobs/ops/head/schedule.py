@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..arguments import Call
-from ..kernels.keys import FORMATS
-from ..kernels.state import BLOCK
-from ..sampling import IGNORE_INDEX
+from ...kernels.keys import FORMATS
+from ...kernels.state import BLOCK
+from ...sampling import IGNORE_INDEX
+from ..call import Call
 from .inputs import Head
 
 CHUNKS, FEWEST_ROWS = 32, 512  # by default, a chunk is a 32nd of the scored rows, or 512 of them

@@ -21,12 +21,6 @@ def describe(value: Any) -> str:
     )
 
 
-def abridged(values: Tensor) -> str:
-    """A flat tensor's values, without the middle if there are many."""
-    items = values.tolist() if len(values) <= 12 else [*values[:6].tolist(), "...", *values[-5:].tolist()]
-    return f"[{', '.join(map(str, items))}]"
-
-
 def require_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
     if not (value is None or isinstance(value, (str, int))) or value not in choices:
         raise ValueError(f"{name} is {value!r} ({type(value).__name__}). It must be one of {choices}.")

@@ -13,16 +13,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import kernels, ops
-from .arguments import Call
-from .cutoff import search
-from .guards import first_order
-from .kept import KeptSets, rows_of
-from .kernels.contract import Kernels
-from .kernels.listed import ELSEWHERE, Listed, Listing, list_columns, put, take
-from .kernels.state import BROKEN, Query, Results, Scores, Upstream, fields
-from .sampling import IGNORE_INDEX
-from .shard import Shard
+from .. import kernels
+from ..distributed.shard import Shard
+from ..kept import KeptSets, rows_of
+from ..kernels.contract import Kernels
+from ..kernels.listed import ELSEWHERE, Listed, Listing, list_columns, put, take
+from ..kernels.state import BROKEN, Query, Results, Scores, Upstream, fields
+from ..sampling import IGNORE_INDEX
+from ..search import search
+from . import scoring
+from .autograd import first_order
+from .call import Call
 
 
 class Replay(NamedTuple):
@@ -114,7 +115,7 @@ def backward(
 ) -> Tensor:
     """The logits' gradient, from what `forward` gave. It takes no collective."""
     if sets is None:
-        return ops.gradient(bound, state, upstream, inplace)
+        return scoring.gradient(bound, state, upstream, inplace)
     listing, filtered = sets.listing, Upstream(upstream.logprobs, upstream.entropy)
     # A listed token has a term from each pass. They may cancel, so they are rounded only once added.
     values = sets.values.to(bound.format.compute) if upstream.unfiltered else sets.values
@@ -125,7 +126,7 @@ def backward(
     sparse.masked_fill_(fields(state).status[listing.row, None] == BROKEN, math.nan)
 
     logprobs, entropy = (g if g is None else g.flatten().masked_fill(sets.replayed, 0) for g in filtered[:2])
-    out = ops.gradient(bound, state, upstream._replace(logprobs=logprobs, entropy=entropy), inplace)
+    out = scoring.gradient(bound, state, upstream._replace(logprobs=logprobs, entropy=entropy), inplace)
     put(out, listing.row, listing.columns, sparse)
     return out
 
@@ -133,7 +134,7 @@ def backward(
 class _Replayed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, call: Call) -> tuple[Tensor | None, ...]:
-        bound = ops.bind(call.backend, call.shard, logits)
+        bound = scoring.bind(call.backend, call.shard, logits)
         (results, state), sets = forward(bound, call)
         assert sets is not None
         ctx.save_for_backward(

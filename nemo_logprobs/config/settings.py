@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..sampling import OFF
-from ..text import near_miss
 from . import values
 from .files import normal
+from .text import near_miss
 from .trainers import MEGATRON_RL, PLAIN, REQUEST, SAMPLING_PARAMS, TRAINERS, TRANSFORMERS, Trainer
 from .tree import MISSING, Node
 from .values import ALIASES, EDITS, HARMLESS, READ, REFUSED, Setting

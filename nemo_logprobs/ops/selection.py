@@ -13,22 +13,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import ops
-from .arguments import Call
-from .guards import first_order
-from .kept import NO_TOKEN, KeptSets, assemble
-from .kernels import state as s
-from .kernels.keys import key_of, z_of
-from .kernels.listed import find_kept, put, take
-from .kernels.state import Settings, Upstream
-from .sampling import IGNORE_INDEX
+from ..kept import NO_TOKEN, KeptSets, assemble
+from ..kernels import state as s
+from ..kernels.keys import key_of, z_of
+from ..kernels.listed import find_kept, put, take
+from ..kernels.state import Settings, Upstream
+from ..sampling import IGNORE_INDEX
+from . import scoring
+from .autograd import first_order
+from .call import Call
 
 
 @torch.no_grad()
 def find_sets(call: Call) -> KeptSets:
     """Every row's kept set, in ascending ids, on every rank."""
     shard, count = call.shard, len(call.targets)
-    row, column = find_kept(*ops.forward(call))
+    row, column = find_kept(*scoring.forward(call))
     own = torch.bincount(row, minlength=count)
     if shard.group is None:
         return assemble(column, own)
@@ -64,7 +64,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, call: Call, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The logprobs of [rows, n] ids, and their logits' keys."""
-        bound, (_, state) = ops.forward(call)
+        bound, (_, state) = scoring.forward(call)
         form, columns, row, stop = (
             bound.format,
             call.shard.columns_of(ids),
@@ -96,7 +96,7 @@ class _Gather(torch.autograd.Function):
         bound = ctx.backend(logits, ctx.shard, block_max)
         grad = grad.double().where(logprobs > -math.inf, 0)
         total = grad.sum(1)
-        out = ops.gradient(bound, state, Upstream(total.to(bound.format.compute)))
+        out = scoring.gradient(bound, state, Upstream(total.to(bound.format.compute)))
 
         # Each named token has its own terms too: one for each time that it was named.
         columns, order = columns.sort(dim=1, stable=True)

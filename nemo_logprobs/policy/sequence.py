@@ -21,14 +21,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .arguments import require_sets
-from .dtensor import is_dtensor, moved
-from .edits import History
-from .kept import KeptSets
-from .kernels.state import Results
-from .result import shaped
-from .sampling import IGNORE_INDEX, is_integer
-from .validation import abridged, describe
+from ..distributed.dtensor import is_dtensor, moved
+from ..edits import History
+from ..kept import KeptSets, abridged
+from ..kernels.state import Results
+from ..prepare.arguments import require_sets
+from ..prepare.validation import describe
+from ..result import shaped
+from ..sampling import IGNORE_INDEX, is_integer
 
 
 @dataclasses.dataclass

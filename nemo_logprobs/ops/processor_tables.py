@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .kernels.edits import Editor
-from .kernels.keys import FORMATS
-from .shard import MAX_VOCAB
+from ..kernels.edits import Editor
+from ..kernels.keys import FORMATS
+from ..sampling import MAX_VOCAB
 
 if TYPE_CHECKING:
-    from .edits import Edits, History
+    from ..edits import Edits, History
 
 STRIDE = 2 * MAX_VOCAB  # of a number that is joined to an id or a column, to make one key
 

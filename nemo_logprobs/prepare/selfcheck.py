@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from . import kernels, ops
-from .cutoff import by_gathering, by_rounds, gathers, search
-from .kernels.contract import FusedKernels, Kernels
-from .kernels.state import Plan, Query, Scores, Settings, Upstream
-from .shard import Shard
+from .. import kernels
+from ..distributed.shard import Shard
+from ..kernels.contract import FusedKernels, Kernels
+from ..kernels.state import Plan, Query, Scores, Settings, Upstream
+from ..ops import scoring
+from ..search import by_gathering, by_rounds, gathers, search
 
 PLAN = Plan(
     top_k=True,
@@ -110,5 +111,5 @@ def _results(backend: type[Kernels], path: Path, logits: Tensor, query: Query) -
     upstream = Upstream(
         *(each if each is None else torch.full_like(each, weight) for each, weight in weights)
     )
-    named = results._asdict() | {"gradient": ops.gradient(bound, state, upstream, not query.plan.entropy)}
+    named = results._asdict() | {"gradient": scoring.gradient(bound, state, upstream, not query.plan.entropy)}
     return {name: value.cpu().double() for name, value in named.items() if value is not None}

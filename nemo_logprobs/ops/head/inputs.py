@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dtensor import Layout, is_dtensor, moved
-from ..kernels.keys import FORMATS
-from ..validation import describe, is_dense, require_choice, whole_number
+from ...distributed.dtensor import Layout, is_dtensor, moved
+from ...kernels.keys import FORMATS
+from ...prepare.validation import describe, is_dense, require_choice, whole_number
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

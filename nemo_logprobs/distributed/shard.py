@@ -8,8 +8,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
-MAX_VOCAB = 1 << 22
-"""A row's fixed-point masses, each at most 2^40, must sum within an int64."""
+from ..sampling import MAX_VOCAB
 
 
 class Shard(NamedTuple):

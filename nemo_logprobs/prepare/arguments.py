@@ -12,21 +12,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .dtensor import Layout, broadcasts, is_dtensor
-from .guards import is_plain, may_overwrite
-from .head.inputs import Head
-from .kept import KeptSets
-from .kernels import BACKENDS
-from .kernels.keys import FORMATS
-from .kernels.state import NO_TARGET, Plan, Query, Settings
-from .ops import Begun
-from .sampling import FLAGS, IGNORE_INDEX, OFF, Sampling, checked_setting, is_integer
-from .shard import MAX_VOCAB, Shard, lay_out, require_supported_size
+from ..distributed.dtensor import Layout, broadcasts, is_dtensor
+from ..distributed.shard import lay_out, require_supported_size
+from ..kept import KeptSets
+from ..kernels import BACKENDS
+from ..kernels.keys import FORMATS
+from ..kernels.state import NO_TARGET, Plan, Settings
+from ..ops.autograd import is_plain, may_overwrite
+from ..ops.call import Call
+from ..ops.head.inputs import Head
+from ..sampling import FLAGS, IGNORE_INDEX, MAX_VOCAB, OFF, Sampling, checked_setting, is_integer
 from .validation import describe, is_dense, require_choice, whole_number
 
 if TYPE_CHECKING:
-    from .edits import Editing
-    from .sequence import Alignment
+    from ..edits import Editing
+    from ..policy.sequence import Alignment
 
 _SIMPLE = frozenset({bool, int, float, str, type(None)})
 
@@ -54,45 +54,6 @@ class Arguments(NamedTuple):
     edits: Editing | None = None
     rows: Alignment | None = None  # where the targets came from, with checks that are still to be made
     facts: dict[str, Any] | None = None  # what else the ranks must agree on
-
-
-@dataclasses.dataclass
-class Call:
-    """The same on plain, local tensors. Only the opening exchange changes one in place."""
-
-    logits: Tensor  # [..., width]
-    targets: Tensor  # int64 [rows]
-    settings: Settings
-    plan: Plan
-    group: dist.ProcessGroup | None
-    vocab_start: int | None
-    vocab_size: int | None
-    backend: str | None
-    inplace_backward: bool
-    kept: KeptSets | None
-    ids: Tensor | None  # int64 [rows, n]
-    n: int | None
-    head: Head | None
-    edits: Editing | None = None
-    begun: Begun | None = None
-
-    @property
-    def query(self) -> Query:
-        return Query(self.targets, self.settings, self.plan)
-
-    @property
-    def shard(self) -> Shard:
-        assert self.vocab_start is not None
-        width = self.logits.shape[-1]
-        columns = width if self.vocab_size is None else min(max(self.vocab_size - self.vocab_start, 0), width)
-        return Shard(self.vocab_start, columns, self.group)
-
-    def select(self, rows: Tensor) -> Call:
-        """With the targets, settings and sets of some rows, by their numbers. `logits` stays as it is."""
-        kept = None if self.kept is None else self.kept[rows]
-        return dataclasses.replace(
-            self, targets=self.targets[rows], settings=self.settings.select(rows), kept=kept, begun=None
-        )
 
 
 def vocabulary_group(group: Any, layout: Layout | None) -> dist.ProcessGroup | None:

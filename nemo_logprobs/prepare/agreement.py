@@ -15,15 +15,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import exchange, kernels, ops, selfcheck
-from .arguments import Arguments, Call, parse, require_enough_tokens
-from .dtensor import Layout
-from .exchange import Facts, Record, Report
-from .guards import is_plain
-from .kept import NO_TOKEN
-from .kernels.state import Settings
-from .sampling import EXPECTED, IGNORE_INDEX, OFF, in_range
-from .shard import MAX_VOCAB, lay_out
+from .. import kernels
+from ..distributed import exchange
+from ..distributed.dtensor import Layout
+from ..distributed.exchange import Facts, Record, Report
+from ..distributed.shard import lay_out
+from ..kept import NO_TOKEN
+from ..kernels.state import Settings
+from ..ops import scoring
+from ..ops.autograd import is_plain
+from ..ops.call import Call
+from ..sampling import EXPECTED, IGNORE_INDEX, MAX_VOCAB, OFF, in_range
+from . import selfcheck
+from .arguments import Arguments, parse, require_enough_tokens
 
 KIND = "vocabulary"
 
@@ -157,7 +161,7 @@ def _begin(call: Call) -> None:
     if call.vocab_start is None:
         call.vocab_start = _rank(call.group) * width
     if searches and is_plain(call.logits) and call.vocab_start + call.shard.columns <= MAX_VOCAB:
-        call.begun = ops.begin(call)
+        call.begun = scoring.begin(call)
 
 
 def _rank(group: dist.ProcessGroup | None) -> int:

@@ -1,0 +1,307 @@
+"""`load_sampling`: from a trainer's config to the distributions that its engine draws from and reports."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ..edits import Edits
+from ..sampling import FLAGS, OFF, Sampling
+from .checkpoint import Checkpoint
+from .engines import EngineSpec, choose_engine
+from .settings import Settings, read_settings
+from .trainers import PLAIN, REQUEST, TRANSFORMERS, Trainer
+from .tree import Node
+from .values import EDITS, PENALTIES, REFUSED, Setting, parse
+
+_DTYPES = {
+    **dict.fromkeys(["bfloat16", "bf16", "fp8"], torch.bfloat16),  # an fp8 model's logits are bfloat16
+    **dict.fromkeys(["float16", "fp16", "half"], torch.float16),
+    **dict.fromkeys(["float32", "fp32", "float", "float64", "auto"]),
+}
+_MAX_SERVED_BIAS = 100.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SamplingConfig:
+    """What an engine does with a config.
+
+    Attributes:
+        drawn: The distribution that tokens come from, after `edits`.
+        reported: The distribution that the engine's logprobs describe.
+        edits: What is done to the logits before the temperature: penalties and the like.
+        reports_edits: Whether the engine's logprobs include `edits`.
+        engine: Its name, and its version if one was given.
+        logprobs_mode: The one in force, stated or by default.
+        origins: Where each value came from, by the name of its field.
+        notes: What was assumed or altered, and how `reported` differs from `drawn`.
+    """
+
+    drawn: Sampling
+    reported: Sampling
+    edits: Edits
+    reports_edits: bool
+    engine: str
+    logprobs_mode: str
+    origins: dict[str, str]
+    notes: tuple[str, ...]
+
+
+class Resolved(NamedTuple):
+    """A `SamplingConfig`, with the facts that it gives only in words."""
+
+    config: SamplingConfig
+    stated: Settings  # what the source itself says, before defaults, overrides and the engine's rounding
+    engine_kind: str
+    gap_note: str | None  # the one of `config.notes` that says what `reported` leaves out of `drawn`
+
+
+def load_sampling(
+    source: Any,
+    *,
+    engine_kind: str | None = None,
+    engine_version: str | None = None,
+    logprobs_mode: str | None = None,
+    dtype: torch.dtype | str | None = None,
+    model: str | os.PathLike[str] | None = None,
+) -> SamplingConfig:
+    """Read a trainer's or an engine's sampling settings. Each keyword overrides what `source` says.
+
+    Args:
+        source: A mapping, an OmegaConf or argparse object, a vLLM `SamplingParams`, a transformers
+            `GenerationConfig`, or the path of a YAML or JSON file. A whole config, or its sampling section.
+        engine_kind: "v0" or "v1" for vLLM; "transformers", "sglang", "megatron" or "trtllm". By default
+            the engine that `source` names. For vLLM, `NRL_VLLM_USE_V1` then decides, and otherwise V1.
+        engine_version: vLLM's, such as "0.10.2".
+        logprobs_mode: "raw_logprobs" or "processed_logprobs".
+        dtype: Of the engine's logits. V0 rounds its parameters to it.
+        model: The checkpoint's folder or name. It is opened for bad words given as text, for `min_tokens`,
+            and for the defaults that fill a request, a plain mapping or a `GenerationConfig`.
+
+    Raises:
+        ValueError: For a misspelt, out-of-range or contradictory setting, and for one that cannot be
+            reproduced. The message names the key and its file.
+    """
+    keywords = {
+        "engine_kind": engine_kind,
+        "engine_version": engine_version,
+        "logprobs_mode": logprobs_mode,
+        "dtype": dtype,
+        "model": model,
+    }
+    return resolve(source, keywords).config
+
+
+def resolve(source: Any, keywords: Mapping[str, Any], spell_words: bool = True) -> Resolved:
+    """`load_sampling`. For display, bad words may be left as text, which spares the tokenizer."""
+    notes: list[str] = []
+    trainer, stated = read_settings(Node.of(source), notes)
+    _note_unforwarded(trainer, stated, notes)
+    settings = stated | {k: parse(k, v, f"the {k} argument") for k, v in keywords.items() if v is not None}
+    if keywords.get("dtype") is not None:
+        _dtype(settings["dtype"])  # a wrong argument is an error even where nothing is rounded
+
+    engine, engine_origin = choose_engine(settings)
+    checkpoint = Checkpoint(settings["model"]) if "model" in settings else None
+    if trainer in (PLAIN, REQUEST, TRANSFORMERS):
+        _fill(settings, engine, trainer, checkpoint, notes)
+    for name, value in engine.defaults.items():
+        settings.setdefault(name, Setting(value, f"the default of {engine.name}"))
+    _alter(settings, engine, trainer, notes)
+
+    for name in FLAGS:
+        settings.setdefault(name, Setting(getattr(engine, name), engine.name))
+    drawn = Sampling(**{name: settings[name].value for name in (*OFF, *FLAGS) if name in settings})
+    edits = _edits(settings, engine, checkpoint, notes)
+    if edits.bad_words and spell_words:
+        edits = dataclasses.replace(edits, bad_words=_spell(settings["bad_words"], checkpoint))
+    steps = _reported_steps(settings, engine, notes)
+    reported = _only(drawn, steps)
+    if gap_note := _gap_note(drawn, reported, bool(edits) and "edits" not in steps, engine):
+        notes.append(gap_note)
+    if engine.joint and drawn.top_k and drawn.top_p:
+        notes.append(
+            f"{engine.name} measures top_p before top_k, so it may keep more tokens than `drawn` does. "
+            "`reported` is exact."
+        )
+
+    named = (*OFF, *FLAGS, *EDITS, "stop_token_ids", "logprobs_mode")
+    origins = dict.fromkeys(OFF, "not set") | {n: settings[n].origin for n in named if n in settings}
+    config = SamplingConfig(
+        drawn=drawn,
+        reported=reported,
+        edits=edits,
+        reports_edits="edits" in steps,
+        engine=engine.name,
+        logprobs_mode=settings["logprobs_mode"].value,
+        origins={"engine": engine_origin, **origins},
+        notes=tuple(notes),
+    )
+    return Resolved(config, stated, engine.kind, gap_note)
+
+
+def _value(settings: Settings, name: str, default: Any = None) -> Any:
+    return settings[name].value if name in settings else default
+
+
+def _is_on(settings: Settings, name: str) -> bool:
+    return _value(settings, name) not in (None, (), PENALTIES.get(name, 0))
+
+
+def _note_unforwarded(trainer: Trainer, settings: Settings, notes: list[str]) -> None:
+    for name in ("min_p", *EDITS):
+        if trainer.forwards and name not in trainer.forwards and _is_on(settings, name):
+            notes.append(
+                f"{settings[name].origin} is applied, but {trainer.name} as released does not pass it to "
+                "the engine. Remove it unless your version does."
+            )
+
+
+def _fill(
+    settings: Settings, engine: EngineSpec, trainer: Trainer, checkpoint: Checkpoint | None, notes: list[str]
+) -> None:
+    """Take what is left out from the checkpoint's generation_config.json."""
+    omitted = [name for name in engine.fills if name not in settings]
+    if checkpoint is None:
+        if omitted and trainer is REQUEST:
+            notes.append("The checkpoint's defaults fill what a request omits. Give the model to see them.")
+        return
+    for name in omitted:
+        if (setting := checkpoint.setting(name)) and name not in REFUSED:
+            settings[name] = setting
+            notes.append(f"{name} is left out, so the checkpoint's default applies: {setting.value}.")
+
+
+def _alter(settings: Settings, engine: EngineSpec, trainer: Trainer, notes: list[str]) -> None:
+    """Change the values that the engine does not use as they are given."""
+
+    def change(name: str, value: Any, why: str) -> None:
+        given, origin = settings[name]
+        if value != given:
+            settings[name] = Setting(value, origin)
+            notes.append(f"{name} is {given}, which becomes {'off' if value is None else value}: {why}.")
+
+    for name, greedy in (("do_sample", False), ("greedy", True)):
+        if _value(settings, name) is greedy:
+            settings["temperature"] = Setting(0.0, settings[name].origin)
+            notes.append(f"Decoding is greedy, since {name} is {greedy} ({settings[name].origin}).")
+    temperature = _value(settings, "temperature", 1.0)
+    if temperature == 0:
+        for name in ("top_k", "top_p", "min_p"):
+            if name in settings:
+                change(name, None, "greedy decoding has no filters")
+    elif temperature < engine.min_temperature:
+        change("temperature", engine.min_temperature, f"{engine.name} goes no lower")
+    if trainer is REQUEST and "logit_bias" in settings:
+        limit, biases = _MAX_SERVED_BIAS, settings["logit_bias"].value
+        clamped = tuple((token, min(max(bias, -limit), limit)) for token, bias in biases)
+        change("logit_bias", clamped, "the server clamps it")
+
+    rounded = [name for name in ("temperature", "top_p", "min_p", *PENALTIES) if _value(settings, name)]
+    if not engine.rounds or not rounded:
+        return
+    if _value(settings, "dtype", "auto") == "auto":
+        notes.append(
+            f"{engine.name} rounds its parameters to the logits' dtype. Give the dtype to do the same."
+        )
+    elif dtype := _dtype(settings["dtype"]):
+        for name in rounded:
+            value = torch.tensor(settings[name].value, dtype=dtype).item()
+            if not 0 < abs(value) < float("inf"):
+                raise ValueError(
+                    f"{settings[name].origin} is out of the range of {dtype}. Use another value."
+                )
+            change(name, value, f"{engine.name} rounds it to {settings['dtype'].value}")
+
+
+def _dtype(setting: Setting) -> torch.dtype | None:
+    """The dtype to round to, or None where that is too fine to matter."""
+    if setting.value not in _DTYPES:
+        raise ValueError(f"{setting.origin} is {setting.value!r}. It must be bfloat16, float16 or float32.")
+    return _DTYPES[setting.value]
+
+
+def _edits(settings: Settings, engine: EngineSpec, checkpoint: Checkpoint | None, notes: list[str]) -> Edits:
+    for name in (*EDITS, "suppress_tokens"):
+        if _is_on(settings, name) and name not in engine.edits:
+            raise ValueError(
+                f"{settings[name].origin} is set, which cannot be reproduced for {engine.name}. "
+                "Sample without it, or give the engine that is really used."
+            )
+    if _is_on(settings, "suppress_tokens"):
+        tokens, origin = settings["suppress_tokens"]
+        settings["bad_words"] = Setting(tuple((token,) for token in tokens), origin)
+    elif _is_on(settings, "_bad_words_token_ids"):  # vLLM has spelled them already
+        settings["bad_words"] = settings["_bad_words_token_ids"]
+    fields = {name: settings[name].value for name in EDITS if _is_on(settings, name)}
+    stated = settings.pop("stop_token_ids", None)
+    if "min_tokens" in fields:
+        settings["stop_token_ids"] = _stop_ids(stated, settings, checkpoint, notes)
+        fields["stop_token_ids"] = settings["stop_token_ids"].value
+    return Edits(**fields)
+
+
+def _spell(words: Setting, checkpoint: Checkpoint | None) -> tuple[tuple[int, ...], ...]:
+    spelled = []
+    for word in words.value:
+        if not isinstance(word, str):
+            spelled.append(word)
+        elif checkpoint is None:
+            raise ValueError(
+                f"{words.origin} has the text {word!r}, which takes the model's tokenizer. "
+                "Give the model, or give each word as a list of token ids."
+            )
+        else:
+            spelled += checkpoint.spell(word)
+    return tuple(dict.fromkeys(spelled))
+
+
+def _stop_ids(
+    stated: Setting | None, settings: Settings, checkpoint: Checkpoint | None, notes: list[str]
+) -> Setting:
+    """The tokens that `min_tokens` holds back: the stop ids, and the model's own end of text."""
+    ends = [settings["eos_token_id"]] if "eos_token_id" in settings else []
+    ends = ends or (checkpoint.end_ids() if checkpoint else [])
+    sources = [s for s in (stated, settings.get("_all_stop_token_ids"), *ends) if s and s.value]
+    if not sources:
+        raise ValueError(
+            f"{settings['min_tokens'].origin} holds back the end-of-text token, whose id is not known. "
+            "Give the model, or put eos_token_id beside it."
+        )
+    if not ends:
+        notes.append("The stop ids are taken to include the end of text. Give the model to be sure.")
+    ids = sorted({token for source in sources for token in source.value})
+    return Setting(tuple(ids), " and ".join(source.origin for source in sources))
+
+
+def _reported_steps(settings: Settings, engine: EngineSpec, notes: list[str]) -> tuple[str, ...]:
+    default = Setting(next(iter(engine.modes)), f"the default of {engine.name}")
+    mode = settings.setdefault("logprobs_mode", default)
+    if mode.value not in engine.modes:
+        notes.append(f"{mode.origin} has no effect: {engine.name} always returns {default.value}.")
+        settings["logprobs_mode"] = mode = default
+    return engine.modes[mode.value]
+
+
+def _only(drawn: Sampling, steps: tuple[str, ...]) -> Sampling:
+    """`drawn` with only these steps. The tie rules go with the filters."""
+    if not {"top_k", "top_p", "min_p"}.intersection(steps):
+        return Sampling(temperature=drawn.temperature if "temperature" in steps else 1.0)
+    left_out: dict[str, Any] = {name: None for name in OFF if name not in steps}
+    return dataclasses.replace(drawn, **left_out)
+
+
+def _gap_note(drawn: Sampling, reported: Sampling, omits_edits: bool, engine: EngineSpec) -> str | None:
+    gaps = [name for name in OFF if getattr(drawn, name) != getattr(reported, name)]
+    gaps = gaps if drawn.temperature else []  # greedy is scored raw either way
+    gaps += ["the edits"] if omits_edits else []
+    if not gaps:
+        return None
+    return (
+        f"{engine.name}'s logprobs leave out {', '.join(gaps)}, so they are not of the distribution "
+        f"that the tokens were drawn from. {engine.remedy}".rstrip()
+    )
