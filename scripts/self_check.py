@@ -11,6 +11,7 @@ import torch
 
 from nemo_logprobs import Sampling, kept_sets, log_softmax, token_logprobs
 from nemo_logprobs.bench import shard_of
+from nemo_logprobs.policy import SamplingLogprobsMixin
 
 TOP_P, TOP_K = Sampling(top_p=0.9), Sampling(top_k=2)
 
@@ -41,6 +42,15 @@ def listed(logits: torch.Tensor, check: bool) -> None:
     kept_sets(logits, TOP_P, check=check, backend="triton")
 
 
+def penalised(logits: torch.Tensor, check: bool) -> None:
+    worker, ids = SamplingLogprobsMixin(), logits.argmax(1)[None]
+    worker.cfg = {
+        "generation": {"repetition_penalty": 1.1, "vllm_cfg": {"logprobs_mode": "processed_logprobs"}}
+    }
+    out = worker.compute_logprobs(logits[None], ids, token_mask=ids >= 0, check=check, backend="triton")
+    out.logprobs.sum().backward()
+
+
 def run(call: Callable[..., None], check: bool, device: str, dtype: str) -> str:
     """A checked call starts with the self-check, and warns if that fails."""
     warnings.filterwarnings("error", "nemo_logprobs")
@@ -53,7 +63,7 @@ def run(call: Callable[..., None], check: bool, device: str, dtype: str) -> str:
 if __name__ == "__main__":
     device, *dtypes = sys.argv[1:]
     # Between them the unchecked calls compile the kernels into the cache that later processes read.
-    stages = {False: (whole, sharded, sharded_top_k, dense, listed), True: (whole, sharded)}
+    stages = {False: (whole, sharded, sharded_top_k, dense, listed, penalised), True: (whole, sharded)}
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         for check, calls in stages.items():
             for job in [pool.submit(run, call, check, device, dtype) for dtype in dtypes for call in calls]:
