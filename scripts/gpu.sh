@@ -41,7 +41,7 @@ if [[ $device == cuda ]]; then
 else
   export PYTHONPATH=$PYTHONPATH:$root/tests
   run=("$python" -m executor --run) dtypes=(bfloat16) tier=quick
-  size=(--rows 4 --vocab-size 2048 --repeats 1 --allocators default)
+  size=(--rows 2 --vocab-size 1024 --repeats 1 --allocators default)
 fi
 
 out=${1:-$root/build/gpu}
@@ -98,7 +98,7 @@ tests=(-m pytest -q --tb=short -p no:cacheprovider --tier $tier)
 tests+=(--ignore-glob='*/test_config*.py' --ignore-glob='*/test_rollouts*.py')
 if has xdist && (($(nproc) >= 8)); then tests+=(-n 4); fi
 if has pytest && has hypothesis; then
-  step capture-and-waits tests 15 "${tests[@]}" tests/unit/test_cuda.py
+  step capture-and-waits tests 15 "${tests[@]}" tests/unit/test_cuda.py --tier all
   step cases tests 25 "${tests[@]}" tests/unit/test_cases.py -m triton
 else
   tests=()

@@ -2,9 +2,14 @@
 
 import dataclasses
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
+from snippets import ROOT, blocks
 
 from nemo_logprobs import reference
 from nemo_logprobs.bench import inputs, meters, report, runner, targets
@@ -64,6 +69,19 @@ def check_every_call(device):
 @pytest.mark.slow
 def test_every_call_gives_the_references_results_whole_and_as_one_rank_of_eight():
     launch.run(check_every_call, ranks=1, threads=1)
+
+
+@pytest.mark.slow
+@pytest.mark.executor
+@pytest.mark.own_processes
+def test_the_docs_command_times_the_host_without_a_gpu(tmp_path):
+    (command,) = blocks("docs/benchmark.md", "sh")
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    command = f"{command.strip()} --repeats 1 --json {tmp_path}/host.json"
+    subprocess.run(command, shell=True, check=True, cwd=ROOT, env=environment)
+    verdicts = json.loads((tmp_path / "host.json").read_text())["targets"]
+    assert [(v["shard_of"], v["bound"]) for v in verdicts] == [(1, 30), (1, 60), (8, 60), (8, 60)]
+    assert all(verdict["value"] > 1 for verdict in verdicts)
 
 
 def test_kernel_times_are_for_one_call_and_reach_the_report():
