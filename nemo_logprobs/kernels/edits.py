@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .pages import prefer_huge_pages
+from .state import BLOCK, BROKEN, SCORED, fields
 
 # Columns of `Editor.rows`. The row's output so far has the positions from OUTPUT to END, and its history has
 # `tokens[FIRST:LAST]`. From SPANS on, each two columns are a slice of `masked`.
@@ -32,9 +33,21 @@ class Editor(NamedTuple):
     lowered: Tensor  # what the frequency and presence penalties subtract, for each count
     tokens: Tensor  # [n, 3]: a column, and the start and stop of its occurrences in one sequence
     occurrences: Tensor  # (that start << 32) + a position, ascending
+    live: Tensor  # bool [rows, blocks]: the only blocks that matter; or [0, 0] if all do
 
     def select(self, rows: Tensor | slice) -> Editor:
         return self._replace(rows=self.rows[rows])
+
+    def for_gradient(self, block_max: Tensor, state: Tensor, columns: int) -> Editor:
+        """With only those blocks live in which a filtered gradient may be other than 0.
+
+        Edited rows are aligned, so on every backend their first whole block starts at column 0.
+        """
+        row, whole = fields(state), columns // BLOCK
+        reached = block_max[:, :whole] >= row.key.to(block_max.dtype)[:, None]
+        live = reached.new_ones((len(state), len(self.bias) // BLOCK + 1))
+        live[:, :whole] = reached.where(row.status[:, None] == SCORED, row.status[:, None] == BROKEN)
+        return self._replace(live=live.scatter_(1, row.target.clamp(min=0)[:, None] // BLOCK, True))
 
     def new_rows(self, count: int) -> Tensor:
         """Memory for `edit`."""

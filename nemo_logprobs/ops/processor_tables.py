@@ -94,9 +94,8 @@ class Prepared:
         if self.stops:
             rows += [torch.zeros_like(end), (end - output < edits.min_tokens) * self.stops]
         table = torch.stack([*rows, *self._bad_words(ids, output, end)], 1)
-        return Editor(
-            backend, self.dtype, table, self.bias, self.masked, self.repetition, lowered, tokens, occurrences
-        )
+        tables = table, self.bias, self.masked, self.repetition, lowered, tokens, occurrences
+        return Editor(backend, self.dtype, *tables, live=used.new_empty((0, 0)))
 
     def _send(self, values: list[Any], dtype: torch.dtype) -> Tensor:
         return torch.tensor(values, dtype=dtype, device="cpu").to(self.place.device, non_blocking=True)

@@ -90,7 +90,7 @@ def _score(call: Call, editor: Editor) -> Results:
 
 
 class _ScoreEdited(torch.autograd.Function):
-    """Runs the search on a few chunks of edited rows. Backward edits them again, so no copy is saved."""
+    """Runs the search on a few chunks of edited rows. Backward edits their kept blocks again."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, call: Call, editor: Editor) -> tuple[Tensor | None, ...]:
@@ -121,10 +121,10 @@ class _ScoreEdited(torch.autograd.Function):
         buffer = ctx.editor.new_rows(ctx.spans[0].stop)
         flat = [grad if grad is None else grad.flatten() for grad in grads[:4]]
         for span, (block_max, state, sets) in zip(ctx.spans, chunks, strict=True):
-            editor, upstream = (
-                ctx.editor.select(span),
-                Upstream._make(g if g is None else g[span] for g in flat),
-            )
+            upstream = Upstream._make(grad if grad is None else grad[span] for grad in flat)
+            editor = ctx.editor.select(span)
+            if sets is None:
+                editor = editor.for_gradient(block_max, state, ctx.shard.columns)
             bound = backend(editor.edit(logits, span.start, buffer), ctx.shard, block_max)
             editor.chain(replay.backward(bound, state, sets, upstream, inplace=True), logits, out, span.start)
         if ctx.inplace:  # so that autograd refuses to use these logits again

@@ -10,7 +10,7 @@ from counting import counting
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from nemo_logprobs import KeptSets
+from nemo_logprobs import KeptSets, Sampling, token_logprobs
 from nemo_logprobs.edits import Edits, History
 from nemo_logprobs.ops.processor_tables import Place, Prepared
 from nemo_logprobs.ops.processors import edited_rows
@@ -113,6 +113,33 @@ def test_the_kernels_give_a_samplers_bits_on_any_shard(engine, kind, layout):
     out = editor.chain(edited.copy_(grad[4:]), shard, shard, 4).flatten(0, 1).cpu()
     assert torch.equal(out[:4], logits[:4, start : start + width])
     torch.testing.assert_close(out[4:].float(), (grad * slopes)[4:], rtol=2**-8, atol=0)
+
+
+@pytest.mark.parametrize("vocab_size", [VOCAB, 2900])
+def test_backward_needs_only_the_kept_blocks(engine, vocab_size):
+    """With an outside target in a block of its own, a broken row, unscored rows and padding."""
+    generator, device = torch.Generator().manual_seed(0), engine["device"]
+    ids, mask = random_ids(1, 24) % 2900, torch.arange(24)[None] > 4
+    logits = torch.randn(1, 24, VOCAB, generator=generator).bfloat16()
+    logits[..., COMMON.start : COMMON.stop] += 4
+    logits[0, 9, 1000] = math.nan
+    options = {"backend": engine["backend"], "vocab_size": vocab_size}
+    leaf = logits.to(device).requires_grad_()
+    policy = worker(**PENALTIES, top_k=8)
+    out = policy.compute_logprobs(leaf, ids.to(device), token_mask=mask.to(device), **options)
+    (found,) = torch.autograd.grad(out.logprobs.sum(), leaf)
+
+    rows = [
+        sampled_row(logits[0, i - 1].float(), ids[0, :5], ids[0, 5:i], Edits(**PENALTIES))
+        for i in range(5, 24)
+    ]
+    edited, slopes = (torch.stack(each).detach().to(device) for each in zip(*rows, strict=True))
+    plain = token_logprobs(
+        edited.requires_grad_(), ids[0, 5:].to(device), Sampling(top_k=8, top_p=0.9), **options
+    )
+    expected = torch.autograd.grad(plain.logprobs.sum(), edited)[0] * slopes
+    assert not plain.in_support.all() and expected[5].isnan().all() and not found[0, [0, 1, 2, 3, 23]].any()
+    torch.testing.assert_close(found[0, 4:23].float(), expected, rtol=2**-8, atol=0, equal_nan=True)
 
 
 def test_edited_rows_takes_some_rows_of_a_shard():

@@ -14,12 +14,14 @@ from nemo_logprobs import Sampling, log_softmax, token_logprobs
 from nemo_logprobs.bench import assembly
 from nemo_logprobs.bench.compiled import TARGETS, compiling_for, in_new_process
 from nemo_logprobs.distributed.shard import Shard
+from nemo_logprobs.edits import Edits, History
 from nemo_logprobs.kernels.state import Plan, Query, Settings
 from nemo_logprobs.ops import scoring
+from nemo_logprobs.ops.processor_tables import Place, Prepared
 from nemo_logprobs.search import by_gathering, by_rounds
 
 WIDTH = 50_257  # No multiple of 16, so most rows start off a vector's boundary.
-NO_TILES = {"finish", "merge"}  # Kernels that read no tile of logits.
+NO_TILES = {"finish", "merge", "edit_rows", "chain_rows"}  # Kernels that don't read logits by `load_raw`.
 WRITERS = {"backward", "log_softmax", "dense_gradient"}
 
 LAYOUTS = {
@@ -57,6 +59,13 @@ def run_every_kernel(logits, turn):
     by_gathering(bound, query, bound.candidates(query))
     state = by_rounds(bound, query, bound.row_stats(query)).state
     bound.list_kept(state, bound.locate(state), torch.empty(turn, dtype=torch.int32))
+
+    place = Place(0, logits.shape[-1], logits.dtype, logits.device, 1.0)
+    history = History(query.targets, *[query.targets] * 3)
+    editor = Prepared(Edits(repetition_penalty=2.0 + turn), place).editor(
+        "triton", history, query.targets == 0
+    )
+    editor.chain(editor.edit(logits), logits, torch.empty_like(logits))
 
 
 class Compiled(NamedTuple):

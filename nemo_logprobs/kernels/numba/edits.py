@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from ..edits import END, FIRST, LAST, OUTPUT, SPANS, USED, Editor
@@ -13,7 +14,7 @@ from . import _floats
 from .compiler import Kernel, inline
 from .floats import Span, load, store, values
 from .lanes import lane, repeat, where
-from .passes import Grid, row_of
+from .passes import Grid, row_of, visit
 from .steps import Array
 
 
@@ -27,6 +28,7 @@ class Tables(NamedTuple):
     lowered: Array
     tokens: Array
     occurrences: Array
+    live: Array
 
 
 def edit(editor: Editor, logits: Tensor, start: int, out: Tensor) -> None:
@@ -61,45 +63,60 @@ def _before(occurrences: Array, start: int, stop: int, position: int) -> int:
     return low + (occurrences[low] < key)
 
 
+@inline
+def _is_live(live: Array, r: int, column: int) -> bool:
+    return not len(live) or live[r, column // BLOCK]
+
+
+@inline
+def _list_live(live: Array, r: int, width: int, starts: Array) -> int:
+    """The first column of each live block."""
+    count = 0
+    for column in range(0, width, BLOCK):
+        starts[count] = column
+        count += _is_live(live, r, column)
+    return count
+
+
 @Kernel
 def edit_rows(first: int, last: int, tables: Tables, logits: Grid, start: int, out: Grid) -> None:
-    bias, penalty = row_of(tables.bias, 0), tables.repetition[0]
+    rows, biases, masked, repetition, lowered, tokens, occurrences, live = tables
+    bias, penalty, starts = row_of(biases, 0), repetition[0], np.empty(out.width // BLOCK + 1, np.int64)
     for r in range(first, last):
-        row, given, edited = tables.rows[r], row_of(logits, start + r), row_of(out, r)
+        row, given, edited = rows[r], row_of(logits, start + r), row_of(out, r)
         if not row[USED]:
             continue
-        for block in range(0, given.width, BLOCK):
-            shift, x = values(load(bias, block, BLOCK)), values(load(given, block, BLOCK))
-            store(edited, block, where(shift > -math.inf, x + shift, shift))
+        blocks = _list_live(live, r, out.width, starts)
+        for i in range(blocks):
+            shift, x = values(load(bias, starts[i], BLOCK)), values(visit(given, starts, i, blocks))
+            store(edited, starts[i], where(shift > -math.inf, x + shift, shift))
 
         output, end = row[OUTPUT], row[END]
         for i in range(row[FIRST], row[LAST]):
-            column, low, high, count = tables.tokens[i, 0], tables.tokens[i, 1], tables.tokens[i, 2], 0
-            if output < end:
-                count = _before(tables.occurrences, low, high, end) - _before(
-                    tables.occurrences, low, high, output
-                )
-            logit = _get(edited, column)
-            store(edited, column, repeat(_repeat(logit, logit, penalty) - tables.lowered[count], 1))
+            column, low, high, count = tokens[i, 0], tokens[i, 1], tokens[i, 2], 0
+            if _is_live(live, r, column):
+                if output < end:
+                    count = _before(occurrences, low, high, end) - _before(occurrences, low, high, output)
+                logit = _get(edited, column)
+                store(edited, column, repeat(_repeat(logit, logit, penalty) - lowered[count], 1))
         for span in range(SPANS, len(row), 2):
             for i in range(row[span], row[span + 1]):
-                store(edited, tables.masked[i], repeat(edited.fill, 1))
+                store(edited, masked[i], repeat(edited.fill, 1))
 
 
 @Kernel
 def chain_rows(
     first: int, last: int, tables: Tables, logits: Grid, start: int, grad: Grid, out: Grid
 ) -> None:
-    bias, penalty = row_of(tables.bias, 0), tables.repetition[0]
+    bias, penalty, live = row_of(tables.bias, 0), tables.repetition[0], tables.live
+    zeros = repeat(np.zeros_like(tables.repetition)[0], BLOCK)
     for r in range(first, last):
         row, given, edited = tables.rows[r], row_of(logits, start + r), row_of(grad, r)
         for i in range(row[FIRST], row[LAST] if penalty != 1 else 0):
             column = tables.tokens[i, 0]
-            x = _get(edited, column)
-            if x != 0:  # most tokens are dropped, so their logits needn't be fetched
-                store(
-                    edited, column, repeat(_repeat(x, _get(given, column) + _get(bias, column), penalty), 1)
-                )
+            if _is_live(live, r, column) and _get(edited, column) != 0:
+                logit = _get(given, column) + _get(bias, column)
+                store(edited, column, repeat(_repeat(_get(edited, column), logit, penalty), 1))
         result = row_of(out, start + r)
         for block in range(0, result.width, BLOCK):
-            store(result, block, values(load(edited, block, BLOCK)))
+            store(result, block, values(load(edited, block, BLOCK)) if _is_live(live, r, block) else zeros)

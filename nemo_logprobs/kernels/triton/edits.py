@@ -9,7 +9,7 @@ from .. import edits
 from ..keys import FORMATS
 from . import _grid
 from .floats import FLOAT32, INF, decode, encode
-from .launch import Float32s, Int32, Int64s, Kernel, inline
+from .launch import Bytes, Float32s, Int32, Int64s, Kernel, inline
 from .tiles import BLOCK, Grid, at, is_aligned, row_number, row_pointer
 
 USED, OUTPUT, END, FIRST, LAST, SPANS = map(
@@ -28,6 +28,8 @@ class Tables(NamedTuple):
     lowered: Float32s
     tokens: Int64s
     occurrences: Int64s
+    live: Bytes
+    live_size: Int32
     row_size: Int32
     width: Int32
 
@@ -43,71 +45,51 @@ def chain(editor: edits.Editor, grad: Tensor, logits: Tensor, start: int, out: T
 def _launch(
     kernel: Kernel, editor: edits.Editor, logits: Tensor, start: int, edited: Tensor, *out: Any
 ) -> None:
-    tables, grid = Tables(*editor[2:], editor.rows.shape[1], len(editor.bias)), _grid(logits)
-    formats = FORMATS[logits.dtype].mantissa, FORMATS[edited.dtype].mantissa
-    kernel(
-        logits.device,
-        (formats, len(grid.sizes)),
-        len(edited),
-        tables,
-        grid,
-        start,
-        _grid(edited),
-        *out,
-        *formats,
-    )
+    tables = Tables(*editor[2:], editor.live.shape[1], editor.rows.shape[1], len(editor.bias))
+    grid, formats = _grid(logits), (FORMATS[logits.dtype].mantissa, FORMATS[edited.dtype].mantissa)
+    variant = formats, len(grid.sizes)
+    kernel(logits.device, variant, len(edited), tables, grid, start, _grid(edited), *out, *formats)
+
+
+@inline
+def _is_live(tables: Tables, block: tl.tensor, used: tl.tensor) -> tl.tensor:
+    entry = tables.live + row_number() * tables.live_size + block
+    return used & (tl.load(entry, mask=used & (tables.live_size > 0), other=1) != 0)
 
 
 @inline
 def _copy_tile(
-    source: tl.tuple,
-    bias: tl.tensor,
-    target: tl.tuple,
-    column: tl.tensor,
-    used: tl.tensor,
-    read: tl.tensor,
-    FROM: tl.constexpr,
-    TO: tl.constexpr,
+    tables: Tables,
+    rows: tl.tuple,
+    tile: tl.tuple,
+    FROM_TO: tl.constexpr,
+    FORWARD: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    x = decode(tl.load(at(source[0], source[1], 0, column, ALIGNED), mask=used & read, other=0), FROM)
-    if bias is not None:
-        shift = tl.load(at(bias, 1, 0, column, ALIGNED), mask=used, other=0.0)
-        x = tl.where(shift == -INF, shift, x + shift)
-    tl.store(at(target[0], target[1], 0, column, ALIGNED), encode(x, TO), mask=used)
+    source, target = rows
+    column, block, used = tile
+    live = _is_live(tables, block, used)
+    x = decode(tl.load(at(source[0], source[1], 0, column, ALIGNED), mask=live, other=0), FROM_TO[0])
+    if FORWARD:
+        bias = tl.load(at(tables.bias, 1, 0, column, ALIGNED), mask=live, other=0.0)
+        x, used = tl.where(bias == -INF, bias, x + bias), live
+    tl.store(at(target[0], target[1], 0, column, ALIGNED), encode(x, FROM_TO[1]), mask=used)
 
 
 @inline
-def _copy(
-    source: tl.tuple,
-    bias: tl.tensor,
-    target: tl.tuple,
-    width: tl.tensor,
-    read: tl.tensor,
-    FROM: tl.constexpr,
-    TO: tl.constexpr,
-) -> None:
-    """A row plus any bias, or zeros unless `read`. It goes by vectors as far as both rows allow."""
-    aligned = is_aligned(source[0], source[1], 0) & is_aligned(target[0], target[1], 0)
-    vectors, first = tl.where(aligned, width // 8, 0), 0
+def _copy(tables: Tables, rows: tl.tuple, FROM_TO: tl.constexpr, FORWARD: tl.constexpr) -> None:
+    """The live blocks of one row into another: FORWARD with the bias, and otherwise with zeros between."""
+    aligned = is_aligned(rows[0][0], rows[0][1], 0) & is_aligned(rows[1][0], rows[1][1], 0)
+    vectors, first = tl.where(aligned, tables.width // 8, 0), 0
     while first < vectors:
         vector = first + tl.arange(0, VECTORS)[:, None]
-        _copy_tile(
-            source,
-            bias,
-            target,
-            vector * 8 + tl.arange(0, 8)[None, :],
-            vector < vectors,
-            read,
-            FROM,
-            TO,
-            True,
-        )
+        tile = (vector * 8 + tl.arange(0, 8)[None, :], vector // (BLOCK // 8), vector < vectors)
+        _copy_tile(tables, rows, tile, FROM_TO, FORWARD, True)
         first += VECTORS
     first = vectors * 8
-    while first < width:
+    while first < tables.width:
         column = first + tl.arange(0, 8 * BLOCK)
-        _copy_tile(source, bias, target, column, column < width, read, FROM, TO, False)
+        _copy_tile(tables, rows, (column, column // BLOCK, column < tables.width), FROM_TO, FORWARD, False)
         first += 8 * BLOCK
 
 
@@ -134,7 +116,7 @@ def edit_rows(
     row = tables.rows + row_number() * tables.row_size
     if tl.load(row + USED) != 0:
         edited = row_pointer(out)
-        _copy(row_pointer(logits, start), tables.bias, edited, tables.width, True, MANTISSA, EDITED)
+        _copy(tables, (row_pointer(logits, start), edited), (MANTISSA, EDITED), True)
         tl.debug_barrier()
 
         if EDITED == FLOAT32:
@@ -142,8 +124,9 @@ def edit_rows(
             first, last = tl.load(row + FIRST), tl.load(row + LAST)
             while first < last:
                 slot = first + tl.arange(0, TOKENS)
-                token, used = tables.tokens + 3 * slot, slot < last
-                place = edited[0] + tl.load(token, mask=used, other=0)
+                token = tables.tokens + 3 * slot
+                column = tl.load(token, mask=slot < last, other=0)
+                place, used = edited[0] + column, _is_live(tables, column // BLOCK, slot < last)
                 low = tl.load(token + 1, mask=used & (output < end), other=0).to(tl.int32)
                 high = tl.load(token + 2, mask=used & (output < end), other=0).to(tl.int32)
                 count = _before(tables, low, high, end) - _before(tables, low, high, output)
@@ -182,12 +165,12 @@ def chain_rows(
         first, last = tl.load(row + FIRST), tl.where(penalty == 1, 0, tl.load(row + LAST))
         while first < last:
             slot = first + tl.arange(0, TOKENS)
-            used = slot < last
-            column = tl.load(tables.tokens + 3 * slot, mask=used, other=0)
+            column = tl.load(tables.tokens + 3 * slot, mask=slot < last, other=0)
+            used = _is_live(tables, column // BLOCK, slot < last)
             logit = decode(tl.load(given[0] + column * given[1], mask=used, other=0), MANTISSA)
             x = decode(tl.load(edited[0] + column, mask=used, other=0), EDITED)
             x = _repeat(x, logit + tl.load(tables.bias + column), penalty)
             tl.store(edited[0] + column, encode(x, EDITED), mask=used)
             first += TOKENS
         tl.debug_barrier()
-    _copy(edited, None, row_pointer(out, start), tables.width, tl.load(row + USED) != 0, EDITED, MANTISSA)
+    _copy(tables, (edited, row_pointer(out, start)), (EDITED, MANTISSA), False)
