@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ..distributed.dtensor import is_dtensor, moved
 from ..edits import History
-from ..kept import KeptSets, abridged
+from ..kept import KeptSets, abridged, assemble
 from ..kernels.state import Results
 from ..prepare.arguments import require_sets
 from ..prepare.validation import describe
@@ -114,7 +114,7 @@ class Alignment:
                     "row-major order and with no shift: the set that the token was drawn from."
                 )
             numbers = mask.flatten().cumsum(0) - 1
-        empty = KeptSets.from_lists([[]]).to(kept.device)
+        empty = assemble(kept.ids[:0], kept.offsets.new_zeros(1))
         return KeptSets.cat([kept, empty])[self.take(numbers.view(mask.shape), len(kept)).flatten()]
 
     def history(self) -> History:

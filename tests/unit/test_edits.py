@@ -2,6 +2,7 @@
 
 import math
 import random
+from unittest import mock
 
 import executor
 import pytest
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from nemo_logprobs import KeptSets, Sampling, token_logprobs
 from nemo_logprobs.edits import Edits, History
+from nemo_logprobs.ops import processors
 from nemo_logprobs.ops.processor_tables import Place, Prepared
 from nemo_logprobs.ops.processors import edited_rows
 from nemo_logprobs.policy import SamplingLogprobsMixin
@@ -116,6 +118,7 @@ def test_the_kernels_give_a_samplers_bits_on_any_shard(engine, kind, layout):
 
 
 @pytest.mark.parametrize("vocab_size", [VOCAB, 2900])
+@pytest.mark.sample(1)
 def test_backward_needs_only_the_kept_blocks(engine, vocab_size):
     """With an outside target in a block of its own, a broken row, unscored rows and padding."""
     generator, device = torch.Generator().manual_seed(0), engine["device"]
@@ -165,8 +168,7 @@ def test_waits_and_launches_do_not_grow_with_the_rows(replayed):
 
     _, few, many = count(8), count(8), count(200)
     assert len(few.launches) == len(many.launches)
-    ours = [wait for wait in many.waits if not replayed or "processors.py" in wait]
-    assert len(ours) == replayed, many.waits
+    assert len(many.waits) == 2 * replayed, many.waits  # The mixin has one for the sets too.
     assert len(few.waits) == len(many.waits)
 
 
@@ -200,3 +202,22 @@ def test_the_head_with_penalties_is_linear_in_the_tokens(backend):
         return done.elements if backend == "torch" else sum(instructions)
 
     assert 0 < work(2048) < 4.2 * work(512)
+
+
+def test_long_lists_of_ids_are_validated_and_prepared_once():
+    vocab = 151_936
+    allowed, words = list(range(150_000)), [[token, 7] for token in range(5000)]
+    policy = worker(allowed_token_ids=allowed, bad_words=words, logit_bias=dict.fromkeys(range(5000), 0.5))
+    logits, ids = torch.randn(1, 8, vocab), torch.arange(8)[None]
+    with (
+        mock.patch.object(processors, "validate", wraps=processors.validate) as validated,
+        mock.patch.object(processors, "Prepared", wraps=Prepared) as prepared,
+    ):
+        with torch.inference_mode():
+            first = policy.compute_logprobs(logits, ids, token_mask=ids > 0).logprobs
+        again = policy.compute_logprobs(logits.requires_grad_(), ids, token_mask=ids > 0).logprobs
+        again[0, :7].sum().backward()
+        assert (validated.call_count, prepared.call_count) == (1, 1)
+        assert torch.equal(first, again) and first[0, 7] == -math.inf
+        with pytest.raises(ValueError, match="token ids from 0 to 149998"):
+            policy.compute_logprobs(logits, ids, token_mask=ids > 0, vocab_size=149_999)
