@@ -52,7 +52,7 @@ def run_diffs(_):
     trl = SimpleNamespace(args=SimpleNamespace(temperature=0.7, top_p=0.9, top_k=0, use_vllm=True))
     expect(run(self=trl, completion_ids=TARGETS)["logps"], 0.7)
     scope = {"model": SimpleNamespace, "model_inputs": {"logits": LOGITS}, "labels": IDS, "logits_to_keep": 3}
-    expect(run(all_logps=[], **scope)["all_logps"][0], 0.7)
+    expect(run(torch=torch, all_logps=[], **scope)["all_logps"][0], 0.7)
     assert next(diffs, None) is None
 
 
