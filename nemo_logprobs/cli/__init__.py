@@ -1,9 +1,11 @@
-"""The `nemo-logprobs` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`."""
+"""The `nemo-logprobs` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`.
+
+Only `run` imports the library, so that `--help` does not wait for torch.
+"""
 
 from __future__ import annotations
 
 import argparse
-import importlib
 import importlib.metadata
 import sys
 import traceback
@@ -68,8 +70,14 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     for name, summary in _COMMANDS.items():
         # Without abbreviations, a new flag never changes the meaning of a command line that worked.
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if name in argv[:1]:  # a command's imports are paid for only by those who run it
+        if name in argv[:1]:
             module = importlib.import_module(f"{__name__}.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     return parser
+
+
+def print_escaped(text: str) -> None:
+    """Print, with a backslash escape for each character that stdout's encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -6,82 +6,67 @@ import argparse
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from .. import kernels
-from ..bench import cost, cost_report, head, head_report, inputs, recorded, report, runner
-from ..bench.contenders import CONTENDERS, OURS, SORTS
-from ..bench.records import SETTINGS, Plan, Run
-from ..distributed import launch
+if TYPE_CHECKING:
+    from ..bench.records import Plan, Run
 
+# The library's own tables need torch. A test checks these names against them.
+BACKENDS = ("torch", "triton", "numba")
+LOGITS = ("real", "synthetic", "randn")
+SETTINGS = ("top-p", "top-k", "both", "no-filter")
+CONTENDERS = (
+    *("ours", "ours-unchecked", "ours-graph", "ours-mixin", "ours-penalties", "ours-torch"),
+    *("all-to-all", "all-gather", "megatron", "megatron-fused", "compiled", "liger", "clone"),
+)
 ALLOCATORS = ("default", "warm")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def several(flag: str, choices: Iterable[str], default: object, text: str) -> None:
+    def names(flag: str, choices: Iterable[str], text: str, default: object = None) -> None:
         parser.add_argument(flag, nargs="+", choices=choices, default=default, metavar="NAME", help=text)
+
+    def count(flag: str, text: str, **options: Any) -> None:
+        parser.add_argument(flag, type=_count, metavar="N", help=text, **options)
 
     add = parser.add_argument
     add("--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu")
-    add("--tp", type=_count, metavar="N", help="ranks (default: torchrun's, else 2 on cpu and 1 on cuda)")
-    add(
+    count("--tp", "ranks (default: torchrun's, else 2 on cpu and 1 on cuda)")
+    count(
         "--shard-of",
-        type=_count,
-        nargs="+",
-        metavar="N",
-        help="on one device, measure rank 0 of N, with its collectives played from a recording. "
+        "on one device, measure rank 0 of N, with its collectives played from a recording. "
         "1 is the whole vocabulary",
+        nargs="+",
     )
-    add("--backend", choices=kernels.BACKENDS, help="of ours (default: the one that a call would use)")
-    add("--threads", type=_count, default=1, metavar="N", help="for each rank (default: 1)")
-    add(
-        "--rows", type=_count, nargs="+", default=[1024], metavar="N", help="tokens in a call (default: 1024)"
-    )
-    add(
-        "--vocab-size",
-        type=_count,
-        metavar="N",
-        help="of synthetic and randn logits (default: 151936, 49152)",
-    )
-    several("--dtypes", ("bfloat16", "float16", "float32"), ["bfloat16"], "%(choices)s (default: bfloat16)")
-    several("--logits", inputs.KINDS, inputs.KINDS, "%(choices)s (default: all)")
-    several(
+    add("--backend", choices=BACKENDS, help="of ours (default: the one that a call would use)")
+    count("--threads", "for each rank (default: 1)", default=1)
+    count("--rows", "tokens in a call (default: 1024)", nargs="+", default=[1024])
+    count("--vocab-size", "of synthetic and randn logits (default: 151936, 49152)")
+    names("--dtypes", ("bfloat16", "float16", "float32"), "%(choices)s (default: bfloat16)", ["bfloat16"])
+    names("--logits", LOGITS, "%(choices)s (default: all)", LOGITS)
+    names(
         "--settings",
         SETTINGS,
-        None,
         "top-p is p=0.95, top-k is k=50, both is T=0.6 k=20 p=0.95, and no-filter is T=1 "
         "(default: all on real logits, and top-p on the others)",
     )
-    several(
-        "--contenders",
-        CONTENDERS,
-        None,
-        "%(choices)s (default: all, with the two that sort on the first of --logits only)",
-    )
-    several(
-        "--allocators",
-        ALLOCATORS,
-        None,
-        "%(choices)s. A warm one reuses freed memory, as a GPU's does (default: both on cpu)",
-    )
-    add("--repeats", type=_count, default=15, metavar="N", help="slow contenders get fewer (default: 15)")
+    names("--contenders", CONTENDERS, "%(choices)s (default: all, but the sorts on the first --logits only)")
+    names("--allocators", ALLOCATORS, "%(choices)s: warm reuses memory, as a GPU does (default: both on cpu)")
+    count("--repeats", "slow contenders get fewer (default: 15)", default=15)
     add("--logits-cache", metavar="FILE", help="keep the real logits here, so that later runs skip the model")
-    add(
+    count(
         "--cost-model",
-        type=_count,
+        "time nothing: count the Triton kernels' bytes, atomics, launches and instructions on a sample "
+        "of N of the --rows (default: 16). It needs no GPU",
         nargs="?",
         const=16,
-        metavar="N",
-        help="time nothing: count the Triton kernels' bytes, atomics, launches and instructions on a sample "
-        "of N of the --rows (default: 16). It needs no GPU",
     )
-    add(
+    count(
         "--head",
-        type=_count,
+        "measure the fused LM head instead, on one rank: its time at --rows beside a dense head's, and "
+        "its memory at N rows (default: 16384)",
         nargs="?",
-        const=head.MEMORY_ROWS,
-        metavar="N",
-        help="measure the fused LM head instead, on one rank: its time at --rows beside a dense head's, and "
-        f"its memory at N rows (default: {head.MEMORY_ROWS})",
+        const=16_384,
     )
     add("--json", metavar="OUT", help="also write the results to this file")
     parser.epilog = (
@@ -91,6 +76,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from ..bench import report, runner
+    from ..distributed import launch
+
     if (args.head or args.cost_model) and (args.shard_of or args.backend):
         raise ValueError("--shard-of and --backend don't apply to --head or --cost-model. Leave them out.")
     plan = _plan(args)
@@ -108,8 +96,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _measure_head(args: argparse.Namespace, plan: Plan) -> int:
+    from ..bench import head, head_report
+    from ..distributed import launch
+
     others = (args.contenders, args.settings, args.vocab_size, args.logits_cache, args.cost_model)
-    if any(others) or args.tp not in (None, 1) or args.logits != inputs.KINDS:
+    if any(others) or args.tp not in (None, 1) or args.logits != LOGITS:
         raise ValueError(
             "--head has its own contenders and settings, on the real model's head and one rank. Leave out "
             "--contenders, --settings, --logits, --logits-cache, --vocab-size, --cost-model and --tp."
@@ -123,6 +114,8 @@ def _measure_head(args: argparse.Namespace, plan: Plan) -> int:
 
 
 def _model_costs(args: argparse.Namespace, plan: Plan) -> int:
+    from ..bench import cost, cost_report
+
     if args.contenders or args.allocators or args.tp not in (None, 1) or args.device != "cpu":
         raise ValueError(
             "--cost-model counts the Triton backend on one rank, without running it on a device. Leave out "
@@ -136,6 +129,8 @@ def _model_costs(args: argparse.Namespace, plan: Plan) -> int:
 
 
 def exit_status(found: Run) -> int:
+    from ..bench.contenders import OURS
+
     for result in found.results:
         ours_failed = result.contender in OURS and result.status == "failed"
         if ours_failed or (result.agreement and not result.agreement.agrees):
@@ -144,6 +139,10 @@ def exit_status(found: Run) -> int:
 
 
 def _plan(args: argparse.Namespace) -> Plan:
+    from ..bench import recorded
+    from ..bench.contenders import SORTS
+    from ..bench.records import Plan
+
     on_cpu = args.device == "cpu"
     allocators = args.allocators or (ALLOCATORS if on_cpu else ["default"])
     if "warm" in allocators and not on_cpu:

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import sys
 import textwrap
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..config.engines import ENGINES
-from ..config.load import SamplingConfig, resolve
-from ..edits import Edits
-from ..sampling import FLAGS, OFF
-from . import printable
+from . import print_escaped, printable
+
+if TYPE_CHECKING:
+    from ..config.load import SamplingConfig
 
 _KEYWORDS = ("engine_kind", "engine_version", "logprobs_mode", "dtype", "model")
+_ENGINES = "v0, v1, transformers, sglang, megatron, trtllm"
 _LONGEST_CELL = 40
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a trainer's or an engine's config, in YAML or JSON")
-    parser.add_argument("--engine-kind", metavar="KIND", help=f"{', '.join(ENGINES)} (default: the file's)")
+    parser.add_argument("--engine-kind", metavar="KIND", help=f"{_ENGINES} (default: the file's)")
     parser.add_argument("--engine-version", metavar="VERSION", help="vLLM's, such as 0.10.2")
     parser.add_argument("--logprobs-mode", metavar="MODE", help="raw_logprobs or processed_logprobs")
     parser.add_argument("--dtype", help="of the engine's logits, to which V0 rounds its parameters")
@@ -29,11 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = resolve(
-        args.file, {name: getattr(args, name) for name in _KEYWORDS}, spell_words=bool(args.model)
-    ).config
-    text, encoding = "\n".join(map(printable, _lines(config))), sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    from ..config.load import resolve
+
+    keywords = {name: getattr(args, name) for name in _KEYWORDS}
+    config = resolve(args.file, keywords, spell_words=bool(args.model)).config
+    print_escaped("\n".join(map(printable, _lines(config))))
     return 0
 
 
@@ -53,17 +52,19 @@ def _lines(config: SamplingConfig) -> Iterator[str]:
 
 
 def _rows(config: SamplingConfig) -> Iterator[tuple[str, str, str, str]]:
+    from ..sampling import FLAGS, OFF
+
     drawn, reported = config.drawn, config.reported
     for name in OFF:
         yield name, _cell(getattr(drawn, name)), _cell(getattr(reported, name)), config.origins[name]
-    for name, governed in zip(FLAGS, ("top_k", "top_p", "min_p"), strict=True):
-        if getattr(drawn, governed):
-            also = _cell(getattr(reported, name)) if getattr(reported, governed) else "-"
-            yield name, _cell(getattr(drawn, name)), also, config.origins[name]
-    for field in dataclasses.fields(Edits):
+    for name, filter_name in zip(FLAGS, ("top_k", "top_p", "min_p"), strict=True):
+        if getattr(drawn, filter_name):  # a flag matters only while its filter is on
+            as_reported = _cell(getattr(reported, name)) if getattr(reported, filter_name) else "-"
+            yield name, _cell(getattr(drawn, name)), as_reported, config.origins[name]
+    for field in dataclasses.fields(config.edits):
         if (value := getattr(config.edits, field.name)) != field.default:
-            also = _cell(value) if config.reports_edits else "off"
-            yield field.name, _cell(value), also, config.origins[field.name]
+            as_reported = _cell(value) if config.reports_edits else "off"
+            yield field.name, _cell(value), as_reported, config.origins[field.name]
 
 
 def _cell(value: Any) -> str:

@@ -6,19 +6,15 @@ import argparse
 import contextlib
 import json
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch.distributed as dist
-
-from ..distributed import launch
-from ..parity import check_parity
-from ..parity.check import choose_device, joins
-from ..rollouts import Rollout
-from ..rollouts.record import ORIGIN
+from . import print_escaped
 from .record import add_sampling_arguments, require_writable, sample, sampling_flags
+
+if TYPE_CHECKING:
+    from ..rollouts import Rollout
 
 _STATUS = {"match": 0, "mismatch": 1, "inconclusive": 3}
 
@@ -36,36 +32,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, metavar="OUT", help="also write the report to this file")
     parser.add_argument("--html", type=Path, metavar="OUT", help="also write it as a page, with charts")
     origin = parser.add_argument_group("what produced the rollouts; each supplies or replaces a file's key")
-    origin.add_argument("--model", metavar="M", help="a folder or a hub name")
-    origin.add_argument("--dtype", help="float32, bfloat16 or float16")
-    origin.add_argument("--engine-kind", metavar="KIND", help="v0 or v1 for vLLM, or another engine's name")
+    add_sampling_arguments(parser, origin)
     origin.add_argument("--engine-version", metavar="VERSION", help="vLLM's version, such as 0.9.2")
-    origin.add_argument("--logprobs-mode", metavar="MODE", help="processed_logprobs or raw_logprobs")
-    add_sampling_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     _check_flags(args)
+    import torch.distributed as dist
+
+    from ..parity.check import check_parity, joins
+    from ..rollouts.record import ORIGIN
+
     tp = int(os.environ["WORLD_SIZE"]) if dist.is_torchelastic_launched() and args.tp is None else args.tp
     torchrun = joins(tp)
-    speaks = not (torchrun and int(os.environ["RANK"]))  # rank 0 does, for all
-    for out in (args.json, args.html):  # an earlier verdict must not pass for that of a run that fails
-        if speaks and out and out.is_file() and not out.is_symlink():
+    is_rank_0 = not torchrun or int(os.environ["RANK"]) == 0
+    for out in (args.json, args.html):  # or a run that fails would leave the last run's verdict
+        if is_rank_0 and out and out.is_file() and not out.is_symlink():
             with contextlib.suppress(PermissionError):
                 out.unlink()
     options: dict[str, Any] = {"config": args.config, "use_model": not args.no_model, "device": args.device}
-    if args.file:
-        rollouts, options = args.file, options | {name: vars(args)[name] for name in ORIGIN}
-    else:  # the rollouts say what produced them, but a server's name for its model may be no checkpoint's
-        rollouts, options = (
-            _shared_sample(args) if torchrun else sample(args),
-            options | {"model": args.model},
-        )
+    # Rollouts sampled here record their own origin, but a server's name for its model may not be loadable.
+    options |= {name: vars(args)[name] for name in (ORIGIN if args.file else ["model"])}
+    rollouts = args.file or (_sample_on_rank_0(args) if torchrun else sample(args))
     report = check_parity(rollouts, tp=tp, progress=True, **options)
-    if not speaks:
+    if not is_rank_0:
         return 0
-    encoding = sys.stdout.encoding or "utf-8"
-    print(str(report).encode(encoding, "backslashreplace").decode(encoding))
+    print_escaped(str(report))
     if args.json:
         args.json.write_text(json.dumps(report.to_dict(), indent=2, allow_nan=False) + "\n")
     if args.html:
@@ -86,29 +78,26 @@ def _check_flags(args: argparse.Namespace) -> None:
         )
     taken = {"the rollouts": args.file, "the config": args.config, "the prompts": args.prompts}
     for flag, out in (("--json", args.json), ("--html", args.html)):
-        for what, path in taken.items() if out else ():
-            with contextlib.suppress(OSError):
-                if path and (out.resolve() == Path(path).resolve() or out.samefile(path)):
-                    raise ValueError(f"{flag} {out} would overwrite {what}. Choose another path.")
         if out:
-            require_writable(flag, out)
+            require_writable(flag, out, taken)
         taken[f"the {flag} report"] = out
 
 
-def _shared_sample(args: argparse.Namespace) -> Iterator[Rollout]:
-    """Rank 0 samples, before it joins the others: an engine may set up a process group of its own."""
+def _sample_on_rank_0(args: argparse.Namespace) -> Iterator[Rollout]:
+    """Sample, then broadcast. The group is made after sampling, since vLLM would take it for its own."""
+    import torch.distributed as dist
+
+    from ..distributed import launch
+    from ..parity.check import choose_device
+
     found: list[Any] = [None]
     if os.environ["RANK"] == "0":
         try:
             found[0] = list(sample(args))
         except (ValueError, OSError, ImportError) as error:
             found[0] = ValueError(str(error))
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    launch.run(
-        lambda _: dist.broadcast_object_list(found, src=0),
-        ranks=args.tp,
-        device=args.device or choose_device(local_ranks),
-    )
+    device = args.device or choose_device(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    launch.run(lambda _: dist.broadcast_object_list(found, src=0), ranks=args.tp, device=device)
     if isinstance(found[0], Exception):
         raise found[0]
     yield from found[0]

@@ -14,7 +14,8 @@ import pytest
 import torch
 from pool import torchrun
 
-from nemo_logprobs.cli import doctor, main
+from nemo_logprobs import conformance
+from nemo_logprobs.cli import main
 from nemo_logprobs.conformance import CASES
 
 pytestmark = pytest.mark.own_processes
@@ -24,10 +25,11 @@ ROOT = Path(__file__).parents[2]
 # Rank 1's backend fails its self-check in float16.
 ONE_BAD_RANK = """
 import os, sys, torch
-from nemo_logprobs import selfcheck
-from nemo_logprobs.cli import doctor, main
+from nemo_logprobs import conformance
+from nemo_logprobs.prepare import selfcheck
+from nemo_logprobs.cli import main
 
-doctor.CASES = doctor.CASES[::15]
+conformance.CASES = conformance.CASES[::15]
 if os.environ["RANK"] == "1":
     reason = f"no compiler in {os.path.expanduser('~')}/bin\\n" + "detail " * 500
     selfcheck.failure = lambda backend, device, dtype: reason if dtype == torch.float16 else None
@@ -38,7 +40,7 @@ sys.exit(main(["doctor", "--device", "cpu"]))
 @pytest.mark.slow
 def test_triton_passes_as_a_user_would_run_it(monkeypatch, capfd):
     """On a GPU, or else in the executor."""
-    monkeypatch.setattr(doctor, "CASES", [case for case in CASES if case.name == "top-k-ties-cut"])
+    monkeypatch.setattr(conformance, "CASES", [case for case in CASES if case.name == "top-k-ties-cut"])
     monkeypatch.setenv("HF_TOKEN", "a-secret")
     assert main(["doctor", "--backend", "triton"]) == 0
     report = capfd.readouterr().out
@@ -54,7 +56,7 @@ def test_triton_passes_as_a_user_would_run_it(monkeypatch, capfd):
 
 def test_wrong_results_are_named_and_fail_the_command(monkeypatch, capfd):
     wrong = [dataclasses.replace(CASES[0], name=f"wrong-{n}", answers={"logprobs": -n}) for n in range(5)]
-    monkeypatch.setattr(doctor, "CASES", [*wrong, CASES[0]])
+    monkeypatch.setattr(conformance, "CASES", [*wrong, CASES[0]])
     assert main(["doctor", "--device", "cpu", "--backend", "torch"]) == 1
     report = capfd.readouterr().out
     assert re.search(r"1 of 6 cases passed\n +Case wrong-0 .* is -0\.98", report)

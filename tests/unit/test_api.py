@@ -51,10 +51,36 @@ def test_importing_needs_only_torch():
 import sys, torch
 before = set(sys.modules)
 import nemo_logprobs.conformance
+from nemo_logprobs import *
 print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names - {"torch"})
 """
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert loaded.stdout.split() == ["nemo_logprobs"]
+
+
+def test_names_load_on_first_use():
+    script = """
+import sys, nemo_logprobs
+assert "torch" not in sys.modules and set(nemo_logprobs.__all__) <= set(dir(nemo_logprobs))
+assert not hasattr(nemo_logprobs, "TopLogprobs") and nemo_logprobs.result.TopLogprobs
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.slow
+def test_the_first_use_may_be_inside_torch_compile():
+    script = """
+import nemo_logprobs, torch
+
+@torch.compile(fullgraph=True, backend="aot_eager")
+def score(logits, targets):
+    sampling = nemo_logprobs.Sampling(top_k=2)
+    return nemo_logprobs.token_logprobs(logits, targets, sampling, check=False, backend="torch").logprobs
+
+print(score(torch.arange(5.0)[None], torch.tensor([3])).item())
+"""
+    run = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True, check=True)
+    assert float(run.stdout) == pytest.approx(-1.313262, abs=1e-5)
 
 
 @pytest.mark.slow

@@ -8,10 +8,14 @@ import sys
 
 import pytest
 
-from nemo_logprobs.cli import main
+from nemo_logprobs import kernels
+from nemo_logprobs.bench import contenders, head, inputs, records
+from nemo_logprobs.cli import _COMMANDS, _parser, bench, config, main, record
+from nemo_logprobs.config.engines import ENGINES
 from nemo_logprobs.distributed import launch
 from nemo_logprobs.parity.check import joins
 from nemo_logprobs.rollouts import read_rollouts
+from nemo_logprobs.rollouts.request import DEFAULTS
 
 FILTERS = {"temperature": 0.7, "top_k": 20, "top_p": 0.9, "min_p": 0.05}
 RECORD = {
@@ -41,14 +45,39 @@ def test_version(capsys):
     assert capsys.readouterr().out == f"nemo-logprobs {importlib.metadata.version('nemo-logprobs')}\n"
 
 
-@pytest.mark.slow
-def test_help_needs_no_extra():
-    code = (
-        "import runpy, sys; sys.modules.update(dict.fromkeys(['transformers', 'tqdm', 'numba', 'megatron']));"
-        "sys.argv = ['', 'parity', '--help']; runpy.run_module('nemo_logprobs', run_name='__main__')"
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--help",
+        "--version",
+        *(f"{command} --help" for command in _COMMANDS),
+    ],
+)
+def test_help_imports_only_the_standard_library(words):
+    script = """
+import atexit, runpy, sys
+before = set(sys.modules)
+packages = lambda: {name.partition(".")[0] for name in sys.modules.keys() - before}
+atexit.register(lambda: print(*packages() - sys.stdlib_module_names, file=sys.stderr))
+runpy.run_module("nemo_logprobs", run_name="__main__")
+"""
+    command = [sys.executable, "-c", script, *words.split()]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "nemo-logprobs" in done.stdout
+    assert done.stderr.split() == ["nemo_logprobs"]
+
+
+def test_the_help_agrees_with_the_library_that_it_does_not_import():
+    assert tuple(kernels.BACKENDS) == bench.BACKENDS
+    assert (inputs.KINDS, tuple(records.SETTINGS)) == (bench.LOGITS, bench.SETTINGS)
+    assert tuple(contenders.CONTENDERS) == bench.CONTENDERS
+    assert _parser(["bench"]).parse_args(["bench", "--head"]).head == head.MEMORY_ROWS
+    assert config._ENGINES.split(", ") == list(ENGINES)
+    assert {name: type(value) for name, value in DEFAULTS.items()} == record._NUMBERS
+    assert (
+        f" {DEFAULTS['max_tokens']} tokens)"
+        in _parser(["record"])._actions[-1].choices["record"].format_help()
     )
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert "--tp N" in done.stdout
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The code in the docs runs as written, and links lead somewhere."""
 
+import ast
 import re
 import shlex
 from types import SimpleNamespace
@@ -64,9 +65,35 @@ def test_the_configs_page(tmp_path, monkeypatch, capsys):
     assert names["out"].num_kept == 4
 
 
-def test_every_page_with_code_has_a_test():
-    tests = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
-    assert [page for page in PAGES if "```" in page.read_text() and page.name not in tests] == []
+def executed_pages(source):
+    """The pages named by the test functions that call `run_snippets` or `exec`, directly or by a constant."""
+    module, pages = ast.parse(source), set()
+    constants = {ast.unparse(node.targets[0]): node for node in module.body if isinstance(node, ast.Assign)}
+    for test in module.body:
+        names = {node.id for node in ast.walk(test) if isinstance(node, ast.Name)}
+        if getattr(test, "name", "").startswith("test_") and names & {"run_snippets", "exec"}:
+            parts = [test, *(constants[name] for name in names & constants.keys())]
+            pages.update(re.findall(r"['/]([\w-]+\.md)'", "\n".join(map(ast.unparse, parts))))
+    return pages
+
+
+def test_a_page_that_is_only_mentioned_does_not_count():
+    assert executed_pages("PAGE = 'docs/a.md'\ndef test_a(): run_snippets(PAGE)") == {"a.md"}
+    assert executed_pages("PAGE = 'docs/a.md'\ndef test_a(): open(PAGE)\ndef test_b(): exec('')") == set()
+
+
+def test_every_pages_python_is_run_by_a_test():
+    sources = [path.read_text() for path in ROOT.glob("tests/**/test_*.py")]
+    executed = {page for source in sources if ".md" in source for page in executed_pages(source)}
+    assert {page.name for page in PAGES if blocks(page, "python")} - executed == set()
+
+
+def test_the_commands_in_the_docs_parse():
+    text = "\n".join(page.read_text().replace("\\\n", "") for page in PAGES)
+    commands = re.findall(r"(?:^|`|\$ |-m )nemo[-_]logprobs ([a-z]+ [^`#\n]+)", text, re.MULTILINE)
+    assert len(commands) > 10
+    for words in map(shlex.split, commands):
+        cli._parser(words).parse_args(words)
 
 
 def anchors(page):

@@ -60,7 +60,7 @@ def test_signature(name):
 
 @pytest.mark.slow
 def test_no_engine_is_imported_until_it_is_used():
-    script = "import sys, nemo_logprobs.cli.record; print(*sys.modules)"
+    script = "import sys, nemo_logprobs.rollouts; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert not {"vllm", "transformers", "urllib3", "tensordict"}.intersection(loaded.stdout.split())
 
