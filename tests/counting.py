@@ -206,3 +206,19 @@ class Transfers(TorchFunctionMode):
             return function(*args, **kwargs)
         finally:
             torch.autograd.Variable._execution_engine = engine
+
+
+class Traffic(TorchDispatchMode):
+    """Lists how many bytes this rank puts into each collective."""
+
+    def __enter__(self):
+        self.sent = []
+        super().__enter__()
+        return self.sent
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if "c10d" in op.namespace and "wait" not in op.name():
+            named = zip(op._schema.arguments, args, strict=False)
+            inputs = tree_leaves([x for argument, x in named if not argument.name.startswith("out")])
+            self.sent.append(sum(x.nbytes for x in inputs if isinstance(x, torch.Tensor)))
+        return op(*args, **(kwargs or {}))

@@ -7,7 +7,7 @@ import pytest
 import torch
 from counting import counting
 from pool import Pool
-from test_mixin_parallel import Worker
+from workers import V0Worker
 
 from nemo_logprobs import Sampling, kernels, token_logprobs
 from nemo_logprobs.compat import nemo_rl
@@ -57,7 +57,7 @@ def test_launches_and_waits(pool, size, name):
 def count_mixin(group, packed_ids, dtype, check):
     logits, bounds = shard(group, 1, 7), torch.tensor([0, 3, 7], dtype=torch.int32)
     mask = torch.tensor([[0, 1, 1, 0, 0, 1, 1]] if packed_ids else [[0, 1, 1, 0], [0, 0, 1, 1]], dtype=dtype)
-    ids, worker = torch.ones_like(mask, dtype=torch.int64), Worker({"top_p": 0.95})
+    ids, worker = torch.ones_like(mask, dtype=torch.int64), V0Worker({"top_p": 0.95})
     options = {"token_mask": mask, "cu_seqlens": bounds, "group": group, "check": check, "backend": "triton"}
     options["vocab_start"] = None if check else WIDTH * group.rank()
     return counted(lambda: worker.compute_logprobs(logits, ids, **options), logits)

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from megatron_groups import megatron_groups
-from test_mixin_parallel import grid, zigzag
+from meshes import grid, zigzag
 from torch.distributed.tensor import DTensor, Shard
 
 from nemo_logprobs import Sampling, reference

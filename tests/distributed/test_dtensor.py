@@ -1,12 +1,11 @@
 """DTensor logits give what the whole tensor gives."""
 
-import functools
 import re
 
 import pytest
 import torch
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from meshes import GRIDS, SAMPLING, make_case, make_mesh, of_rows, spread
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from nemo_logprobs import (
     Sampling,
@@ -17,42 +16,9 @@ from nemo_logprobs import (
 from nemo_logprobs.conformance import Case
 from nemo_logprobs.conformance.compare import compare_log_softmax, compare_token_logprobs
 
-SAMPLING = Sampling(temperature=0.8, top_k=4, top_p=0.9)
 FLOATS = ("logprobs", "entropy", "unfiltered_logprobs", "unfiltered_entropy")
 
 # Logits are [3, 2, vocabulary], so that two ranks split the batch unevenly.
-GRIDS = {
-    "batch-vocab": (Shard(0), Shard(2)),
-    "vocab-sequence": (Shard(2), Shard(1)),
-    "replicas-vocab": (Replicate(), Shard(2)),
-    "batch-sequence": (Shard(0), Shard(1)),
-}
-
-
-@functools.cache
-def make_mesh(group, device, ndim):
-    """A grid needs `group` to be the whole world."""
-    if ndim == 1:
-        return DeviceMesh.from_group(group, device)
-    inner = group.size() if group.size() % 2 else 2
-    return init_device_mesh(device, (group.size() // inner, inner))
-
-
-def make_case(vocab_size):
-    generator = torch.Generator().manual_seed(vocab_size)
-    logits = (2 * torch.randn(3, 2, vocab_size, generator=generator)).round()
-    targets = logits.topk(3).indices[..., 2].clone()
-    targets[1, 0] = -100
-    return Case("dtensor", logits, targets, SAMPLING), generator
-
-
-def spread(whole, mesh, placements):
-    """Each rank keeps its own part, with no collective."""
-    return distribute_tensor(whole.to(mesh.device_type), mesh, placements, src_data_rank=None)
-
-
-def of_rows(placements):
-    return tuple(Replicate() if p in (Shard(2), Shard(-1)) else p for p in placements)
 
 
 def gather(x):

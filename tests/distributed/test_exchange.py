@@ -8,7 +8,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from test_mixin_parallel import FILTERS, Worker, grid
+from meshes import grid
+from workers import FILTERS, V0Worker
 
 from nemo_logprobs import Sampling, token_logprobs
 from nemo_logprobs.compat import nemo_rl
@@ -38,7 +39,7 @@ def one_rank_out_of_memory(_, cp_size, stage, compat):
         if compat:
             start = 6 * tp.rank()
             return nemo_rl.from_parallel_logits_to_logprobs(logits, IDS, start, start + 6, tp, cp_group=cp)
-        return Worker(FILTERS).compute_logprobs(logits, IDS, group=tp, cp_group=cp)
+        return V0Worker(FILTERS).compute_logprobs(logits, IDS, group=tp, cp_group=cp)
 
     call(torch.zeros(2, 8 // cp_size, 6))  # A compiler leaves garbage that refers to its callers.
     logits, outcome = torch.zeros(2, 8 // cp_size, 6), None
@@ -111,9 +112,9 @@ def with_values(group, message, culprits):
     good = {"logits": torch.zeros(1, 8, 6), "input_ids": IDS[:, :5], "group": group}
     good |= {"token_mask": MASK, "cu_seqlens": torch.tensor([0, 3, 8])}
     with pytest.raises(ValueError) as caught:
-        Worker(FILTERS).compute_logprobs(**good | (VALUES[message] if group.rank() in culprits else {}))
+        V0Worker(FILTERS).compute_logprobs(**good | (VALUES[message] if group.rank() in culprits else {}))
     good["token_mask"] = MASK.to([torch.bool, torch.float32, torch.uint8][group.rank()])
-    Worker(FILTERS).compute_logprobs(**good)  # The groups are still in step, and a mask's dtype is free.
+    V0Worker(FILTERS).compute_logprobs(**good)  # The groups are still in step, and a mask's dtype is free.
     return str(caught.value)
 
 

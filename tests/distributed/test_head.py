@@ -9,8 +9,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from test_dtensor import make_mesh, spread
-from test_traffic import Traffic
+from counting import Traffic
+from meshes import make_mesh, spread
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard

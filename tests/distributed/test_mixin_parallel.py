@@ -1,22 +1,20 @@
 """The mixin under packing and context and tensor parallelism gives what one process gives."""
 
-import functools
 import itertools
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from meshes import grid, zigzag
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
+from workers import FILTERS, V0Worker
 
 from nemo_logprobs import KeptSets
-from nemo_logprobs.policy import SamplingLogprobsMixin
 
 pytestmark = pytest.mark.sizes(4)
 
 VOCAB, WIDTH = 13, 16  # the last three columns are padding
-FILTERS = {"temperature": 0.7, "top_k": 8, "top_p": 0.9}
 EDITS = {
     "repetition_penalty": 1.5,
     "frequency_penalty": 0.3,
@@ -28,19 +26,6 @@ EDITS = {
 }
 OPTIONS = {"vocab_size": VOCAB, "entropy": True, "unfiltered": True}
 CONFIGS = pytest.mark.parametrize("generation", [FILTERS, FILTERS | EDITS], ids=["filters", "edits"])
-
-
-class Worker(SamplingLogprobsMixin):
-    def __init__(self, generation):
-        self.cfg, self.sampling_overrides = {"generation": generation}, {"engine_kind": "v0"}
-
-
-@functools.cache
-def grid(cp_size):
-    """Four ranks as a mesh. A larger world makes several."""
-    shape = dist.get_world_size() // 4, cp_size, 4 // cp_size
-    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("copies", "cp", "tp"))["cp", "tp"]
-    return mesh, mesh.get_group("cp"), mesh.get_group("tp")
 
 
 def make_batch(lengths):
@@ -59,13 +44,6 @@ def some_sets(mask):
     return KeptSets.from_lists([0, 1 + i % 11, 12] if i % 3 else [] for i in range(int(mask.sum())))
 
 
-def zigzag(x, group):
-    """This rank's part of each sequence, after padding."""
-    padding = x.new_zeros(len(x), -x.shape[1] % (2 * group.size()), *x.shape[2:])
-    pieces = torch.cat([x, padding], 1).chunk(2 * group.size(), 1)
-    return torch.cat([pieces[group.rank()], pieces[-1 - group.rank()]], 1)
-
-
 def losses_gradients(out, parameters):
     generator = torch.Generator().manual_seed(1)
     values = torch.stack([out.logprobs, out.entropy, out.unfiltered_logprobs, out.unfiltered_entropy])
@@ -79,7 +57,7 @@ def dtensor(local, mesh, placements, shape):
 
 
 def compare_with_one_process(_, cp_size, layout, generation, lengths=(3, 14, 5), check=True, fused=False):
-    (mesh, cp, tp), worker = grid(cp_size), Worker(generation)
+    (mesh, cp, tp), worker = grid(cp_size), V0Worker(generation)
     hidden, head, ids, mask = make_batch(lengths)
     options = OPTIONS | ({"kept": some_sets(mask), "token_rank": True} if fused else {})
     expected = worker.compute_logprobs(hidden @ head, ids, token_mask=mask, **options)
@@ -168,7 +146,7 @@ def test_a_rank_with_no_scored_token(pool, size, generation, fused):
 
 
 def split_by_batch(_, generation):
-    (mesh, rows, _), worker = grid(2), Worker(generation)
+    (mesh, rows, _), worker = grid(2), V0Worker(generation)
     hidden, head, ids, mask = make_batch((3, 14, 5))
     expected = worker.compute_logprobs(hidden @ head, ids, token_mask=mask, vocab_size=VOCAB).logprobs
     logits = distribute_tensor((hidden @ head).detach(), mesh, [Shard(0), Shard(2)])
@@ -198,7 +176,7 @@ def test_results_follow_dtensor_ids(pool, size, generation):
 
 def dtensor_hidden_states(_, generation):
     """Split along the sequence by context parallelism, and again by sequence parallelism."""
-    mesh, worker, (hidden, head, ids, mask) = grid(2)[0], Worker(generation), make_batch((3, 14, 5))
+    mesh, worker, (hidden, head, ids, mask) = grid(2)[0], V0Worker(generation), make_batch((3, 14, 5))
     options = {"token_mask": mask, "kept": some_sets(mask), **OPTIONS}
     expected = worker.compute_logprobs(hidden @ head, ids, **options)
     states = distribute_tensor(hidden.detach(), mesh, [Shard(1), Shard(1)]).requires_grad_()
@@ -218,7 +196,9 @@ def large_tensors_saved(_):
     _, cp, tp = grid(2)
     logits, saved = torch.randn(8, 2, 4096).requires_grad_().transpose(0, 1), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-        Worker(FILTERS).compute_logprobs(logits, torch.ones(2, 16, dtype=torch.int64), group=tp, cp_group=cp)
+        V0Worker(FILTERS).compute_logprobs(
+            logits, torch.ones(2, 16, dtype=torch.int64), group=tp, cp_group=cp
+        )
     return [x.data_ptr() == logits.data_ptr() for x in saved if x.numel() > logits.numel() // 8]
 
 
@@ -257,8 +237,8 @@ def call_with_fault(_, message, culprits):
     good["cu_seqlens"] = torch.tensor([0, 4, 8])
     arguments = good | (FAULTS[message] if dist.get_rank() % 4 in culprits else {})
     with pytest.raises(ValueError) as caught:
-        Worker(arguments.pop("generation", FILTERS)).compute_logprobs(**arguments)
-    Worker(FILTERS).compute_logprobs(**good)  # The groups are still in step.
+        V0Worker(arguments.pop("generation", FILTERS)).compute_logprobs(**arguments)
+    V0Worker(FILTERS).compute_logprobs(**good)  # The groups are still in step.
     return str(caught.value)
 
 
@@ -266,7 +246,7 @@ def differing_sets(_):
     _, cp, tp = grid(2)
     kept = KeptSets.from_lists([[1, 2 + cp.rank()]] * 8)
     with pytest.raises(ValueError, match="context-parallel group disagree on kept"):
-        Worker(FILTERS).compute_logprobs(torch.zeros(2, 2, 8), IDS, group=tp, cp_group=cp, kept=kept)
+        V0Worker(FILTERS).compute_logprobs(torch.zeros(2, 2, 8), IDS, group=tp, cp_group=cp, kept=kept)
 
 
 def test_context_parallel_ranks_need_the_same_sets(pool, size):

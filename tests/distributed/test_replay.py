@@ -7,7 +7,7 @@ import random
 
 import pytest
 import torch
-from test_dtensor import GRIDS, make_case, make_mesh, of_rows, spread
+from meshes import GRIDS, make_case, make_mesh, of_rows, spread
 from torch.distributed.tensor import Replicate
 
 from nemo_logprobs import KeptSets, gather_logprobs, kept_sets, reference, token_logprobs, top_logprobs

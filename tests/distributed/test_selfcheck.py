@@ -135,13 +135,21 @@ def test_it_passes_in_the_callers_mode(mode):
 
 @pytest.mark.filterwarnings("error:nemo_logprobs")
 def test_the_real_backend_passes_and_leaves_the_generators_alone(engine):
+    """Every backend is made to check itself, so that each really runs the case."""
+
     def states():
         return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if engine["device"] == "cuda" else [])]
 
     logits = torch.zeros(1, 4, dtype=torch.bfloat16, device=engine["device"])
     targets, before = torch.tensor([0], device=logits.device), states()
+    backend = kernels.load(engine["backend"])
     selfcheck.failure.cache_clear()
-    token_logprobs(logits, targets, Sampling(), backend=engine["backend"])
-    assert selfcheck.failure.cache_info().misses == 1
-    assert selfcheck.failure(engine["backend"], logits.device, logits.dtype) is None
+    with (
+        mock.patch.object(backend, "checks_itself", True),
+        mock.patch.object(backend, "gradient", autospec=True, side_effect=backend.gradient) as gradient,
+    ):
+        token_logprobs(logits, targets, Sampling(), backend=engine["backend"])
+        assert gradient.call_count >= OWN
+        assert selfcheck.failure(engine["backend"], logits.device, logits.dtype, sharded=True) is None
+    selfcheck.failure.cache_clear()
     assert all(map(torch.equal, states(), before))

@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from counting import Traffic
 
 from nemo_logprobs import Sampling, log_softmax, token_logprobs
 from nemo_logprobs.conformance.shards import Shards
@@ -15,22 +14,6 @@ SAMPLINGS = {
     "top-p": Sampling(top_p=0.95),
     "both": Sampling(temperature=0.6, top_k=20, top_p=0.95),
 }
-
-
-class Traffic(TorchDispatchMode):
-    """Lists how many bytes this rank puts into each collective."""
-
-    def __enter__(self):
-        self.sent = []
-        super().__enter__()
-        return self.sent
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if "c10d" in op.namespace and "wait" not in op.name():
-            named = zip(op._schema.arguments, args, strict=False)
-            inputs = tree_leaves([x for argument, x in named if not argument.name.startswith("out")])
-            self.sent.append(sum(x.nbytes for x in inputs if isinstance(x, torch.Tensor)))
-        return op(*args, **(kwargs or {}))
 
 
 def traffic(group, engine, operation, sampling, dtype, vocab_size):

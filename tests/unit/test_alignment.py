@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from test_mixin import EDITS, FILTERS, VOCAB, v0
 from torch.profiler import profile
+from workers import EDITS, FILTERS, VOCAB, v0
 
 from nemo_logprobs import Sampling, token_logprobs
 

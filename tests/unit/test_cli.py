@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from records import RECORD
 
 from nemo_logprobs import kernels
 from nemo_logprobs.bench import contenders, head, inputs, records
@@ -16,17 +17,6 @@ from nemo_logprobs.distributed import launch
 from nemo_logprobs.parity.check import joins
 from nemo_logprobs.rollouts import read_rollouts
 from nemo_logprobs.rollouts.request import DEFAULTS
-
-FILTERS = {"temperature": 0.7, "top_k": 20, "top_p": 0.9, "min_p": 0.05}
-RECORD = {
-    "model": "some/model",
-    "dtype": "float32",
-    "engine_kind": "v0",
-    "prompt_token_ids": [1, 2],
-    "token_ids": [3, 4, 5],
-    "logprobs": [-0.5, -1.0, -2.0],
-    "sampling_params": FILTERS,
-}
 
 
 @pytest.fixture

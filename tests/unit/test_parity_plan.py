@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from test_cli import FILTERS, RECORD
+from records import FILTERS, RECORD
 
 from nemo_logprobs import Sampling
 from nemo_logprobs.parity.inputs.plan import MAX_LABELS, MAX_NOTES, make_plan

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from omegaconf import OmegaConf
-from test_mixin import Worker
+from workers import Worker
 
 from nemo_logprobs import Sampling, token_logprobs
 from nemo_logprobs.policy import mixin

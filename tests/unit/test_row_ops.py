@@ -33,7 +33,9 @@ def assert_same_search(found, expected, plan):
 def test_every_step_agrees_with_the_torch_backend(engine, name, dtype):
     case, device = BY_NAME[name].to(dtype), engine["device"]
     given = case.logits.to(device), case.targets.to(device), case.sampling
-    call = parse(Arguments("token_logprobs", *given, None, None, None, None, case.outside, True, True), None, None)
+    call = parse(
+        Arguments("token_logprobs", *given, None, None, None, None, case.outside, True, True), None, None
+    )
     query = dataclasses.replace(call, plan=call.plan._replace(token_rank=True)).query
     ours, reference = bind(engine["backend"], call.shard, call.logits), bind("torch", call.shard, call.logits)
 
