@@ -98,8 +98,8 @@ tests=(-m pytest -q --tb=short -p no:cacheprovider --tier $tier)
 tests+=(--ignore-glob='*/test_config*.py' --ignore-glob='*/test_rollouts*.py')
 if has xdist && (($(nproc) >= 8)); then tests+=(-n 4); fi
 if has pytest && has hypothesis; then
-  step capture-and-waits tests 15 "${tests[@]}" tests/unit/test_cuda.py --tier all
-  step cases tests 25 "${tests[@]}" tests/unit/test_cases.py -m triton
+  step capture-and-waits tests 15 "${tests[@]}" tests/unit/backends/test_cuda.py --tier all
+  step cases tests 25 "${tests[@]}" tests/unit/backends/test_cases.py -m triton
 else
   tests=()
   note "tests: NOT RUN, since $python lacks pytest or hypothesis. The doctor runs instead"
@@ -110,7 +110,7 @@ required=false
 step sorts bench 20 "${bench[@]}" --logits synthetic randn --settings top-p --json "$out/sorts.json" \
   --contenders ours ours-mixin ours-penalties clone compiled liger all-to-all all-gather
 if ((${#tests[@]})) && [[ $device == cuda ]]; then # Without a GPU, scripts/test.sh runs these.
-  tests+=(--ignore=tests/unit/test_{cuda,cases}.py)
+  tests+=(--ignore=tests/unit/backends/test_{cuda,cases}.py)
   step quick-tests tests 100 "${tests[@]}" -m gpu --tier quick
   step slow-tests tests 100 "${tests[@]}" -m gpu --tier slow
 fi

@@ -32,7 +32,10 @@ def test_ranks_compile_into_one_empty_cache_and_the_next_run_reuses_it(tmp_path)
 
 
 def test_the_suite_runs_under_torchrun():
-    files = [pathlib.Path(__file__).with_name(f"test_{name}.py") for name in ("sharded_cases", "bad_input")]
+    files = [
+        pathlib.Path(__file__).parents[1] / name
+        for name in ("backends/test_sharded_cases.py", "prepare/test_bad_input.py")
+    ]
     some = "torch- and (worked_example or not_one_vocabulary)"
     status, output = torchrun("-m", "pytest", "-q", "-pno:cacheprovider", *files, "-k", some)
     assert status == 0, output

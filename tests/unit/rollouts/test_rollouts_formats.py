@@ -31,7 +31,7 @@ from nemo_logprobs.rollouts import (
 
 def saved(route):
     """A reply of vLLM 0.35.0's server, sampled at T=0.7, k=3, p=0.9."""
-    return json.loads((Path(__file__).parents[1] / f"data/server_{route}.json").read_text())
+    return json.loads((Path(__file__).parents[2] / f"data/server_{route}.json").read_text())
 
 
 def wire(value):

@@ -147,6 +147,7 @@ def test_a_vocabulary_split_over_two_torchrun_nodes():
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
     command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # For the helpers that this file imports.
     with contextlib.ExitStack() as stack:
         nodes = []
         for node in range(2):

@@ -20,7 +20,7 @@ from nemo_logprobs.conformance import CASES
 
 pytestmark = pytest.mark.own_processes
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 # Rank 1's backend fails its self-check in float16.
 ONE_BAD_RANK = """

@@ -17,7 +17,7 @@ from nemo_logprobs.cli import main
 from nemo_logprobs.config import checkpoint
 from nemo_logprobs.parity import ParityReport, assert_parity, check_parity
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[3] / "docs"
 MARKUP = '</code><script>alert(1)</script><img src="x">\x1b[2J\u202e'
 
 

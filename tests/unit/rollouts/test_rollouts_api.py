@@ -66,7 +66,7 @@ def test_no_engine_is_imported_until_it_is_used():
 
 
 def test_the_pages_snippets_run(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/rollouts.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/rollouts.md").read_text()
     page = page.replace("HuggingFaceTB/SmolLM2-135M-Instruct", rollouts_checkpoint.save(tmp_path / "tiny"))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")

@@ -9,7 +9,7 @@ import pytest
 from nemo_logprobs.parity import check_parity
 from nemo_logprobs.rollouts import read_rollouts
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from nemo_logprobs import KeptSets
 from nemo_logprobs.policy import SamplingLogprobsMixin
 from nemo_logprobs.rollouts import read_rollouts
 
-DATA = Path(__file__).parents[1] / "data"
+DATA = Path(__file__).parents[2] / "data"
 RECORDINGS = {
     "v0": Path(nemo_logprobs.__file__).parent / "data" / "v0_float32.jsonl",
     "v1": DATA / "v1_float32_all.jsonl",
