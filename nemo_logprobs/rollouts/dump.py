@@ -45,17 +45,17 @@ def dump_batch(
         if name not in (*ORIGIN, "eos_token_id"):
             raise ValueError(f"{name} is not an argument. The others are {', '.join(ORIGIN)}, eos_token_id.")
         origin[name] = str(value) if isinstance(value, os.PathLike | torch.dtype) else value
-    ids, mask = _table("input_ids", input_ids, floating=False), _flags("mask", mask)
+    ids, mask = _matrix("input_ids", input_ids, floating=False), _mask("mask", mask)
     if len(mask) != len(ids) or (offset := ids.shape[1] - mask.shape[1]) < 0:
         raise bad("The shape of mask", list(mask.shape), f"that of input_ids, {list(ids.shape)}, or narrower")
     attention_mask = torch.ones_like(ids) if attention_mask is None else attention_mask
-    present = _flags("attention_mask", attention_mask, ids)
+    present = _mask("attention_mask", attention_mask, ids)
     if (mask & ~present[:, offset:]).any():
         raise ValueError("mask marks a token that attention_mask calls padding. Check that they are aligned.")
-    tables = {"logprobs": _table("logprobs", logprobs, mask, floating=True)}
+    tables = {"logprobs": _matrix("logprobs", logprobs, mask, floating=True)}
     if trainer_logprobs is not None:
-        tables["trainer_logprobs"] = _table("trainer_logprobs", trainer_logprobs, mask, floating=True)
-    sets, params, rollouts = _sets(kept, mask), _params(sampling, len(ids)), []
+        tables["trainer_logprobs"] = _matrix("trainer_logprobs", trainer_logprobs, mask, floating=True)
+    sets, params, rollouts = _kept_lists(kept, mask), _sampling_params(sampling, len(ids)), []
 
     for row in mask.any(1).nonzero().flatten().tolist():
         first, last = mask[row].nonzero()[[0, -1], 0].tolist()
@@ -76,7 +76,7 @@ def dump_batch(
     return write_rollouts(path, rollouts, mode="a")
 
 
-def _table(name: str, value: Any, like: Tensor | None = None, floating: bool | None = None) -> Tensor:
+def _matrix(name: str, value: Any, like: Tensor | None = None, floating: bool | None = None) -> Tensor:
     if not isinstance(value, Tensor) or hasattr(value, "placements"):
         raise bad(f"The type of {name}", type(value).__name__, "Tensor. Convert it, or gather it, first")
     if value.dim() != 2:
@@ -90,13 +90,13 @@ def _table(name: str, value: Any, like: Tensor | None = None, floating: bool | N
     return value.detach().cpu()
 
 
-def _flags(name: str, value: Any, like: Tensor | None = None) -> Tensor:
-    if ((table := _table(name, value, like)) != table.bool()).any():
+def _mask(name: str, value: Any, like: Tensor | None = None) -> Tensor:
+    if ((table := _matrix(name, value, like)) != table.bool()).any():
         raise ValueError(f"{name} has values other than 0 and 1. Pass a mask, and unpack packed sequences.")
     return table.bool()
 
 
-def _sets(kept: KeptSets | Tensor | None, mask: Tensor) -> Iterator[list[int]] | None:
+def _kept_lists(kept: KeptSets | Tensor | None, mask: Tensor) -> Iterator[list[int]] | None:
     """The sampled tokens' sets, row by row."""
     if kept is None:
         return None
@@ -108,7 +108,7 @@ def _sets(kept: KeptSets | Tensor | None, mask: Tensor) -> Iterator[list[int]] |
     return iter((kept if len(kept) == sampled else kept[mask.flatten()]).to_lists())
 
 
-def _params(sampling: Any, rows: int) -> list[Any]:
+def _sampling_params(sampling: Any, rows: int) -> list[Any]:
     if not isinstance(sampling, Sampling):
         if not isinstance(sampling, Mapping | None):
             raise bad("sampling", sampling, "a Sampling, such as load_sampling(config).drawn, or a dict")

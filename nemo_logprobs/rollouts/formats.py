@@ -21,27 +21,27 @@ _COLUMNS = ("token_ids", "logprobs", "ranks", "decoded_tokens", "top_logprobs")
 _OPENAI_REASONS = ("stop", "length", "content_filter")
 
 
-def columns(steps: Sequence[Step], part: str = "") -> dict[str, Any]:
+def columns(steps: Sequence[Step], prefix: str = "") -> dict[str, Any]:
     """A rollout's fields for its completion, or for its prompt. One that says nothing is left out."""
     lists: list[Any] = [[entry[field] for entry, _ in steps] for field in range(4)]
     lists.append(
         [sorted(listed, key=lambda e: math.inf if e.logprob is None else -e.logprob) for _, listed in steps]
     )
     return {
-        part + name: values
+        prefix + name: values
         for name, values in zip(_COLUMNS, lists, strict=True)
         if name in _COLUMNS[:2] or any(value not in (None, []) for value in values)
     }
 
 
-def _steps(rollout: Rollout, part: str = "") -> list[Step]:
-    lists = [getattr(rollout, part + name) or itertools.repeat(None) for name in _COLUMNS[1:]]
-    rows = zip(getattr(rollout, f"{part}token_ids"), *lists, strict=False)
+def _steps(rollout: Rollout, prefix: str = "") -> list[Step]:
+    lists = [getattr(rollout, prefix + name) or itertools.repeat(None) for name in _COLUMNS[1:]]
+    rows = zip(getattr(rollout, f"{prefix}token_ids"), *lists, strict=False)
     return [(Logprob(*entry), listed or []) for *entry, listed in rows]
 
 
 @contextlib.contextmanager
-def _reader(shape: str) -> Iterator[None]:
+def _reading(shape: str) -> Iterator[None]:
     """For a function that reads another project's data: whatever is amiss in it becomes a ValueError."""
     try:
         yield
@@ -57,14 +57,14 @@ def _entry(token: Any, logprob: Any, rank: Any = None, text: Any = None) -> Logp
     return Logprob(None if token is None else int(token), logprob, None if logprob is None else rank, text)
 
 
-def _tied(entry: Logprob, listed: list[Logprob]) -> Step:
+def _with_shared_ranks(entry: Logprob, listed: list[Logprob]) -> Step:
     """Tokens of equal logprob share the best of their ranks, which is 1 + the number of likelier ones."""
     best = {e.logprob: e.rank for e in sorted((entry, *listed), key=lambda e: -(e.rank or 0)) if e.rank}
     entry, *listed = (e._replace(rank=best.get(e.logprob)) for e in (entry, *listed))
     return entry, listed
 
 
-def _one_each(ids: Sequence[Any], entries: Sequence[Any]) -> Iterable[tuple[Any, Any]]:
+def _zip_tokens(ids: Sequence[Any], entries: Sequence[Any]) -> Iterable[tuple[Any, Any]]:
     if len(ids) != len(entries):
         raise ValueError(
             f"There are {len(ids)} tokens but {len(entries)} logprobs. Pass a whole reply, without echo."
@@ -82,26 +82,26 @@ def _same_prompt(rollouts: Iterable[Rollout]) -> list[Rollout]:
 # vLLM: for each position, a dict from ids to entries. The prompt's have this form in its server's JSON too.
 
 
-def _from_dicts(ids: Sequence[int], dicts: Sequence[Any], part: str = "") -> dict[str, Any]:
+def _from_dicts(ids: Sequence[int], dicts: Sequence[Any], prefix: str = "") -> dict[str, Any]:
     steps = []
-    for token, given in _one_each(ids, dicts):
+    for token, given in _zip_tokens(ids, dicts):
         listed = {}
         for id_, entry in (given or {}).items():
             get = entry.get if isinstance(entry, Mapping) else functools.partial(getattr, entry)
             listed[int(id_)] = _entry(id_, *map(get, Logprob._fields[1:]))
-        steps.append(_tied(listed.get(token, Logprob(token, None)), list(listed.values())))
-    return columns(steps, part)
+        steps.append(_with_shared_ranks(listed.get(token, Logprob(token, None)), list(listed.values())))
+    return columns(steps, prefix)
 
 
-def _to_dicts(rollout: Rollout, part: str, make: Any, key: type, absent: float) -> list[Any] | None:
+def _to_dicts(rollout: Rollout, prefix: str, make: Any, key: type, absent: float) -> list[Any] | None:
     def made(entry: Logprob) -> Any:
         logprob = absent if entry.logprob is None else entry.logprob
         return make(logprob=logprob, rank=entry.rank, decoded_token=entry.decoded_token)
 
-    if getattr(rollout, f"{part}logprobs") is None:
+    if getattr(rollout, f"{prefix}logprobs") is None:
         return None
-    dicts = [{key(_id(e)): made(e) for e in (*listed, entry)} for entry, listed in _steps(rollout, part)]
-    return [None, *dicts[1:]] if part else dicts
+    dicts = [{key(_id(e)): made(e) for e in (*listed, entry)} for entry, listed in _steps(rollout, prefix)]
+    return [None, *dicts[1:]] if prefix else dicts
 
 
 def _prompt(ids: Sequence[int] | None, dicts: Sequence[Any] | None) -> dict[str, Any]:
@@ -116,7 +116,7 @@ def _id(entry: Logprob) -> int:
     return entry.token_id
 
 
-@_reader("a vLLM RequestOutput")
+@_reading("a vLLM RequestOutput")
 def from_vllm(output: Any) -> list[Rollout]:
     """The samples in a `RequestOutput`."""
     prompt, rollouts = _prompt(output.prompt_token_ids, output.prompt_logprobs), []
@@ -157,7 +157,7 @@ def to_vllm(rollouts: Iterable[Rollout]) -> Any:
 # OpenAI: tokens go by their text, or as "token_id:7". The ids are in fields that vLLM adds.
 
 
-@_reader("a completion or a chat completion")
+@_reading("a completion or a chat completion")
 def from_openai(reply: Any, *, prompt_token_ids: Sequence[int] | None = None) -> list[Rollout]:
     """The choices in a reply from the completions route, the chat route, or vLLM's /inference/v1/generate.
 
@@ -180,12 +180,12 @@ def _choice_steps(choice: Mapping[str, Any]) -> list[Step]:
     if (items := logprobs.get("content")) is None:
         if logprobs.get("token_logprobs") is None:
             raise ValueError("The reply has no logprobs. Ask for them, from a server that returns them.")
-        pairs = _one_each(logprobs["tokens"], logprobs["token_logprobs"])
+        pairs = _zip_tokens(logprobs["tokens"], logprobs["token_logprobs"])
         items = [{"token": name, "logprob": value} for name, value in pairs]
-        for item, by_name in _one_each(items, logprobs.get("top_logprobs") or [None] * len(items)):
+        for item, by_name in _zip_tokens(items, logprobs.get("top_logprobs") or [None] * len(items)):
             item["top_logprobs"] = [{"token": k, "logprob": v} for k, v in (by_name or {}).items()]
     ids, steps = choice.get("token_ids"), []
-    for token, item in _one_each([None] * len(items) if ids is None else ids, items):
+    for token, item in _zip_tokens([None] * len(items) if ids is None else ids, items):
         entry, listed = _from_item(item), list(map(_from_item, item.get("top_logprobs") or []))
         if entry.token_id is None and token is None:
             raise ValueError(
@@ -195,7 +195,7 @@ def _choice_steps(choice: Mapping[str, Any]) -> list[Step]:
         if None not in (token, entry.token_id) and token != entry.token_id:
             raise ValueError(f"The logprob of token {token} is labelled {entry.token_id}. Check the server.")
         named = entry._replace(token_id=entry.token_id if token is None else token)
-        steps.append(_tied(named, [named if other == entry else other for other in listed]))
+        steps.append(_with_shared_ranks(named, [named if other == entry else other for other in listed]))
     return steps
 
 
@@ -255,7 +255,7 @@ def _to_completion(steps: list[Step]) -> dict[str, Any]:
 # SGLang: (logprob, id, text) for each token, in meta_info.
 
 
-@_reader("a reply from SGLang's generate")
+@_reading("a reply from SGLang's generate")
 def from_sglang(reply: Mapping[str, Any], *, prompt_token_ids: Sequence[int] | None = None) -> Rollout:
     """One result of SGLang's `generate`, asked for with `return_logprob`.
 
@@ -282,7 +282,7 @@ def _from_tuples(meta: Mapping[str, Any], side: str) -> list[Step]:
 
     steps: list[Step] = [(entry(item), []) for item in meta.get(f"{side}_token_logprobs") or []]
     for lists in filter(None, (meta.get(f"{side}_top_logprobs"), meta.get(f"{side}_token_ids_logprobs"))):
-        for (_, listed), items in _one_each(steps, lists):
+        for (_, listed), items in _zip_tokens(steps, lists):
             listed += [other for other in map(entry, items or []) if other not in listed]
     return steps
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .reader import read_values
-from .record import bad, plain, split_keys, token_ids
+from .record import as_python, bad, split_keys, token_ids
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text, token ids, or a chat history."""
@@ -38,7 +38,7 @@ _KEYS = ("prompt_token_ids", "messages", "prompt", "text")
 
 def checked(name: str, prompt: Any) -> Any:
     """A prompt in plain Python types."""
-    if not isinstance(prompt := plain(prompt), str | list | tuple) or not prompt:
+    if not isinstance(prompt := as_python(prompt), str | list | tuple) or not prompt:
         raise bad(name, prompt, "text, a list of token ids or a list of messages, and not empty")
     if isinstance(prompt, str):
         return _text(name, prompt)

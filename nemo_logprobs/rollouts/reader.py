@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO, TypeVar
 
-from .record import Rollout, from_json, without_repeats
+from .record import Rollout, from_json, unique_dict
 
 MAX_CHARACTERS = 2**28
 """The most that is parsed at once: one line, or one item of an array."""
@@ -78,7 +78,7 @@ class _Parser:
 
     def __init__(self, file: TextIO) -> None:
         self.file, self.line = file, 1
-        self.decoder = json.JSONDecoder(object_pairs_hook=without_repeats)
+        self.decoder = json.JSONDecoder(object_pairs_hook=unique_dict)
 
     def lines(self) -> Iterator[object]:
         for text in self.file:

@@ -26,7 +26,13 @@ CHOICES = {
     "engine_kind": tuple(ENGINES),
     "logprobs_mode": ("processed_logprobs", "raw_logprobs", "processed_logits", "raw_logits"),
 }
-_ALIASES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
+_DTYPE_ALIASES = {
+    "fp32": "float32",
+    "float": "float32",
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+}
 
 ORIGIN = ("model", "dtype", "engine_kind", "engine_version", "logprobs_mode")
 """The keys that say what produced a rollout."""
@@ -129,12 +135,12 @@ def from_json(value: object) -> Rollout:
     if not isinstance(text := given.get("text"), str | None):
         raise bad("text", text, "a string")
     numeric, others = split_keys("sampling_params", given.get("sampling_params", {}), _NUMERIC)
-    params = without_repeats((name.strip().lower(), item) for name, item in others.items() if _stated(item))
-    params = {name: _parameter(name, plain(item)) for name, item in numeric.items()} | params
+    params = unique_dict((name.strip().lower(), item) for name, item in others.items() if _is_set(item))
+    params = {name: _parameter(name, as_python(item)) for name, item in numeric.items()} | params
     for name in params.keys() & {"max_tokens", "seed", "n"}:  # they leave the distribution alone: any will do
         with contextlib.suppress(ValueError):
             params[name] = _token_id(params[name])
-    ends = plain(given.get("eos_token_id", []))
+    ends = as_python(given.get("eos_token_id", []))
     ends = token_ids("eos_token_id", ends if isinstance(ends, list | tuple) else [ends])
     return Rollout(**fields, text=text, sampling_params=params, eos_token_id=ends or None, extra=extra)
 
@@ -165,7 +171,7 @@ def origin_value(name: str, value: object) -> str:
     if name not in CHOICES:
         return value.strip().lower() if name == "finish_reason" else value.strip()
     word = value.strip().lower().removeprefix("torch.")
-    if (word := _ALIASES.get(word, word)) not in CHOICES[name]:
+    if (word := _DTYPE_ALIASES.get(word, word)) not in CHOICES[name]:
         raise bad(name, value, f"one of {', '.join(CHOICES[name])}")
     return word
 
@@ -183,7 +189,7 @@ def configured_origin(settings: Mapping[str, Setting], names: Iterable[str]) -> 
     return found
 
 
-def without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def unique_dict(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """Like `dict`, but a second value for a key is an error, rather than the winner."""
     entries: dict[str, Any] = {}
     for key, value in pairs:
@@ -197,35 +203,35 @@ def split_keys(what: str, value: object, known: tuple[str, ...]) -> tuple[dict[s
     """An object's known entries, less those that are null or blank, and the others. topP is top_p."""
     if not isinstance(value, Mapping):
         raise bad(what, value, "a JSON object")
-    names = [(_spelling(key, known), key, item) for key, item in value.items()]
-    found = without_repeats((name, item) for name, _, item in names if name and _stated(item))
+    names = [(_known_name(key, known), key, item) for key, item in value.items()]
+    found = unique_dict((name, item) for name, _, item in names if name and _is_set(item))
     return found, {key: item for name, key, item in names if not name}
 
 
 @functools.lru_cache(maxsize=1024)
-def _spelling(key: object, known: tuple[str, ...]) -> str | None:
+def _known_name(key: object, known: tuple[str, ...]) -> str | None:
     letters = re.sub(r"[\W_]", "", str(key).lower())
     return next((name for name in known if name.replace("_", "") == letters), None)
 
 
-def _stated(value: object) -> bool:
+def _is_set(value: object) -> bool:
     return value is not None and not (isinstance(value, str) and value == "")
 
 
 def token_ids(name: str, value: object) -> list[int]:
-    value = plain(value)
+    value = as_python(value)
     if isinstance(value, list) and set(map(type, value)) == {int} and 0 <= min(value) <= max(value) < 2**53:
         return value.copy()  # the usual case, at C's speed: kept sets can be long
     return _items(name, value, _token_id)
 
 
-def plain(value: Any) -> Any:
+def as_python(value: Any) -> Any:
     """A tensor or an array as a list."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _items(name: str, value: object, convert: Callable[[Any], Any]) -> list[Any]:
-    if not isinstance(value := plain(value), list | tuple):
+    if not isinstance(value := as_python(value), list | tuple):
         raise bad(name, value, "a list")
     items: list[Any] = []
     try:
@@ -279,14 +285,14 @@ def _text(value: object) -> str | None:
     return value
 
 
-def _kept(value: object) -> list[int]:
+def _kept_set(value: object) -> list[int]:
     try:
         return [] if value is None else token_ids("", value)
     except ValueError:
         raise ValueError("a list of the token ids that were kept, without padding") from None
 
 
-def _listed(value: Any) -> list[Logprob]:
+def _top_logprobs(value: Any) -> list[Logprob]:
     def entry(token: object, logprob: object, rank: object = None, text: object = None) -> Logprob:
         if isinstance(logprob, Mapping):  # as vLLM writes it
             return entry(token, logprob["logprob"], logprob.get("rank"), logprob.get("decoded_token"))
@@ -295,7 +301,7 @@ def _listed(value: Any) -> list[Logprob]:
 
     try:
         pairs = value.items() if isinstance(value, Mapping) else value or []
-        return [entry(*_items("", pair, plain)) for pair in pairs]
+        return [entry(*_items("", pair, as_python)) for pair in pairs]
     except (KeyError, TypeError, ValueError):
         raise ValueError("a list of [id, logprob], each of which may go on with a rank and a text") from None
 
@@ -304,10 +310,10 @@ PER_TOKEN: dict[str, Callable[[Any], Any]] = {
     "logprobs": as_logprob,
     "trainer_logprobs": as_logprob,
     "loss_mask": _flag,
-    "sampling_mask": _kept,
+    "sampling_mask": _kept_set,
     "ranks": _rank,
     "decoded_tokens": _text,
-    "top_logprobs": _listed,
+    "top_logprobs": _top_logprobs,
 }
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..config.values import READ, parse
-from .record import bad, plain, token_ids
+from .record import as_python, bad, token_ids
 
 DEFAULTS: dict[str, Any] = {
     **{"temperature": 1.0, "top_k": -1, "top_p": 1.0, "min_p": 0.0},
@@ -45,7 +45,7 @@ class LogprobRequest:
     token_ids: Sequence[int] = ()
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "top", whole("top", self.top, least=0))
+        object.__setattr__(self, "top", whole_number("top", self.top, least=0))
         object.__setattr__(self, "token_ids", tuple(dict.fromkeys(token_ids("token_ids", self.token_ids))))
         if not isinstance(self.prompt, bool):
             raise bad("prompt", self.prompt, "True or False")
@@ -71,13 +71,13 @@ class Limits:
     context: int | None = None
     vocab_size: int | None = None
     max_top: int | None = None
-    lacks: tuple[str, ...] = ()
+    unsupported: tuple[str, ...] = ()
 
     def check(self, params: Mapping[str, Any], request: LogprobRequest) -> None:
         asked = {name for name, value in params.items() if value != DEFAULTS.get(name)}
         if request.token_ids:
             asked.add("token_ids for a prompt" if request.prompt else "token_ids")
-        if refused := sorted(asked.intersection(self.lacks)):
+        if refused := sorted(asked.intersection(self.unsupported)):
             raise ValueError(f"{self.name} does not take {refused[0]}. Leave it out, or use another engine.")
         if self.max_top is not None and request.top > self.max_top:
             raise bad("top", request.top, f"at most {self.max_top}, which is all that {self.name} lists")
@@ -103,7 +103,7 @@ def read_arguments(arguments: Mapping[str, Any], prompts: int) -> tuple[dict[str
             meant = difflib.get_close_matches(key, known, n=1, cutoff=0.8) or known
             raise ValueError(f"{key} is not a sampling argument. Expected {', '.join(meant)}.")
         if value is not None:
-            value, first = _read(name, plain(value), key), spelled.setdefault(name, key)
+            value, first = _read(name, as_python(value), key), spelled.setdefault(name, key)
             if given.setdefault(name, value) != value:
                 raise ValueError(f"{first} is {given[name]}, but {key} is {value}. Pass one of the two.")
 
@@ -124,7 +124,7 @@ def read_arguments(arguments: Mapping[str, Any], prompts: int) -> tuple[dict[str
 
 def _read(name: str, value: Any, key: str) -> Any:
     if name == "n" and isinstance(value, list | tuple):
-        return [whole(f"{key}[{index}]", count, least=0) for index, count in enumerate(value)]
+        return [whole_number(f"{key}[{index}]", count, least=0) for index, count in enumerate(value)]
     if name in ("stop", "bad_words"):
         words = [value] if isinstance(value, str) else value
         if not isinstance(words, list | tuple) or not all(word and isinstance(word, str) for word in words):
@@ -137,14 +137,14 @@ def _read(name: str, value: Any, key: str) -> Any:
     if name == "ignore_eos":
         return parse("do_sample", value, key).value or None
     if name not in READ:
-        return whole(key, value, least=0 if name == "seed" else 1)
+        return whole_number(key, value, least=0 if name == "seed" else 1)
     value = parse(name, value, key).value
     if isinstance(value, tuple):
         return (dict(value) or None) if name == "logit_bias" else list(value)
     return value
 
 
-def whole(name: str, value: Any, least: int) -> int:
+def whole_number(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise bad(name, value, f"a whole number, {least} or more")
     return int(value)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .record import PER_TOKEN, Rollout, validated
-from .request import whole
+from .request import whole_number
 
 _TORCHRL = {
     ("tokens", "prompt"): "prompt_ids",
@@ -30,10 +30,11 @@ def to_tensors(rollouts: Iterable[Rollout], *, pad_token_id: int = 0, ragged: bo
         `assistant_mask` and `logprobs` [B, P + R]. The assistant mask marks the sampled tokens. A logprob
         stands at its own token, and is 0 outside that mask and NaN where the sampler gave none.
     """
-    rollouts, pad = _some(rollouts), whole("pad_token_id", pad_token_id, least=0)
+    rollouts, pad = _nonempty(rollouts), whole_number("pad_token_id", pad_token_id, least=0)
     prompts, responses = [r.prompt_token_ids for r in rollouts], [r.token_ids for r in rollouts]
     logprobs = [
-        [x if on else 0.0 for x, on in zip(_numbers(r.logprobs), r.loss_mask, strict=True)] for r in rollouts
+        [x if on else 0.0 for x, on in zip(_none_as_nan(r.logprobs), r.loss_mask, strict=True)]
+        for r in rollouts
     ]
 
     def full(over_prompts: Any, rows: Any, fill: Any) -> Any:
@@ -63,7 +64,7 @@ def to_tensordict(rollouts: Iterable[Rollout], *, pad_token_id: int = 0, ragged:
     batch = to_tensors(rollouts, pad_token_id=pad_token_id, ragged=ragged)
     entries = {key: batch[name] for key, name in _TORCHRL.items()}
     if all(rollout.prompt_logprobs for rollout in rollouts):
-        rows = [[0.0, *_numbers((r.prompt_logprobs or [])[1:])] for r in validated(rollouts)]
+        rows = [[0.0, *_none_as_nan((r.prompt_logprobs or [])[1:])] for r in validated(rollouts)]
         prompt = entries["log_probs", "prompt"] = _stack(rows, 0.0, "left", ragged)
     else:  # TorchRL's losses read the full length, and pass over NaN
         prompt = _stack([[math.nan] * len(r.prompt_token_ids) for r in rollouts], math.nan, "left", ragged)
@@ -84,7 +85,7 @@ def join_turns(turns: Iterable[Rollout]) -> Rollout:
 
     The tokens that were put between the turns, such as a tool's output, get a `loss_mask` of False.
     """
-    first, *later = turns = _some(turns)
+    first, *later = turns = _nonempty(turns)
     names = [name for name in PER_TOKEN if any(getattr(turn, name) is not None for turn in turns)]
     lists: dict[str, Any] = {name: [] for name in ("token_ids", *names)}
     for index, turn in enumerate(turns):
@@ -110,13 +111,13 @@ def _settings(turn: Rollout) -> object:
     return params, turn.model, turn.logprobs_mode
 
 
-def _some(rollouts: Iterable[Rollout]) -> list[Rollout]:
+def _nonempty(rollouts: Iterable[Rollout]) -> list[Rollout]:
     if not (rollouts := validated(rollouts)):
         raise ValueError("There are no rollouts. Pass one or more.")
     return rollouts
 
 
-def _numbers(logprobs: list[float | None]) -> list[float]:
+def _none_as_nan(logprobs: list[float | None]) -> list[float]:
     return [math.nan if value is None else value for value in logprobs]
 
 

@@ -43,13 +43,13 @@ def write_rollouts(
 
 def _line(index: int, rollout: Rollout) -> bytes:
     try:
-        text = json.dumps(to_json(rollout), separators=(",", ":"), allow_nan=False, default=_listed)
+        text = json.dumps(to_json(rollout), separators=(",", ":"), allow_nan=False, default=_array_as_list)
         return f"{text}\n".encode()
     except (TypeError, ValueError) as error:
         raise ValueError(f"Rollout {index} cannot be written: {error}") from None
 
 
-def _listed(value: Any) -> Any:
+def _array_as_list(value: Any) -> Any:
     if not hasattr(value, "tolist"):
         raise ValueError(f"JSON has no {type(value).__name__}. Use numbers, strings, lists and dicts.")
     return value.tolist()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..prompts import Prompt, checked, is_chat
 from ..record import Rollout, bad
-from ..request import DEFAULTS, Limits, LogprobRequest, read_arguments, whole
+from ..request import DEFAULTS, Limits, LogprobRequest, read_arguments, whole_number
 
 Progress = Callable[[int, int], object]
 E = TypeVar("E", bound="Engine")
@@ -32,7 +32,7 @@ class Engine(abc.ABC):
     _origin: dict[str, Any]  # the fields that every one of its rollouts has
     _tokenizer: Any = None
     _batch_size = 256
-    _drawn_to_score = 1  # vLLM scores a prompt only on its way to sampling
+    _max_tokens_to_score = 1  # vLLM scores a prompt only on its way to sampling
     _closed = False
 
     def generate(
@@ -71,12 +71,12 @@ class Engine(abc.ABC):
         """
         given, request = as_list(sequences), dataclasses.replace(_request(logprobs), prompt=True)
         engine = self._ready(None)
-        params = DEFAULTS | {"max_tokens": engine._drawn_to_score}
+        params = DEFAULTS | {"max_tokens": engine._max_tokens_to_score}
         engine._limits.check(params, request)
         wholes = [s.prompt_token_ids + s.token_ids if isinstance(s, Rollout) else s for s in given]
         jobs = [Job(ids, params) for ids in engine._prompts(wholes, params, reply=False)]
         results = engine._batches(engine._score, jobs, request, batch_size, progress)
-        return [_scored(sequence, result) for sequence, result in zip(given, results, strict=True)]
+        return [_as_completion(sequence, result) for sequence, result in zip(given, results, strict=True)]
 
     def close(self) -> None:
         """Free what the engine loaded. A model that it was handed is left as it is."""
@@ -157,14 +157,16 @@ class Engine(abc.ABC):
         batch_size: int | None,
         progress: Progress | None,
     ) -> Iterator[Rollout]:
-        size = whole("batch_size", self._batch_size if batch_size is None else batch_size, least=1)
+        size = whole_number("batch_size", self._batch_size if batch_size is None else batch_size, least=1)
         for start in range(0, len(jobs), size):
             batch = jobs[start : start + size]
-            yield from [self._finish(*pair, request) for pair in zip(batch, run(batch, request), strict=True)]
+            yield from [
+                self._check_and_label(*pair, request) for pair in zip(batch, run(batch, request), strict=True)
+            ]
             if progress:
                 progress(start + len(batch), len(jobs))
 
-    def _finish(self, job: Job, rollout: Rollout, request: LogprobRequest) -> Rollout:
+    def _check_and_label(self, job: Job, rollout: Rollout, request: LogprobRequest) -> Rollout:
         """Hold the engine to what was asked, and say what produced the rollout."""
         name, changes = self._limits.name, copy.deepcopy(self._origin)
         if rollout.prompt_token_ids != job.prompt:
@@ -180,13 +182,15 @@ class Engine(abc.ABC):
             raise ValueError(f"{name} returned no logprobs, only null or -9999. Check its log and its dtype.")
         if request.prompt and rollout.prompt_logprobs is None:
             raise ValueError(f"{name} returned no logprobs for the prompt. Use an engine that has them.")
-        for part in ("", "prompt_") if request.prompt else ("",):
-            lists = getattr(rollout, f"{part}top_logprobs") or [[]] * len(getattr(rollout, f"{part}logprobs"))
-            for listed in lists[bool(part) :]:
+        for prefix in ("", "prompt_") if request.prompt else ("",):
+            lists = getattr(rollout, f"{prefix}top_logprobs") or [[]] * len(
+                getattr(rollout, f"{prefix}logprobs")
+            )
+            for listed in lists[bool(prefix) :]:
                 if len(listed) < request.top or {*request.token_ids} - {entry.token_id for entry in listed}:
                     raise ValueError(f"{name} listed fewer tokens than {request} asks for. Ask for less.")
             if not request.top and not request.token_ids:
-                changes[f"{part}top_logprobs"] = None
+                changes[f"{prefix}top_logprobs"] = None
         if request.prompt:
             mode = "processed_logprobs" if changes.get("engine_kind") == "v0" else "raw_logprobs"
             changes["extra"] = changes.get("extra", {}) | {"prompt_logprobs_mode": mode}
@@ -209,7 +213,7 @@ def _request(logprobs: object) -> LogprobRequest:
     return logprobs
 
 
-def _scored(sequence: object, result: Rollout) -> Rollout:
+def _as_completion(sequence: object, result: Rollout) -> Rollout:
     """`result` reports on a prompt. Make the tokens that were to be scored its completion."""
     start = len(sequence.prompt_token_ids) if isinstance(sequence, Rollout) else 1
     fields: dict[str, Any] = dict.fromkeys(["text", "finish_reason", "sampling_mask"])

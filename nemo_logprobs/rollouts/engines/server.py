@@ -17,12 +17,12 @@ from ..formats import from_openai
 from ..pretrained import as_tokenizer
 from ..prompts import is_chat
 from ..record import Rollout, bad, origin_value, token_ids
-from ..request import DEFAULTS, Limits, LogprobRequest, vllm_fields, whole
+from ..request import DEFAULTS, Limits, LogprobRequest, vllm_fields, whole_number
 from .base import Engine, Job
 
 _KEY = "VLLM_API_KEY"
-_PASSING = (408, 429, 500, 502, 503, 504)
-_BRIEF = 30  # the most seconds to wait for a route that samples nothing, or when the server says to wait
+_TRANSIENT = (408, 429, 500, 502, 503, 504)
+_SHORT_WAIT = 30  # the most seconds to wait for a route that samples nothing, or when the server says to wait
 
 
 class ServerEngine(Engine):
@@ -55,7 +55,7 @@ class ServerEngine(Engine):
 
         class Retry(urllib3.Retry):
             def parse_retry_after(self, retry_after: str) -> float:
-                return min(super().parse_retry_after(retry_after), _BRIEF)
+                return min(super().parse_retry_after(retry_after), _SHORT_WAIT)
 
         if "@" in url or "?" in url:  # and so the address is not repeated in this message
             raise ValueError(f"The URL may not hold a password or a query. Put the key in {_KEY}.")
@@ -66,25 +66,25 @@ class ServerEngine(Engine):
         self._url, self._key_name, self._timeout = url.rstrip("/").removesuffix("/v1"), api_key_env, timeout
         self._tokenizer, self._concurrency = (
             as_tokenizer(tokenizer),
-            whole("concurrency", concurrency, least=1),
+            whole_number("concurrency", concurrency, least=1),
         )
         retry = Retry(
-            total=whole("retries", retries, least=0),
+            total=whole_number("retries", retries, least=0),
             allowed_methods=None,
-            status_forcelist=_PASSING,
+            status_forcelist=_TRANSIENT,
             backoff_factor=0.5,
             raise_on_status=False,
         )
         self._http = urllib3.PoolManager(maxsize=concurrency, retries=retry)
 
-        card = self._card(model)
+        card = self._model_card(model)
         self._model, context = card["id"], card.get("max_model_len")
         # An adapter's root is its own folder, and not a model that could be loaded.
         self._origin = {"model": (not card.get("parent") and card.get("root")) or card["id"]}
         release = self._version() if card.get("owned_by") == "vllm" else None
         # Such a server takes no notice of a field that its completions route lacks.
-        lacks = ("token_ids for a prompt", *["bad_words"] * bool(release and release <= (0, 9, 2)))
-        self._limits = Limits(name=f"The server at {self._url}", context=context, lacks=lacks)
+        unsupported = ("token_ids for a prompt", *["bad_words"] * bool(release and release <= (0, 9, 2)))
+        self._limits = Limits(name=f"The server at {self._url}", context=context, unsupported=unsupported)
         mode = logprobs_mode or (release and self._find_mode(release))
         self._origin["logprobs_mode"] = mode = mode and origin_value("logprobs_mode", mode)
         if release and (kind := vllm_kind_reporting(release, self._origin["logprobs_mode"])):
@@ -94,7 +94,7 @@ class ServerEngine(Engine):
         super().close()
         self._http.clear()
 
-    def _card(self, model: str | None) -> dict[str, Any]:
+    def _model_card(self, model: str | None) -> dict[str, Any]:
         data = self._call("/v1/models").get("data")
         cards = [c for c in data if isinstance(c, dict) and "id" in c] if isinstance(data, list) else []
         named = [c for key in ("id", "root") for c in cards if c.get(key) == model] if model else cards
@@ -162,7 +162,7 @@ class ServerEngine(Engine):
         if not re.fullmatch(r"[!-~]+" if self._key_name else r"[!-~]*", key):
             # Without its name, which may be the key itself, given by mistake.
             raise ValueError("The key's variable is unset, or has spaces or the like. Set it to the key.")
-        wait = self._timeout if route == "/v1/completions" else min(self._timeout, _BRIEF)
+        wait = self._timeout if route == "/v1/completions" else min(self._timeout, _SHORT_WAIT)
         try:
             reply = self._http.request(
                 "GET" if body is None else "POST",
@@ -176,7 +176,7 @@ class ServerEngine(Engine):
             if isinstance(cause := getattr(error, "reason", error), exceptions.ReadTimeoutError):
                 remedy = "Raise the timeout." if wait == self._timeout else "Check the server."
                 raise TimeoutError(f"{url} was silent for {wait:g} s. {remedy}") from None
-            problem = f"Cannot reach {url}: {_without(key, str(cause))}"
+            problem = f"Cannot reach {url}: {_redacted(key, str(cause))}"
             raise ConnectionError(f"{problem}. Check the URL, and that it is up.") from None
         text = reply.data.decode(errors="replace")
         with contextlib.suppress(ValueError, RecursionError):
@@ -184,11 +184,11 @@ class ServerEngine(Engine):
                 return value
         remedies = dict.fromkeys([401, 403], f"Set {name} to its key.") | {429: "Lower the concurrency."}
         remedy = remedies.get(reply.status, "Check the URL and the server's log.")
-        kind = ConnectionError if reply.status in _PASSING else ValueError
-        raise kind(f"{url} answered {reply.status}, with {_without(key, text) or 'nothing'}. {remedy}")
+        kind = ConnectionError if reply.status in _TRANSIENT else ValueError
+        raise kind(f"{url} answered {reply.status}, with {_redacted(key, text) or 'nothing'}. {remedy}")
 
 
-def _without(key: str, text: str) -> str:
+def _redacted(key: str, text: str) -> str:
     """The start of a server's message, on one line, less the key however JSON or a URL has escaped it."""
     spelled = "".join(rf"(?:\\?{re.escape(char)}|(?:\\u00|%)(?i:{ord(char):x}))" for char in key)
     return " ".join((re.sub(spelled, "<key>", text) if key else text).split())[:500]

@@ -18,7 +18,7 @@ from ..record import Logprob, Rollout, as_logprob, bad, origin_value
 from ..request import Limits, LogprobRequest
 from .base import Engine, Job
 
-_LACKS = ("json_schema", *(name for name in EDITS if name not in ENGINES["transformers"].edits))
+_UNSUPPORTED = ("json_schema", *(name for name in EDITS if name not in ENGINES["transformers"].edits))
 
 
 class TransformersEngine(Engine):
@@ -32,7 +32,7 @@ class TransformersEngine(Engine):
         logprobs_mode: "processed_logprobs" are of the distribution drawn from, "raw_logprobs" the model's.
     """
 
-    _batch_size, _drawn_to_score = 16, 0
+    _batch_size, _max_tokens_to_score = 16, 0
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class TransformersEngine(Engine):
             context=getattr(config, "max_position_embeddings", None),
             vocab_size=config.vocab_size,
             max_top=config.vocab_size,
-            lacks=_LACKS,
+            unsupported=_UNSUPPORTED,
         )
         self._origin = {
             "model": model.name_or_path or None,
@@ -66,7 +66,7 @@ class TransformersEngine(Engine):
             "engine_kind": "transformers",
             "engine_version": transformers.__version__,
             "logprobs_mode": logprobs_mode,
-            "eos_token_id": end_ids(model.generation_config.eos_token_id, self._tokenizer),
+            "eos_token_id": eos_token_ids(model.generation_config.eos_token_id, self._tokenizer),
         }
 
     def close(self) -> None:
@@ -81,14 +81,14 @@ class TransformersEngine(Engine):
         # Each row is padded with its own first token, which the repetition penalty counts anyway.
         ids = torch.tensor([[job.prompt[0]] * (width - len(job.prompt)) + job.prompt for job in jobs])
         present = torch.tensor([[at >= width - len(job.prompt) for at in range(width)] for job in jobs])
-        draws = _Draws(self, jobs, request, width)
+        sampler = _Sampler(self, jobs, request, width)
         with self._plain_model() as model:
             model.generate(
                 input_ids=ids.to(device),
                 attention_mask=present.long().to(device),
                 max_new_tokens=jobs[0].params["max_tokens"],
-                logits_processor=[draws.draw],
-                stopping_criteria=[draws.finished],
+                logits_processor=[sampler.draw],
+                stopping_criteria=[sampler.finished],
             )
         return [
             Rollout(
@@ -98,7 +98,7 @@ class TransformersEngine(Engine):
                 finish_reason=reason or "length",
                 sampling_params={"do_sample": job.params["temperature"] > 0},
             )
-            for job, steps, reason in zip(jobs, draws.steps, draws.reasons, strict=True)
+            for job, steps, reason in zip(jobs, sampler.steps, sampler.reasons, strict=True)
         ]
 
     def _score(self, jobs: list[Job], request: LogprobRequest) -> list[Rollout]:
@@ -143,7 +143,7 @@ class TransformersEngine(Engine):
         return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
 
 
-class _Draws:
+class _Sampler:
     """Draws each row from its own generator, and keeps the logprobs that are wanted, never all the scores."""
 
     def __init__(
@@ -172,7 +172,7 @@ class _Draws:
                 drawn = scores[row].softmax(-1).multinomial(1, generator=generator)
                 token = int(drawn if self.params["temperature"] else scores[row].argmax())
                 self.steps[row].append(self.engine._step(reported[row], token, self.request))
-                if token in self.stops or self._said_stop(self.steps[row]):
+                if token in self.stops or self._completes_stop_string(self.steps[row]):
                     self.reasons[row] = "stop"
             forced[row, token] = 0
         return forced
@@ -180,7 +180,7 @@ class _Draws:
     def finished(self, ids: Tensor, *_: Any, **__: Any) -> Tensor:
         return torch.tensor([reason is not None for reason in self.reasons], device=ids.device)
 
-    def _said_stop(self, steps: list[Any]) -> bool:
+    def _completes_stop_string(self, steps: list[Any]) -> bool:
         """Whether the last token completes a stop string. No token is shorter than a byte."""
         for stop in self.params.get("stop", ()) if len(steps) > self.params["min_tokens"] else ():
             tail = steps[-len(stop.encode()) - 2 :]
@@ -209,7 +209,7 @@ def _processors(
             yield transformers.MinPLogitsWarper(params["min_p"])
 
 
-def end_ids(configured: Any, tokenizer: Any) -> list[int] | None:
+def eos_token_ids(configured: Any, tokenizer: Any) -> list[int] | None:
     """The ids that end a text: the generation config's, and the tokenizer's."""
     ids = configured if isinstance(configured, list) else [configured]
     ids = [*ids, getattr(tokenizer, "eos_token_id", None)]

@@ -17,7 +17,7 @@ from ..formats import from_vllm
 from ..record import Rollout, origin_value
 from ..request import Limits, LogprobRequest, vllm_fields
 from .base import Engine, Job
-from .transformers import TransformersEngine, end_ids
+from .transformers import TransformersEngine, eos_token_ids
 
 _MISSING = "vLLM is not installed. Install it with `pip install vllm`, or use a server or transformers."
 
@@ -104,7 +104,7 @@ class VLLMEngine(Engine):
         if "return_sampling_mask" in known:
             options.setdefault("return_sampling_mask", kept_sets and mode in (None, "processed_logprobs"))
         self._owns_group = not torch.distributed.is_initialized()
-        with _apart_from_the_trainer(options, has_v0=hasattr(vllm.envs, "VLLM_USE_V1")):
+        with _own_process_group(options, has_v0=hasattr(vllm.envs, "VLLM_USE_V1")):
             self._adopt(vllm.LLM(self._name, **options))
         if mode not in (None, self._origin["logprobs_mode"]):
             raise ValueError(f"{self._limits.name} has only {self._origin['logprobs_mode']}. Ask for those.")
@@ -130,7 +130,7 @@ class VLLMEngine(Engine):
             context=config.max_model_len,
             vocab_size=config.get_vocab_size(),
             max_top=config.get_vocab_size() if config.max_logprobs == -1 else config.max_logprobs,
-            lacks=("token_ids for a prompt", *chosen),
+            unsupported=("token_ids for a prompt", *chosen),
         )
         mode = getattr(config, "logprobs_mode", "raw_logprobs") if v1 else "processed_logprobs"
         self._origin = {
@@ -139,7 +139,9 @@ class VLLMEngine(Engine):
             "engine_kind": "v1" if v1 else "v0",
             "engine_version": vllm.__version__,
             "logprobs_mode": getattr(mode, "value", mode),  # 0.10 has an enum
-            "eos_token_id": end_ids(config.try_get_generation_config().get("eos_token_id"), self._tokenizer),
+            "eos_token_id": eos_token_ids(
+                config.try_get_generation_config().get("eos_token_id"), self._tokenizer
+            ),
         }
         if self._origin["logprobs_mode"].endswith("_logits"):
             raise ValueError("This vLLM returns logits. Load it with logprobs_mode='processed_logprobs'.")
@@ -162,7 +164,7 @@ class VLLMEngine(Engine):
 
 
 @contextlib.contextmanager
-def _apart_from_the_trainer(options: Mapping[str, Any], has_v0: bool) -> Iterator[None]:
+def _own_process_group(options: Mapping[str, Any], has_v0: bool) -> Iterator[None]:
     """While vLLM loads. It takes any process group that it finds for its own, and waits for all its ranks."""
     wanted = {}
     if options.get("distributed_executor_backend") != "external_launcher":

@@ -232,14 +232,14 @@ def test_vllm_loads_apart_from_the_trainers_process_group(monkeypatch):
     monkeypatch.setattr(os, "environ", {"TORCHELASTIC_USE_AGENT_STORE": "True"})
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
-    with vllm._apart_from_the_trainer({}, True):
+    with vllm._own_process_group({}, True):
         assert os.environ["VLLM_WORKER_MULTIPROC_METHOD"] == "spawn"
         assert os.environ["TORCHELASTIC_USE_AGENT_STORE"] == "False"
     assert os.environ == {"TORCHELASTIC_USE_AGENT_STORE": "True"}
     os.environ["VLLM_USE_V1"] = "0"
-    with pytest.raises(ValueError, match="would wait for this group"), vllm._apart_from_the_trainer({}, True):
+    with pytest.raises(ValueError, match="would wait for this group"), vllm._own_process_group({}, True):
         pass
-    with vllm._apart_from_the_trainer({"distributed_executor_backend": "external_launcher"}, True):
+    with vllm._own_process_group({"distributed_executor_backend": "external_launcher"}, True):
         assert os.environ["TORCHELASTIC_USE_AGENT_STORE"] == "True"
 
 
