@@ -36,9 +36,8 @@ _EXTRAS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status: 2 for an error, and 130 for Ctrl-C."""
-    argv = sys.argv[1:] if argv is None else list(argv)
     try:
-        args = _parser(argv).parse_args(argv)
+        args = _parser().parse_args(argv)
         return args.run(args)
     except KeyboardInterrupt:
         print("\nnemo-logprobs: interrupted", file=sys.stderr)
@@ -57,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 2
 
 
-def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="nemo-logprobs", description="Logprobs over sharded logits that match the sampler's."
     )
@@ -70,10 +69,9 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     for name, summary in _COMMANDS.items():
         # Without abbreviations, a new flag never changes the meaning of a command line that worked.
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if name in argv[:1]:
-            module = importlib.import_module(f"{__name__}.{name}")
-            module.add_arguments(command)
-            command.set_defaults(run=module.run)
+        module = importlib.import_module(f"{__name__}.{name}")
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
     return parser
 
 

@@ -76,56 +76,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..bench import report, runner
+    from ..bench import cost, cost_report, head, head_report, report, runner
     from ..distributed import launch
 
-    if (args.head or args.cost_model) and (args.shard_of or args.backend):
-        raise ValueError("--shard-of and --backend don't apply to --head or --cost-model. Leave them out.")
+    _check_flags(args)
     plan = _plan(args)
+    found: Any
     if args.head:
-        return _measure_head(args, plan)
-    if args.cost_model:
-        return _model_costs(args, plan)
-    found = launch.run(runner.measure, plan, ranks=plan.ranks, device=plan.device, threads=plan.threads)
+        found = launch.run(head.measure, plan, args.head, ranks=1, device=plan.device, threads=plan.threads)
+    elif args.cost_model:
+        found = cost.build(plan, args.cost_model)
+    else:
+        found = launch.run(runner.measure, plan, ranks=plan.ranks, device=plan.device, threads=plan.threads)
     if found is None:  # Under torchrun, rank 0 reports.
         return 0
-    print(report.as_text(found))
+    writer: Any = head_report if args.head else cost_report if args.cost_model else report
+    print(writer.as_text(found))
     if args.json:
-        Path(args.json).write_text(report.as_json(found))
-    return exit_status(found)
+        Path(args.json).write_text(writer.as_json(found))
+    if args.cost_model:
+        return 0 if found.costs else 2
+    return 0 if args.head else exit_status(found)
 
 
-def _measure_head(args: argparse.Namespace, plan: Plan) -> int:
-    from ..bench import head, head_report
-    from ..distributed import launch
-
+def _check_flags(args: argparse.Namespace) -> None:
+    if (args.head or args.cost_model) and (args.shard_of or args.backend):
+        raise ValueError("--shard-of and --backend don't apply to --head or --cost-model. Leave them out.")
+    sharded = args.tp not in (None, 1)
     others = (args.contenders, args.settings, args.vocab_size, args.logits_cache, args.cost_model)
-    if any(others) or args.tp not in (None, 1) or args.logits != LOGITS:
+    if args.head and (any(others) or sharded or args.logits != LOGITS):
         raise ValueError(
             "--head has its own contenders and settings, on the real model's head and one rank. Leave out "
             "--contenders, --settings, --logits, --logits-cache, --vocab-size, --cost-model and --tp."
         )
-    found = launch.run(head.measure, plan, args.head, ranks=1, device=plan.device, threads=plan.threads)
-    assert found is not None
-    print(head_report.as_text(found))
-    if args.json:
-        Path(args.json).write_text(head_report.as_json(found))
-    return 0
-
-
-def _model_costs(args: argparse.Namespace, plan: Plan) -> int:
-    from ..bench import cost, cost_report
-
-    if args.contenders or args.allocators or args.tp not in (None, 1) or args.device != "cpu":
+    if args.cost_model and (args.contenders or args.allocators or sharded or args.device != "cpu"):
         raise ValueError(
             "--cost-model counts the Triton backend on one rank, without running it on a device. Leave out "
             "--contenders, --allocators, --tp and --device."
         )
-    model = cost.build(plan, args.cost_model)
-    print(cost_report.as_text(model))
-    if args.json:
-        Path(args.json).write_text(cost_report.as_json(model))
-    return 0 if model.costs else 2
 
 
 def exit_status(found: Run) -> int:

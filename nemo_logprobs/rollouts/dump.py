@@ -34,7 +34,7 @@ def dump_batch(
     Args:
         input_ids: [B, S]: prompts and responses.
         mask: 1 for each sampled token. [B, S], or [B, R] for the last R columns, as in a response mask.
-        logprobs: The sampler's, shaped like `mask`, each at the place of its own token.
+        logprobs: The sampler's, shaped like `mask`, each at the position of the token that it scores.
         trainer_logprobs: The trainer's, likewise.
         kept: A set for each entry of `mask`, or for each 1 in it; or ids [..., K], padded with -1.
         attention_mask: [B, S], 0 for padding. It is needed if there is padding before the last sampled token.

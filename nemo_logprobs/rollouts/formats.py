@@ -1,6 +1,6 @@
 """Rollouts to and from vLLM's objects, OpenAI's replies and SGLang's tuples.
 
-A step is one position: the entry of the token that stands there, and the entries that the engine listed.
+A `Step` is one position: the `Logprob` of the token there, and those of the top tokens at that position.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _OPENAI_REASONS = ("stop", "length", "content_filter")
 
 
 def columns(steps: Sequence[Step], prefix: str = "") -> dict[str, Any]:
-    """A rollout's fields for its completion, or for its prompt. One that says nothing is left out."""
+    """Steps as a rollout's fields, less the empty ones. `prefix` is "prompt_", or "" for the completion."""
     lists: list[Any] = [[entry[field] for entry, _ in steps] for field in range(4)]
     lists.append(
         [sorted(listed, key=lambda e: math.inf if e.logprob is None else -e.logprob) for _, listed in steps]
@@ -42,7 +42,7 @@ def _steps(rollout: Rollout, prefix: str = "") -> list[Step]:
 
 @contextlib.contextmanager
 def _reading(shape: str) -> Iterator[None]:
-    """For a function that reads another project's data: whatever is amiss in it becomes a ValueError."""
+    """Turn a missing key or a wrong type in another project's data into a ValueError."""
     try:
         yield
     except (AttributeError, LookupError, TypeError) as error:
@@ -58,7 +58,7 @@ def _entry(token: Any, logprob: Any, rank: Any = None, text: Any = None) -> Logp
 
 
 def _with_shared_ranks(entry: Logprob, listed: list[Logprob]) -> Step:
-    """Tokens of equal logprob share the best of their ranks, which is 1 + the number of likelier ones."""
+    """Give tokens of equal logprob the best of their ranks: a tie that vLLM V1 ranks 2, 3 becomes 2, 2."""
     best = {e.logprob: e.rank for e in sorted((entry, *listed), key=lambda e: -(e.rank or 0)) if e.rank}
     entry, *listed = (e._replace(rank=best.get(e.logprob)) for e in (entry, *listed))
     return entry, listed
@@ -218,7 +218,8 @@ def to_openai(rollouts: Iterable[Rollout], *, chat: bool = False) -> dict[str, A
         if (reason := rollout.finish_reason or "stop") not in (*_OPENAI_REASONS, *["tool_calls"] * chat):
             raise bad("finish_reason", reason, f"one of OpenAI's: {', '.join(_OPENAI_REASONS)}")
         choice: dict[str, Any] = {"index": index, "finish_reason": reason, "token_ids": rollout.token_ids}
-        choice["sampling_mask"], steps = rollout.sampling_mask, _steps(rollout)
+        choice["sampling_mask"] = rollout.sampling_mask
+        steps = _steps(rollout)
         if chat:
             content = [_to_item(entry) | {"top_logprobs": list(map(_to_item, top))} for entry, top in steps]
             choice["message"] = {"role": "assistant", "content": rollout.text}
@@ -268,7 +269,7 @@ def from_sglang(reply: Mapping[str, Any], *, prompt_token_ids: Sequence[int] | N
     inputs, given = _from_tuples(meta, "input"), reply.get("prompt_token_ids") or prompt_token_ids
     ids = list(given or [entry.token_id for entry, _ in inputs if len(inputs) == meta["prompt_tokens"]])
     prompt = _prompt(ids, None)  # type: ignore[arg-type]
-    if any(entry.logprob is not None for entry, _ in inputs):  # they may be of the prompt's end alone
+    if any(entry.logprob is not None for entry, _ in inputs):  # they may cover only the prompt's end
         earlier: list[Step] = [(Logprob(token, None), []) for token in ids[: len(ids) - len(inputs)]]
         if (prompt := columns(earlier + inputs, "prompt_"))["prompt_token_ids"] != ids:
             raise ValueError("The reply's input is not the end of prompt_token_ids. Pass its own prompt.")

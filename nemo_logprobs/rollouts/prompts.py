@@ -1,7 +1,8 @@
-"""Prompts: their three forms, a file of them, and a few to start with."""
+"""Validating prompts and reading a file of them, and the built-in ones."""
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -37,7 +38,7 @@ _KEYS = ("prompt_token_ids", "messages", "prompt", "text")
 
 
 def checked(name: str, prompt: Any) -> Any:
-    """A prompt in plain Python types."""
+    """The prompt, validated, in plain Python types."""
     if not isinstance(prompt := as_python(prompt), str | list | tuple) or not prompt:
         raise bad(name, prompt, "text, a list of token ids or a list of messages, and not empty")
     if isinstance(prompt, str):
@@ -56,7 +57,7 @@ def _message(name: str, message: Any) -> dict[str, Any]:
 
 
 def _text(name: str, text: Any) -> Any:
-    if re.search(r"[\ud800-\udfff]", str(text)):  # which is also what a stray byte in a file becomes
+    if re.search(r"[\ud800-\udfff]", str(text)):  # half a UTF-16 pair, or a file's byte that is not UTF-8
         raise bad(name, text, "whole characters. Save the text as UTF-8")
     return text
 
@@ -71,8 +72,9 @@ def read_prompts(path: str | os.PathLike[str]) -> list[Any]:
     try:
         lines = list(read_values(path, _from_file, text=text, errors="surrogateescape"))
     except ValueError as error:
-        hint = " For plain text, end the file's name in .txt." if "Not valid JSON" in str(error) else ""
-        raise ValueError(f"{error}{hint}") from None
+        if isinstance(error.__cause__, json.JSONDecodeError):
+            raise ValueError(f"{error} For plain text, end the file's name in .txt.") from None
+        raise
     if not lines:
         raise ValueError(f"{path} has no prompts. Write one on each line.")
     return [prompt for _, prompt in lines]

@@ -19,10 +19,10 @@ MAX_CHARACTERS = 2**28
 """The most that is parsed at once: one line, or one item of an array."""
 
 _CHUNK = 2**20
+_SPACE = re.compile(r"[\s\ufeff]*")
+_GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)
 
 T = TypeVar("T")
-
-_SPACE = re.compile(r"[\s\ufeff]*")
 
 
 def read_rollouts(path: str | os.PathLike[str]) -> Iterator[Rollout]:
@@ -38,27 +38,26 @@ def numbered(path: str | os.PathLike[str]) -> Iterator[tuple[int, Rollout]]:
 def read_values(
     path: str | os.PathLike[str], convert: Callable[[Any], T], *, text: bool = False, errors: str = "replace"
 ) -> Iterator[tuple[int, T]]:
-    """What `convert` makes of each JSON value in a file, or with `text` of each line, and the line's number.
+    """(line number, convert(value)) for each JSON value in a file, or with `text` for each line.
 
-    `errors` is for bytes that are not text. They can only be in a string: anywhere else they are not JSON.
+    `errors` is as for `open`. Invalid JSON gives a ValueError whose `__cause__` is the JSONDecodeError.
     """
     with _opened(path, errors) as file:
         parser = _Parser(file)
         try:
             for value in parser.lines() if text else parser.values():
                 yield parser.line, convert(value)
-        except json.JSONDecodeError as error:
-            cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-            problem = f"Not valid JSON: {cause}. Write one whole JSON object on each line."
-        except RecursionError:
-            problem = "The JSON is nested too deeply."
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            problem = f"The gzip data is damaged or cut off ({error}). Write or copy the file again."
-        except ValueError as error:
-            problem = str(error)
-        else:
-            return
-    raise ValueError(f"{path}, line {parser.line}: {problem}")
+        except (ValueError, RecursionError, *_GZIP_ERRORS) as error:
+            raise ValueError(f"{path}, line {parser.line}: {_problem(error)}") from error
+
+
+def _problem(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        return f"Not valid JSON: {cause}. Write one whole JSON object on each line."
+    if isinstance(error, _GZIP_ERRORS):
+        return f"The gzip data is damaged or cut off ({error}). Write or copy the file again."
+    return "The JSON is nested too deeply." if isinstance(error, RecursionError) else str(error)
 
 
 @contextlib.contextmanager
@@ -66,7 +65,7 @@ def _opened(path: str | os.PathLike[str], errors: str) -> Iterator[TextIO]:
     with open(path, "rb") as raw:
         data: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
         encoding = "utf-8"
-        with contextlib.suppress(EOFError, zlib.error, gzip.BadGzipFile):  # reading reports these
+        with contextlib.suppress(*_GZIP_ERRORS):  # they are raised again on reading
             if data.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
                 encoding = "utf-16"
         with io.TextIOWrapper(data, encoding=encoding, errors=errors) as text:
@@ -99,10 +98,10 @@ class _Parser:
             self.line += 1
 
     def _document(self, text: str) -> Iterator[object]:
-        """Values that may span lines, read a piece at a time. An array stands for its items."""
+        """Values that may span lines, read a chunk at a time. An array yields its items."""
         position, in_array = 0, False
 
-        def read_on() -> bool:
+        def read_more() -> bool:
             nonlocal text, position
             more = self.file.read(max(_CHUNK, len(_bounded(text[position:]))))
             text, position = text[position:] + more, 0
@@ -115,7 +114,7 @@ class _Parser:
                 to = _SPACE.match(text, to).end()  # type: ignore[union-attr]
                 self.line += text.count("\n", position, to)
                 position, to = to, 0
-                if position < len(text) or not read_on():
+                if position < len(text) or not read_more():
                     return text[position : position + 1]
 
         while char := advance(position):
@@ -127,8 +126,7 @@ class _Parser:
                 value, end = self.decoder.raw_decode(text, position)
             except json.JSONDecodeError as error:
                 lines = text.count("\n", position, error.pos)
-                # A value that the piece's end cuts fails in its last word, or in a string that is left open.
-                if (len(text) - error.pos < 16 or error.msg.startswith("Unterminated")) and read_on():
+                if _may_be_cut_off(text[error.pos :]) and read_more():
                     continue
                 self.line += lines
                 raise
@@ -137,6 +135,12 @@ class _Parser:
                 advance(position + 1)
         if in_array:
             raise ValueError("The array has no closing bracket, so the file may be cut off. Write it again.")
+
+
+def _may_be_cut_off(rest: str) -> bool:
+    """Whether the text from a JSON error on is a last, short word such as `-Infin`, or an unclosed string."""
+    unescaped = rest.replace("\\\\", "").replace('\\"', "")
+    return len(rest) < 16 or (rest.startswith('"') and unescaped.count('"') == 1)
 
 
 def _bounded(text: str) -> str:

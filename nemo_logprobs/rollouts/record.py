@@ -1,4 +1,4 @@
-"""One completion, and the JSON object that stands for it."""
+"""`Rollout`: one completion, and its conversion to and from JSON."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..config.engines import ENGINES
-from ..config.values import Setting
+from ..config.values import PENALTIES, Setting
 from ..sampling import EXPECTED, OFF, in_range
 
 FORMAT_VERSION = 1
 
 NO_LOGPROB = -9999.0
-"""What vLLM's server writes for -inf. This or less is not a measurement."""
+"""What vLLM's server writes for -inf. A value this low is read as a missing logprob."""
 
 CHOICES = {
     "dtype": ("float32", "bfloat16", "float16"),
@@ -38,11 +38,10 @@ ORIGIN = ("model", "dtype", "engine_kind", "engine_version", "logprobs_mode")
 """The keys that say what produced a rollout."""
 
 _REQUIRED = ("prompt_token_ids", "token_ids", "logprobs")
-_NUMERIC = (*OFF, "repetition_penalty", "presence_penalty", "frequency_penalty", "min_tokens")
 
 
 class Logprob(NamedTuple):
-    """One token at one position. Whatever its source does not say is None."""
+    """One token at one position. A field is None if the engine did not give it."""
 
     token_id: int | None
     logprob: float | None
@@ -52,7 +51,7 @@ class Logprob(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Rollout:
-    """A prompt, the tokens drawn after it, and what the sampler said of them.
+    """A prompt, the tokens drawn after it, and the sampler's logprobs for them.
 
     The lists from `logprobs` to `top_logprobs` have an entry for each of `token_ids`. Those that begin with
     `prompt_` say the same of each of `prompt_token_ids`, the first of which has no logprob.
@@ -65,7 +64,7 @@ class Rollout:
         ranks: 1 + the number of likelier tokens.
         top_logprobs: The tokens that the engine listed at that position, likeliest first.
         sampling_params: Under vLLM's names. A missing one is off.
-        eos_token_id: The ids that end a text, which `min_tokens` holds back.
+        eos_token_id: The ids that end a text, which are masked until `min_tokens`.
         extra: The file's other keys, as they were written.
     """
 
@@ -129,17 +128,12 @@ def from_json(value: object) -> Rollout:
 
     if isinstance(reason := given.get("finish_reason"), Mapping):  # as SGLang writes it
         given["finish_reason"] = reason.get("type", reason)
-    if str(given.get("engine_kind")).strip().lower() == "vllm":  # which leaves V0 or V1 to the version
+    if str(given.get("engine_kind")).strip().lower() == "vllm":  # V0 or V1 then follows from the version
         del given["engine_kind"]
     fields |= {name: origin_value(name, given[name]) for name in (*ORIGIN, "finish_reason") if name in given}
     if not isinstance(text := given.get("text"), str | None):
         raise bad("text", text, "a string")
-    numeric, others = split_keys("sampling_params", given.get("sampling_params", {}), _NUMERIC)
-    params = unique_dict((name.strip().lower(), item) for name, item in others.items() if _is_set(item))
-    params = {name: _parameter(name, as_python(item)) for name, item in numeric.items()} | params
-    for name in params.keys() & {"max_tokens", "seed", "n"}:  # they leave the distribution alone: any will do
-        with contextlib.suppress(ValueError):
-            params[name] = _token_id(params[name])
+    params = _sampling_params(given.get("sampling_params", {}))
     ends = as_python(given.get("eos_token_id", []))
     ends = token_ids("eos_token_id", ends if isinstance(ends, list | tuple) else [ends])
     return Rollout(**fields, text=text, sampling_params=params, eos_token_id=ends or None, extra=extra)
@@ -158,7 +152,7 @@ def to_json(rollout: Rollout) -> dict[str, Any]:
 
 
 def validated(rollouts: Iterable[Rollout]) -> list[Rollout]:
-    """Copies, as a file would give them back."""
+    """Validated copies, as if written to a file and read back."""
     return [from_json(to_json(rollout)) for rollout in rollouts]
 
 
@@ -177,7 +171,7 @@ def origin_value(name: str, value: object) -> str:
 
 
 def configured_origin(settings: Mapping[str, Setting], names: Iterable[str]) -> dict[str, Any]:
-    """The model or the dtype in a trainer's config, where it decides them. fp8 weights give bf16 logits."""
+    """A trainer config's model or dtype, unless it is "auto". fp8 weights give bfloat16 logits."""
     found = {}
     for name in names:
         value, where = settings[name]
@@ -190,7 +184,7 @@ def configured_origin(settings: Mapping[str, Setting], names: Iterable[str]) -> 
 
 
 def unique_dict(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Like `dict`, but a second value for a key is an error, rather than the winner."""
+    """Like `dict`, but a key with two different values is an error."""
     entries: dict[str, Any] = {}
     for key, value in pairs:
         if key in entries and entries[key] != value:
@@ -200,7 +194,7 @@ def unique_dict(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def split_keys(what: str, value: object, known: tuple[str, ...]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """An object's known entries, less those that are null or blank, and the others. topP is top_p."""
+    """(Known entries that are not null or "", unknown entries). Spelling is lenient: topP matches top_p."""
     if not isinstance(value, Mapping):
         raise bad(what, value, "a JSON object")
     names = [(_known_name(key, known), key, item) for key, item in value.items()]
@@ -226,11 +220,12 @@ def token_ids(name: str, value: object) -> list[int]:
 
 
 def as_python(value: Any) -> Any:
-    """A tensor or an array as a list."""
+    """A tensor or an array as lists and numbers. Anything else is returned as it is."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _items(name: str, value: object, convert: Callable[[Any], Any]) -> list[Any]:
+    """Convert each item. `convert` refuses one by raising a ValueError that says what it must be."""
     if not isinstance(value := as_python(value), list | tuple):
         raise bad(name, value, "a list")
     items: list[Any] = []
@@ -317,14 +312,22 @@ PER_TOKEN: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _parameter(name: str, value: object) -> object:
+def _sampling_params(value: object) -> dict[str, Any]:
+    """What an engine was given. It may have allowed more than a request does, such as any penalty."""
+    numeric, others = split_keys("sampling_params", value, (*OFF, *PENALTIES, "min_tokens"))
+    params = unique_dict((name.strip().lower(), item) for name, item in others.items() if _is_set(item))
+    for name in params.keys() & {"max_tokens", "seed", "n"}:  # they don't change the distribution
+        with contextlib.suppress(ValueError):
+            params[name] = _token_id(params[name])
+    return {name: _parameter(name, as_python(item)) for name, item in numeric.items()} | params
+
+
+def _parameter(name: str, value: Any) -> float:
     number, whole = _number(value), name in ("top_k", "min_tokens")
-    expected = EXPECTED.get(name, "a whole number" if whole else "a number")
-    if number is None or not math.isfinite(number) or (whole and not number.is_integer()):
-        raise bad(name, value, expected)
-    if name in OFF and not in_range(name, number):
-        raise bad(name, value, expected)
-    return int(number) if whole else number
+    accepted = functools.partial(in_range, name) if name in OFF else math.isfinite
+    if number is not None and accepted(number) and (number.is_integer() or not whole):
+        return int(number) if whole else number
+    raise bad(name, value, EXPECTED.get(name, "a whole number" if whole else "a number"))
 
 
 def bad(name: str, value: object, expected: str) -> ValueError:

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..config.values import READ, parse
+from ..config.text import near_miss
+from ..config.values import PENALTIES, READ, parse
+from ..sampling import OFF
 from .record import as_python, bad, token_ids
 
-DEFAULTS: dict[str, Any] = {
-    **{"temperature": 1.0, "top_k": -1, "top_p": 1.0, "min_p": 0.0},
-    **{"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0},
-    **{"min_tokens": 0, "max_tokens": 64},
-}
-"""These are always sent and recorded, so that a checkpoint's own defaults have nothing to fill."""
+DEFAULTS: dict[str, Any] = OFF | {"top_k": -1} | PENALTIES | {"min_tokens": 0, "max_tokens": 64}
+"""Always sent and recorded, or an engine would use the checkpoint's generation_config.json instead."""
+
+PROMPT_TOKEN_IDS = "token_ids for a prompt"
+"""In `Limits.unsupported`: a `LogprobRequest` with both `token_ids` and `prompt`."""
 
 _OTHERS = (
     *("n", "do_sample", "seed", "stop", "stop_token_ids", "ignore_eos", "json_schema"),
@@ -65,7 +65,7 @@ def vllm_fields(request: LogprobRequest) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Limits:
-    """What one engine can do. A size is None where only the engine knows it, and then enforces it."""
+    """What one engine can do. A size that we don't know is None, and is left to the engine to check."""
 
     name: str
     context: int | None = None
@@ -76,7 +76,7 @@ class Limits:
     def check(self, params: Mapping[str, Any], request: LogprobRequest) -> None:
         asked = {name for name, value in params.items() if value != DEFAULTS.get(name)}
         if request.token_ids:
-            asked.add("token_ids for a prompt" if request.prompt else "token_ids")
+            asked.add(PROMPT_TOKEN_IDS if request.prompt else "token_ids")
         if refused := sorted(asked.intersection(self.unsupported)):
             raise ValueError(f"{self.name} does not take {refused[0]}. Leave it out, or use another engine.")
         if self.max_top is not None and request.top > self.max_top:
@@ -100,10 +100,11 @@ def read_arguments(arguments: Mapping[str, Any], prompts: int) -> tuple[dict[str
     for key, value in arguments.items():
         if (name := _ALIASES.get(key, key)) not in (*DEFAULTS, *_OTHERS):
             known = [*DEFAULTS, *_OTHERS, *_ALIASES]
-            meant = difflib.get_close_matches(key, known, n=1, cutoff=0.8) or known
-            raise ValueError(f"{key} is not a sampling argument. Expected {', '.join(meant)}.")
+            expected = near_miss(key, known) or ", ".join(known)
+            raise ValueError(f"{key} is not a sampling argument. Expected {expected}.")
         if value is not None:
-            value, first = _read(name, as_python(value), key), spelled.setdefault(name, key)
+            value = _read(name, as_python(value), key)
+            first = spelled.setdefault(name, key)
             if given.setdefault(name, value) != value:
                 raise ValueError(f"{first} is {given[name]}, but {key} is {value}. Pass one of the two.")
 
@@ -135,7 +136,7 @@ def _read(name: str, value: Any, key: str) -> Any:
             raise bad(key, value, "a JSON schema, as a dict")
         return dict(value)
     if name == "ignore_eos":
-        return parse("do_sample", value, key).value or None
+        return parse("do_sample", value, key).value or None  # parsed like any other flag
     if name not in READ:
         return whole_number(key, value, least=0 if name == "seed" else 1)
     value = parse(name, value, key).value

@@ -27,8 +27,8 @@ def to_tensors(rollouts: Iterable[Rollout], *, pad_token_id: int = 0, ragged: bo
 
     Returns:
         `prompt_ids` [B, P]; `response_ids` and `response_logprobs` [B, R]; and `input_ids`, `attention_mask`,
-        `assistant_mask` and `logprobs` [B, P + R]. The assistant mask marks the sampled tokens. A logprob
-        stands at its own token, and is 0 outside that mask and NaN where the sampler gave none.
+        `assistant_mask` and `logprobs` [B, P + R]. The assistant mask marks the sampled tokens. Logprobs
+        are not shifted. They are 0 outside that mask and NaN where the sampler gave none.
     """
     rollouts, pad = _nonempty(rollouts), whole_number("pad_token_id", pad_token_id, least=0)
     prompts, responses = [r.prompt_token_ids for r in rollouts], [r.token_ids for r in rollouts]
@@ -66,7 +66,7 @@ def to_tensordict(rollouts: Iterable[Rollout], *, pad_token_id: int = 0, ragged:
     if all(rollout.prompt_logprobs for rollout in rollouts):
         rows = [[0.0, *_none_as_nan((r.prompt_logprobs or [])[1:])] for r in validated(rollouts)]
         prompt = entries["log_probs", "prompt"] = _stack(rows, 0.0, "left", ragged)
-    else:  # TorchRL's losses read the full length, and pass over NaN
+    else:  # TorchRL's losses read the full length, and skip NaN
         prompt = _stack([[math.nan] * len(r.prompt_token_ids) for r in rollouts], math.nan, "left", ragged)
     entries["log_probs", "full"] = _join(prompt, batch["response_logprobs"])
     if ragged:
@@ -81,7 +81,7 @@ def to_tensordict(rollouts: Iterable[Rollout], *, pad_token_id: int = 0, ragged:
 
 
 def join_turns(turns: Iterable[Rollout]) -> Rollout:
-    """One rollout for a conversation in which each turn's prompt goes on from the turn before.
+    """One rollout for a conversation in which each turn's prompt extends the turn before.
 
     The tokens that were put between the turns, such as a tool's output, get a `loss_mask` of False.
     """

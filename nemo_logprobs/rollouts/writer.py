@@ -1,4 +1,4 @@
-"""Write a rollout file, so that it holds only whole lines whoever else writes and whenever this stops."""
+"""Write a rollout file. Each line is written whole or not at all, even with several writers."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def write_rollouts(
     lines = (_line(index, rollout) for index, rollout in enumerate(rollouts))
     first, count = list(itertools.islice(lines, 1)), 0
     if mode == "w" and path.is_file():
-        path.resolve().unlink()  # rather than cut it short: `rollouts` may still be reading it
+        path.resolve().unlink()  # not truncated, since `rollouts` may still be reading it
     with open(path, "xb+" if mode == "x" else "ab+", buffering=0) as file:
         for line in itertools.chain(first, lines):
             _append(file, line, zipped=path.suffix.lower() == ".gz")

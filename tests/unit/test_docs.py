@@ -93,7 +93,7 @@ def test_the_commands_in_the_docs_parse():
     commands = re.findall(r"(?:^|`|\$ |-m )nemo[-_]logprobs ([a-z]+ [^`#\n]+)", text, re.MULTILINE)
     assert len(commands) > 10
     for words in map(shlex.split, commands):
-        cli._parser(words).parse_args(words)
+        cli._parser().parse_args(words)
 
 
 def anchors(page):

@@ -1,4 +1,4 @@
-"""What every engine does alike: prompts, counts, seeds, batches, and the checks on what comes back."""
+"""`Engine`: what the samplers share. It encodes prompts, seeds and batches the samples, and checks them."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Engine(abc.ABC):
     _origin: dict[str, Any]  # the fields that every one of its rollouts has
     _tokenizer: Any = None
     _batch_size = 256
-    _max_tokens_to_score = 1  # vLLM scores a prompt only on its way to sampling
+    _max_tokens_to_score = 1  # vLLM returns prompt logprobs only if it also samples a token
     _closed = False
 
     def generate(
@@ -73,8 +73,8 @@ class Engine(abc.ABC):
         engine = self._ready(None)
         params = DEFAULTS | {"max_tokens": engine._max_tokens_to_score}
         engine._limits.check(params, request)
-        wholes = [s.prompt_token_ids + s.token_ids if isinstance(s, Rollout) else s for s in given]
-        jobs = [Job(ids, params) for ids in engine._prompts(wholes, params, reply=False)]
+        full = [s.prompt_token_ids + s.token_ids if isinstance(s, Rollout) else s for s in given]
+        jobs = [Job(ids, params) for ids in engine._prompts(full, params, reply=False)]
         results = engine._batches(engine._score, jobs, request, batch_size, progress)
         return [_as_completion(sequence, result) for sequence, result in zip(given, results, strict=True)]
 
@@ -97,7 +97,7 @@ class Engine(abc.ABC):
         return self._sample(jobs, request)
 
     def _ready(self, params: Mapping[str, Any] | None) -> Engine:
-        """The loaded engine that is to run a call. Scoring has no parameters."""
+        """Load if need be, and return the engine to use: this one or its fallback. `score` passes None."""
         if self._closed:
             raise ValueError("The engine is closed. Make a new one.")
         return self
@@ -160,14 +160,13 @@ class Engine(abc.ABC):
         size = whole_number("batch_size", self._batch_size if batch_size is None else batch_size, least=1)
         for start in range(0, len(jobs), size):
             batch = jobs[start : start + size]
-            yield from [
-                self._check_and_label(*pair, request) for pair in zip(batch, run(batch, request), strict=True)
-            ]
+            results = zip(batch, run(batch, request), strict=True)
+            yield from [self._check_and_label(job, rollout, request) for job, rollout in results]
             if progress:
                 progress(start + len(batch), len(jobs))
 
     def _check_and_label(self, job: Job, rollout: Rollout, request: LogprobRequest) -> Rollout:
-        """Hold the engine to what was asked, and say what produced the rollout."""
+        """Check that the engine returned what was asked for, and add the origin and the settings."""
         name, changes = self._limits.name, copy.deepcopy(self._origin)
         if rollout.prompt_token_ids != job.prompt:
             raise ValueError(f"{name} changed the prompt's tokens. Turn off its truncation or its template.")
@@ -183,10 +182,9 @@ class Engine(abc.ABC):
         if request.prompt and rollout.prompt_logprobs is None:
             raise ValueError(f"{name} returned no logprobs for the prompt. Use an engine that has them.")
         for prefix in ("", "prompt_") if request.prompt else ("",):
-            lists = getattr(rollout, f"{prefix}top_logprobs") or [[]] * len(
-                getattr(rollout, f"{prefix}logprobs")
-            )
-            for listed in lists[bool(prefix) :]:
+            positions = len(getattr(rollout, f"{prefix}logprobs"))
+            lists = getattr(rollout, f"{prefix}top_logprobs") or [[]] * positions
+            for listed in lists[1:] if prefix else lists:  # a prompt's first token has no logprobs
                 if len(listed) < request.top or {*request.token_ids} - {entry.token_id for entry in listed}:
                     raise ValueError(f"{name} listed fewer tokens than {request} asks for. Ask for less.")
             if not request.top and not request.token_ids:
@@ -199,7 +197,7 @@ class Engine(abc.ABC):
 
 
 def as_list(prompts: Any) -> list[Any]:
-    """The prompts of a call. One that comes without its list would be taken apart, so it is refused."""
+    """The prompts as a list. A bare prompt is refused, or "abc" would become three prompts."""
     if isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping):
         prompts = list(prompts)
         if not any(isinstance(prompt, int | Mapping) for prompt in prompts):
@@ -214,7 +212,7 @@ def _request(logprobs: object) -> LogprobRequest:
 
 
 def _as_completion(sequence: object, result: Rollout) -> Rollout:
-    """`result` reports on a prompt. Make the tokens that were to be scored its completion."""
+    """The engine scored the whole sequence as a prompt. Move the scored tokens into the completion."""
     start = len(sequence.prompt_token_ids) if isinstance(sequence, Rollout) else 1
     fields: dict[str, Any] = dict.fromkeys(["text", "finish_reason", "sampling_mask"])
     fields["loss_mask"] = list(getattr(sequence, "loss_mask", []))

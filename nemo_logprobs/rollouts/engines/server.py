@@ -17,12 +17,12 @@ from ..formats import from_openai
 from ..pretrained import as_tokenizer
 from ..prompts import is_chat
 from ..record import Rollout, bad, origin_value, token_ids
-from ..request import DEFAULTS, Limits, LogprobRequest, vllm_fields, whole_number
+from ..request import DEFAULTS, PROMPT_TOKEN_IDS, Limits, LogprobRequest, vllm_fields, whole_number
 from .base import Engine, Job
 
 _KEY = "VLLM_API_KEY"
 _TRANSIENT = (408, 429, 500, 502, 503, 504)
-_SHORT_WAIT = 30  # the most seconds to wait for a route that samples nothing, or when the server says to wait
+_SHORT_WAIT = 30  # seconds: the limit for a route that samples nothing, and for Retry-After
 
 
 class ServerEngine(Engine):
@@ -34,7 +34,7 @@ class ServerEngine(Engine):
         tokenizer: One, or its name, to encode text and chats. By default the server's /tokenize route does.
         api_key_env: The environment variable that holds the key. By default VLLM_API_KEY, if it is set.
         timeout: How many seconds the server may stay silent.
-        retries: How often a request is sent again after a timeout, a lost connection or a passing error.
+        retries: How often a request is sent again after a timeout, a lost connection or a transient error.
         concurrency: How many requests are open at once.
         logprobs_mode: What the server reports. By default one short request finds out, if it is vLLM.
     """
@@ -57,17 +57,16 @@ class ServerEngine(Engine):
             def parse_retry_after(self, retry_after: str) -> float:
                 return min(super().parse_retry_after(retry_after), _SHORT_WAIT)
 
-        if "@" in url or "?" in url:  # and so the address is not repeated in this message
+        if "@" in url or "?" in url:  # the message leaves the URL out, as it may hold a secret
             raise ValueError(f"The URL may not hold a password or a query. Put the key in {_KEY}.")
         if (parts := urlsplit(url)).scheme not in ("http", "https") or not parts.hostname:
             raise bad("The URL", url, "an address such as http://localhost:8000")
         if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
             raise bad("timeout", timeout, "a positive number of seconds")
-        self._url, self._key_name, self._timeout = url.rstrip("/").removesuffix("/v1"), api_key_env, timeout
-        self._tokenizer, self._concurrency = (
-            as_tokenizer(tokenizer),
-            whole_number("concurrency", concurrency, least=1),
-        )
+        self._url = url.rstrip("/").removesuffix("/v1")
+        self._key_name, self._timeout = api_key_env, timeout
+        self._tokenizer = as_tokenizer(tokenizer)
+        self._concurrency = whole_number("concurrency", concurrency, least=1)
         retry = Retry(
             total=whole_number("retries", retries, least=0),
             allowed_methods=None,
@@ -82,8 +81,8 @@ class ServerEngine(Engine):
         # An adapter's root is its own folder, and not a model that could be loaded.
         self._origin = {"model": (not card.get("parent") and card.get("root")) or card["id"]}
         release = self._version() if card.get("owned_by") == "vllm" else None
-        # Such a server takes no notice of a field that its completions route lacks.
-        unsupported = ("token_ids for a prompt", *["bad_words"] * bool(release and release <= (0, 9, 2)))
+        # Up to 0.9.2 the completions route has no bad_words, and silently ignores it.
+        unsupported = (PROMPT_TOKEN_IDS, *["bad_words"] * bool(release and release <= (0, 9, 2)))
         self._limits = Limits(name=f"The server at {self._url}", context=context, unsupported=unsupported)
         mode = logprobs_mode or (release and self._find_mode(release))
         self._origin["logprobs_mode"] = mode = mode and origin_value("logprobs_mode", mode)
@@ -114,7 +113,7 @@ class ServerEngine(Engine):
         return release
 
     def _find_mode(self, release: tuple[int, ...]) -> str | None:
-        """Sample with top_k=1: only processed logprobs then leave one of five tokens without a number."""
+        """Ask for the top 5 with top_k=1. Some processed logprobs are then -inf, and no raw one is."""
         job = Job([1], DEFAULTS | {"top_k": 1, "max_tokens": 1})
         try:
             lists = self._complete(job, LogprobRequest(top=5)).top_logprobs or []
@@ -154,13 +153,13 @@ class ServerEngine(Engine):
         return rollouts[0]
 
     def _call(self, route: str, body: object = None) -> dict[str, Any]:
-        """The server's JSON. An OSError says that it is unwell, a ValueError that it refuses."""
+        """The server's JSON. An OSError means that it is down or overloaded, a ValueError that it refuses."""
         from urllib3 import Timeout, exceptions
 
         url, name = self._url + route, self._key_name or _KEY
         key = os.environ.get(name, "").strip()
         if not re.fullmatch(r"[!-~]+" if self._key_name else r"[!-~]*", key):
-            # Without its name, which may be the key itself, given by mistake.
+            # The message leaves out the variable's name, in case the key itself was passed as the name.
             raise ValueError("The key's variable is unset, or has spaces or the like. Set it to the key.")
         wait = self._timeout if route == "/v1/completions" else min(self._timeout, _SHORT_WAIT)
         try:
@@ -189,6 +188,6 @@ class ServerEngine(Engine):
 
 
 def _redacted(key: str, text: str) -> str:
-    """The start of a server's message, on one line, less the key however JSON or a URL has escaped it."""
+    """The start of a server's message, on one line, with the key hidden even if JSON- or URL-escaped."""
     spelled = "".join(rf"(?:\\?{re.escape(char)}|(?:\\u00|%)(?i:{ord(char):x}))" for char in key)
     return " ".join((re.sub(spelled, "<key>", text) if key else text).split())[:500]

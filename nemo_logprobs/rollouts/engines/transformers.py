@@ -52,7 +52,8 @@ class TransformersEngine(Engine):
             tokenizer = model.name_or_path if tokenizer is None else tokenizer
         elif dtype or device:
             raise ValueError("dtype and device are for a model given by name. Move a loaded one yourself.")
-        self._model, self._tokenizer, config = model, as_tokenizer(tokenizer), model.config.get_text_config()
+        self._model, self._tokenizer = model, as_tokenizer(tokenizer)
+        config = model.config.get_text_config()
         self._limits = Limits(
             name="transformers",
             context=getattr(config, "max_position_embeddings", None),
@@ -106,7 +107,7 @@ class TransformersEngine(Engine):
 
     @contextlib.contextmanager
     def _plain_model(self) -> Iterator[Any]:
-        """The model, for the while without dropout, gradients or its checkpoint's generation settings."""
+        """The model, with dropout, gradients and its checkpoint's generation settings turned off."""
         model = self._model
         config = model.generation_config
         model.generation_config = type(config)(do_sample=False, use_cache=True, pad_token_id=0)
@@ -144,7 +145,7 @@ class TransformersEngine(Engine):
 
 
 class _Sampler:
-    """Draws each row from its own generator, and keeps the logprobs that are wanted, never all the scores."""
+    """Samples inside a logits processor, so that each row has its own seed and no full scores are stored."""
 
     def __init__(
         self, engine: TransformersEngine, jobs: list[Job], request: LogprobRequest, width: int
@@ -159,7 +160,7 @@ class _Sampler:
         self.reasons: list[str | None] = [None] * len(jobs)
 
     def draw(self, ids: Tensor, raw: Tensor) -> Tensor:
-        """Scores that leave `generate` only the token drawn here."""
+        """Sample a token for each row, and return scores that force `generate` to pick it."""
         scores, forced = raw, torch.full_like(raw, -torch.inf)
         for processor in self.processors:
             scores = processor(ids, scores)
@@ -181,7 +182,7 @@ class _Sampler:
         return torch.tensor([reason is not None for reason in self.reasons], device=ids.device)
 
     def _completes_stop_string(self, steps: list[Any]) -> bool:
-        """Whether the last token completes a stop string. No token is shorter than a byte."""
+        """Only the tail is decoded: a stop string of n bytes spans at most n tokens."""
         for stop in self.params.get("stop", ()) if len(steps) > self.params["min_tokens"] else ():
             tail = steps[-len(stop.encode()) - 2 :]
             now, before = (self.engine._text(part) or "" for part in (tail, tail[:-1]))

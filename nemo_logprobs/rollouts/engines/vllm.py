@@ -15,7 +15,7 @@ import torch
 
 from ..formats import from_vllm
 from ..record import Rollout, origin_value
-from ..request import Limits, LogprobRequest, vllm_fields
+from ..request import PROMPT_TOKEN_IDS, Limits, LogprobRequest, vllm_fields
 from .base import Engine, Job
 from .transformers import TransformersEngine, eos_token_ids
 
@@ -23,7 +23,7 @@ _MISSING = "vLLM is not installed. Install it with `pip install vllm`, or use a 
 
 
 def installed() -> bool:
-    return next(iter(importlib.metadata.distributions(name="vllm")), None) is not None
+    return any(importlib.metadata.distributions(name="vllm"))
 
 
 class VLLMEngine(Engine):
@@ -72,10 +72,10 @@ class VLLMEngine(Engine):
 
     def _ready(self, params: Mapping[str, Any] | None) -> Engine:
         super()._ready(params)
-        bounded = params is not None and params["temperature"] > 0 and params["top_k"] > 0
+        samples_top_k = params is not None and params["temperature"] > 0 and params["top_k"] > 0
         if self._llm is None and self._substitute is None:
             try:
-                self._load(kept_sets=bounded)
+                self._load(kept_sets=samples_top_k)
             except Exception as error:
                 self._unload()
                 reason = f"{type(error).__name__}: {error}".strip()
@@ -84,7 +84,7 @@ class VLLMEngine(Engine):
                 self._fall_back(reason)
         if self._substitute:
             return self._substitute
-        if params is not None and self._kept_sets and not bounded:
+        if params is not None and self._kept_sets and not samples_top_k:
             raise ValueError(
                 "This vLLM returns kept sets, so it needs a top_k and a temperature above 0. "
                 "Set both, or load it with return_sampling_mask=False."
@@ -130,18 +130,17 @@ class VLLMEngine(Engine):
             context=config.max_model_len,
             vocab_size=config.get_vocab_size(),
             max_top=config.get_vocab_size() if config.max_logprobs == -1 else config.max_logprobs,
-            unsupported=("token_ids for a prompt", *chosen),
+            unsupported=(PROMPT_TOKEN_IDS, *chosen),
         )
         mode = getattr(config, "logprobs_mode", "raw_logprobs") if v1 else "processed_logprobs"
+        generation_config = config.try_get_generation_config()
         self._origin = {
             "model": self._name or config.model,
             "dtype": origin_value("dtype", str(config.dtype)),
             "engine_kind": "v1" if v1 else "v0",
             "engine_version": vllm.__version__,
             "logprobs_mode": getattr(mode, "value", mode),  # 0.10 has an enum
-            "eos_token_id": eos_token_ids(
-                config.try_get_generation_config().get("eos_token_id"), self._tokenizer
-            ),
+            "eos_token_id": eos_token_ids(generation_config.get("eos_token_id"), self._tokenizer),
         }
         if self._origin["logprobs_mode"].endswith("_logits"):
             raise ValueError("This vLLM returns logits. Load it with logprobs_mode='processed_logprobs'.")
@@ -158,14 +157,14 @@ class VLLMEngine(Engine):
         return list(map(_unranked, rollouts)) if request.token_ids else rollouts
 
     def _score(self, jobs: list[Job], request: LogprobRequest) -> list[Rollout]:
-        # Only V1 has kept sets, and its prompt logprobs take no notice of the top_k that they need.
+        # With kept sets on, vLLM refuses a request without a top_k. V1's prompt logprobs ignore it.
         extra = {"top_k": 1} if self._kept_sets else {}
         return self._sample([Job(job.prompt, job.params | extra) for job in jobs], request)
 
 
 @contextlib.contextmanager
 def _own_process_group(options: Mapping[str, Any], has_v0: bool) -> Iterator[None]:
-    """While vLLM loads. It takes any process group that it finds for its own, and waits for all its ranks."""
+    """Keep vLLM from adopting the trainer's process group as it loads, and waiting for the other ranks."""
     wanted = {}
     if options.get("distributed_executor_backend") != "external_launcher":
         wanted["TORCHELASTIC_USE_AGENT_STORE"] = "False"  # or it waits for torchrun to host its store
@@ -188,7 +187,7 @@ def _own_process_group(options: Mapping[str, Any], has_v0: bool) -> Iterator[Non
 
 
 def _unranked(rollout: Rollout) -> Rollout:
-    """Without the ranks, which vLLM fills with places in the list when it lists chosen tokens."""
+    """Drop the ranks: with logprob_token_ids, vLLM's are only positions in that list."""
     lists = [[entry._replace(rank=None) for entry in listed] for listed in rollout.top_logprobs or []]
     return dataclasses.replace(rollout, ranks=None, top_logprobs=lists or None)
 

@@ -61,13 +61,10 @@ def test_the_help_agrees_with_the_library_that_it_does_not_import():
     assert tuple(kernels.BACKENDS) == bench.BACKENDS
     assert (inputs.KINDS, tuple(records.SETTINGS)) == (bench.LOGITS, bench.SETTINGS)
     assert tuple(contenders.CONTENDERS) == bench.CONTENDERS
-    assert _parser(["bench"]).parse_args(["bench", "--head"]).head == head.MEMORY_ROWS
+    assert _parser().parse_args(["bench", "--head"]).head == head.MEMORY_ROWS
     assert config._ENGINES.split(", ") == list(ENGINES)
     assert {name: type(value) for name, value in DEFAULTS.items()} == record._NUMBERS
-    assert (
-        f" {DEFAULTS['max_tokens']} tokens)"
-        in _parser(["record"])._actions[-1].choices["record"].format_help()
-    )
+    assert f" {DEFAULTS['max_tokens']} tokens)" in _parser()._actions[-1].choices["record"].format_help()
 
 
 @pytest.mark.parametrize(

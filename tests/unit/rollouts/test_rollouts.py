@@ -141,6 +141,14 @@ def test_an_array_is_never_held_whole(read, monkeypatch):
         read(f"[{LINE},\n{changed(text='long' * len(LINE))}]")
 
 
+def test_a_chunk_may_end_anywhere_in_an_array(tmp_path, monkeypatch):
+    text = 'a long text, with "quotes", \\"escapes\\\\" and \u00e9 before its last backslash \\'
+    (path := tmp_path / "array.json").write_text(f"[{changed(text=text, score=-1e999)}]")
+    for size in range(1, path.stat().st_size):
+        monkeypatch.setattr(reader, "_CHUNK", size)
+        assert [rollout.text for _, rollout in numbered(path)] == [text]
+
+
 def test_the_size_limit_is_on_a_line_not_on_the_file(read, monkeypatch):
     monkeypatch.setattr(reader, "MAX_CHARACTERS", len(LINE) + 1)
     assert len(read(TWO)) == 2
