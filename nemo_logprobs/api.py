@@ -13,12 +13,12 @@ from .distributed.dtensor import Layout, is_dtensor
 from .kept import KeptSets
 from .kernels.state import Results
 from .ops import replay, scoring, selection
-from .ops.call import Call
+from .ops.call import Call, Head
 from .ops.head.chunks import score_head
-from .ops.head.inputs import Head
 from .ops.processors import score_edited
 from .prepare.agreement import agree
 from .prepare.arguments import Arguments, parse, require_placed, vocabulary_group
+from .prepare.head import meta_logits
 from .result import TokenLogprobs, TopLogprobs, shaped
 from .sampling import Sampling
 
@@ -118,17 +118,10 @@ def linear_token_logprobs(
 
     The other arguments are those of `token_logprobs`.
     """
-    head = Head(
-        hidden=hidden,
-        weight=weight,
-        bias=bias,
-        softcap=softcap,
-        max_scratch_bytes=max_scratch_bytes,
-        reduce_hidden_grad=reduce_hidden_grad,
-    )
+    head = Head(hidden, weight, bias, softcap, max_scratch_bytes, reduce_hidden_grad)
     place = group, vocab_start, vocab_size, backend
     options = outside, entropy, unfiltered, kept, token_rank, inplace_backward
-    given = Arguments("linear_token_logprobs", head.stand_in(), targets, sampling, *place, *options)
+    given = Arguments("linear_token_logprobs", meta_logits(head), targets, sampling, *place, *options)
     return run(score_tokens, given._replace(head=head), check)
 
 

@@ -7,7 +7,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 extra=${1:-test}
 case $extra in
   parity) pins=() ;;
-  test) pins=(triton==3.7.1 megatron-core==0.16.1 ruff==0.17.8 mypy==2.5.0) ;;
+  test) pins=(triton==3.7.1 megatron-core==0.16.1 ruff==0.17.8 mypy==2.5.0 import-linter==2.18) ;;
   *) echo "setup.sh: the extra is '$extra'. It must be parity or test." >&2; exit 2 ;;
 esac
 

@@ -1,18 +1,32 @@
-"""Two things that autograd would get wrong in silence: overwritten logits, and second derivatives."""
+"""Support for the autograd Functions: saving records, in-place backward, and refusing second derivatives."""
 
 from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 
 def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter)
+
+
+def save(ctx: Any, record: Any) -> None:
+    """`save_for_backward` for nested lists and tuples, so that autograd tracks the tensors inside them."""
+    leaves, ctx.structure = tree_flatten(record)
+    ctx.save_for_backward(*(leaf if isinstance(leaf, Tensor) else None for leaf in leaves))
+    ctx.others = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+
+
+def restore(ctx: Any, tensors: Sequence[Tensor | None]) -> Any:
+    """The record that was saved, given `ctx.saved_tensors`."""
+    pairs = zip(tensors, ctx.others, strict=True)
+    return tree_unflatten([other if tensor is None else tensor for tensor, other in pairs], ctx.structure)
 
 
 def may_overwrite(given: Tensor, local: Tensor) -> bool:

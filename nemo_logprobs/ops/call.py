@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
@@ -13,7 +13,18 @@ from ..edits import Editing
 from ..kept import KeptSets
 from ..kernels.contract import Kernels
 from ..kernels.state import Plan, Query, Scores, Settings
-from .head.inputs import Head
+
+
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """The fused head's arguments: as the user gave them, or in a `Call` as this rank's plain tensors."""
+
+    hidden: Any  # [..., H]
+    weight: Any  # [width, H]
+    bias: Any  # None or [width]
+    softcap: Any
+    max_scratch_bytes: Any
+    reduce_hidden_grad: Any
 
 
 class Begun(NamedTuple):

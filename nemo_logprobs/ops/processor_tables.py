@@ -7,18 +7,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..edits import Edits, History
 from ..kernels.edits import Editor
 from ..kernels.keys import FORMATS
 from ..sampling import MAX_VOCAB
-
-if TYPE_CHECKING:
-    from ..edits import Edits, History
 
 STRIDE = 2 * MAX_VOCAB  # of a number that is joined to an id or a column, to make one key
 

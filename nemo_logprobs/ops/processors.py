@@ -20,11 +20,10 @@ from ..kernels.state import Results, Upstream
 from ..result import shaped
 from ..sampling import IGNORE_INDEX
 from . import replay, scoring
-from .autograd import first_order
+from .autograd import first_order, restore, save
 from .call import Call
 from .head.chunks import score_head
 from .processor_tables import Place, Prepared
-from .saved import restore, save
 
 
 def edited_rows(logits: Tensor, rows: Index, edits: Edits, history: History, vocab_start: int = 0) -> Tensor:

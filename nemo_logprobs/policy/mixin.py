@@ -22,8 +22,9 @@ from ..distributed.dtensor import Layout, is_dtensor
 from ..distributed.exchange import digest, reported, text_digest, together
 from ..edits import Editing, Edits
 from ..kept import KeptSets
-from ..ops.head.inputs import Head
+from ..ops.call import Head
 from ..prepare.arguments import Arguments, vocabulary_group
+from ..prepare.head import gather_head, meta_logits, validate_head
 from ..result import TokenLogprobs
 from ..sampling import Sampling
 from .sequence import align, context_group, like_ids
@@ -103,15 +104,8 @@ class SamplingLogprobsMixin:
         """
         head = None
         if weight is not None:
-            head = Head(
-                hidden=logits,
-                weight=weight,
-                bias=bias,
-                softcap=softcap,
-                max_scratch_bytes=max_scratch_bytes,
-                reduce_hidden_grad=reduce_hidden_grad,
-            )
-            logits = head.stand_in()
+            head = Head(logits, weight, bias, softcap, max_scratch_bytes, reduce_hidden_grad)
+            logits = meta_logits(head)
         layout = Layout(logits) if is_dtensor(logits) else None  # type: ignore[arg-type]
         tp, cp = vocabulary_group(group, layout), context_group(cp_group, logits)
         facts: dict[str, Any] = {}
@@ -119,10 +113,10 @@ class SamplingLogprobsMixin:
         with together(cp if check else None, "context-parallel", logits, facts):
             with reported(tp if check else None, "vocabulary", logits):
                 try:  # first, since these may take collectives
-                    head = None if head is None else head.gathered(layout)
+                    head = None if head is None else gather_head(head, layout)
                     rows = align(logits, input_ids, token_mask, cu_seqlens, cp_group, seq_index, check)
                 finally:
-                    _validate_head(head, reduce_hidden_grad, bias, softcap, max_scratch_bytes)
+                    _check_head_arguments(head, reduce_hidden_grad, bias, softcap, max_scratch_bytes)
                 replays = kept is not None and not reference
                 chosen = _distribution(self, distribution, reference, tempered, replays)
                 if chosen.edits is not None and token_mask is None:
@@ -164,9 +158,9 @@ class SamplingLogprobsMixin:
         return sampling.top_k, sampling.top_p
 
 
-def _validate_head(head: Head | None, reduce_hidden_grad: Any, *others: Any) -> None:
+def _check_head_arguments(head: Head | None, reduce_hidden_grad: Any, *others: Any) -> None:
     if head is not None:
-        head.validate()
+        validate_head(head)
     elif reduce_hidden_grad is not True or any(other is not None for other in others):
         raise ValueError(
             "bias, softcap, max_scratch_bytes and reduce_hidden_grad describe the LM head, so they need its "

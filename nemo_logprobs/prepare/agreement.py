@@ -28,6 +28,7 @@ from ..ops.call import Call
 from ..sampling import EXPECTED, IGNORE_INDEX, MAX_VOCAB, OFF, in_range
 from . import selfcheck
 from .arguments import Arguments, parse, require_enough_tokens
+from .head import describe_head
 
 KIND = "vocabulary"
 
@@ -112,7 +113,7 @@ def _options(given: Arguments, call: Call) -> dict[str, Any]:
         "vocab_size": call.vocab_size,
         "passing vocab_start": call.vocab_start is not None,
         "the number of ids in a row": call.n if call.ids is None else call.ids.shape[1],
-        "the head": None if call.head is None else call.head.summary(),
+        "the head": None if call.head is None else describe_head(call.head),
         "requires_grad": backward and logits.requires_grad and torch.is_grad_enabled(),
         "kind of device": logits.device.type,
     }

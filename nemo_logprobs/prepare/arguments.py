@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 import numbers
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -14,21 +14,28 @@ from torch import Tensor
 
 from ..distributed.dtensor import Layout, broadcasts, is_dtensor
 from ..distributed.shard import lay_out, require_supported_size
+from ..edits import Editing
 from ..kept import KeptSets
 from ..kernels import BACKENDS
 from ..kernels.keys import FORMATS
 from ..kernels.state import NO_TARGET, Plan, Settings
 from ..ops.autograd import is_plain, may_overwrite
-from ..ops.call import Call
-from ..ops.head.inputs import Head
+from ..ops.call import Call, Head
 from ..sampling import FLAGS, IGNORE_INDEX, MAX_VOCAB, OFF, Sampling, checked_setting, is_integer
+from .head import gather_head, local_head
 from .validation import describe, is_dense, require_choice, whole_number
 
-if TYPE_CHECKING:
-    from ..edits import Editing
-    from ..policy.sequence import Alignment
-
 _SIMPLE = frozenset({bool, int, float, str, type(None)})
+
+
+class BatchChecks(Protocol):
+    """Checks of a batch's values that are put off, so that they share the opening exchange's one wait."""
+
+    bounds: Tensor | None  # cu_seqlens, which is copied to the host for `verify_bounds`
+    suspects: list[Tensor]  # masks of bad values. If any is True, `verify` raises
+
+    def verify(self) -> None: ...
+    def verify_bounds(self, bounds: list[int]) -> None: ...
 
 
 class Arguments(NamedTuple):
@@ -52,7 +59,7 @@ class Arguments(NamedTuple):
     n: Any = None  # of top_logprobs
     head: Head | None = None  # of linear_token_logprobs, whose `logits` only stand in
     edits: Editing | None = None
-    rows: Alignment | None = None  # where the targets came from, with checks that are still to be made
+    rows: BatchChecks | None = None  # of the batch that the targets came from
     facts: dict[str, Any] | None = None  # what else the ranks must agree on
 
 
@@ -71,7 +78,7 @@ def vocabulary_group(group: Any, layout: Layout | None) -> dist.ProcessGroup | N
 def parse(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | None) -> Call:
     logits, targets, ids, sampling = given.logits, given.targets, given.ids, given.sampling
     # These come first, since moving rows is a collective that no rank may miss.
-    head = None if given.head is None else given.head.gathered(layout)
+    head = None if given.head is None else gather_head(given.head, layout)
     try:
         if layout is not None:
             logits, targets = logits.to_local(), layout.local_rows("targets", targets)
@@ -80,7 +87,7 @@ def parse(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
                 local = {name: layout.local_rows(name, getattr(sampling, name)) for name in OFF}
                 sampling = dataclasses.replace(sampling, **local)
     finally:  # a bad head is the cause of whatever is wrong with its logits
-        head = None if head is None else head.local(layout)
+        head = None if head is None else local_head(head, layout)
 
     if (
         not isinstance(logits, Tensor)

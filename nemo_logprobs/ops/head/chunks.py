@@ -25,10 +25,8 @@ from ...kernels.edits import Editor
 from ...kernels.listed import Listed, Listing, list_columns, take
 from ...kernels.state import BLOCK, Results, Scores, Upstream, fields
 from .. import replay, scoring
-from ..autograd import first_order
-from ..call import Call
-from ..saved import restore, save
-from .inputs import Head
+from ..autograd import first_order, restore, save
+from ..call import Call, Head
 from .products import Entries, Gradients, Projection, occupied
 from .schedule import Rows, cut, row_bytes
 

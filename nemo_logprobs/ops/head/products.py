@@ -17,7 +17,7 @@ from torch.nn.functional import embedding_bag
 from ...kernels.keys import FORMATS
 from ...kernels.listed import Listing, unravel
 from ...kernels.pages import prefer_huge_pages
-from .inputs import Head
+from ..call import Head
 
 CPU_SLAB, DEVICE_SLAB = 1 << 18, 1 << 22  # elements of a temporary that is shaped like part of the weight
 

@@ -11,8 +11,7 @@ from torch import Tensor
 from ...kernels.keys import FORMATS
 from ...kernels.state import BLOCK
 from ...sampling import IGNORE_INDEX
-from ..call import Call
-from .inputs import Head
+from ..call import Call, Head
 
 CHUNKS, FEWEST_ROWS = 32, 512  # by default, a chunk is a 32nd of the scored rows, or 512 of them
 SPARSE_SHARE, SPARSE_FLOOR = 128, 64  # a chunk is sparse if its rows average a 128th of a shard, or 64 tokens

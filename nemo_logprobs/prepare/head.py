@@ -1,0 +1,157 @@
+"""The fused head's own arguments: from plain tensors or DTensors to this rank's part."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..distributed.dtensor import Layout, is_dtensor, moved
+from ..kernels.keys import FORMATS
+from ..ops.call import Head
+from .validation import describe, is_dense, require_choice, whole_number
+
+
+@torch._disable_dynamo
+def meta_logits(head: Head) -> Tensor:
+    """A tensor of one element with the logits' shape, dtype and placements, for the checks to look at.
+
+    Only a layout that no rank could use raises here. Any other fault waits for `validate_head`.
+    """
+    hidden, weight = head.hidden, head.weight
+    sound = all(_is_float(tensor) for tensor in (hidden, weight))
+    if not is_dtensor(weight):
+        if not sound:
+            return torch.empty(0, device=weight.device if isinstance(weight, Tensor) else None)
+        one = torch.empty((), dtype=_dtype(hidden), device=hidden.device)
+        return one.expand(*hidden.shape[:-1], len(weight))
+
+    from torch.distributed.tensor import DTensor
+
+    mesh, placements = weight.device_mesh, _placements(hidden if sound else None, weight)
+    rows = hidden.shape[:-1] if sound else ()
+    one = torch.empty((), dtype=_dtype(weight), device=weight.device)
+    local, shape = [*rows, len(weight.to_local())], torch.Size([*rows, len(weight)])
+    for dim, placement in enumerate(placements):
+        if placement.is_shard() and placement.dim < len(rows):
+            parts = torch.empty(local[placement.dim], device="meta").chunk(mesh.size(dim))
+            local[placement.dim] = sum(map(len, parts[mesh.get_local_rank(dim) :][:1]))
+    return DTensor.from_local(one.expand(local), mesh, placements, shape=shape, stride=(0,) * len(shape))
+
+
+def validate_head(head: Head) -> None:
+    hidden, weight, bias = head.hidden, head.weight, head.bias
+    kinds = "of float32, bfloat16, float16 or float64"
+    if not _is_float(hidden):
+        raise ValueError(f"hidden is {describe(hidden)}. It must be a [..., hidden size] tensor {kinds}.")
+    if not _is_float(weight) or weight.dim() != 2:
+        raise ValueError(f"weight is {describe(weight)}. It must be [vocabulary, hidden size], {kinds}.")
+    if hidden.shape[-1] != weight.shape[1] or not weight.shape[1]:
+        raise ValueError(
+            f"The hidden size is {hidden.shape[-1]}, but weight has the shape {tuple(weight.shape)}. It "
+            "must be [vocabulary, hidden size], as nn.Linear holds it. Pass hidden states, not logits."
+        )
+    if bias is not None and (not _is_float(bias) or bias.shape != weight.shape[:1]):
+        raise ValueError(
+            f"bias is {describe(bias)}. It must be None, or {len(weight)} floats, as weight has."
+        )
+    for name, tensor in (("hidden", hidden), ("bias", bias)):
+        if tensor is None:
+            continue
+        if is_dtensor(tensor) and not (is_dtensor(weight) and tensor.device_mesh == weight.device_mesh):
+            raise ValueError(
+                f"{name} is a DTensor, but weight is not one on the same mesh. Pass this rank's part of "
+                f"{name}, with to_local()."
+            )
+        if (_dtype(tensor), tensor.device) != (_dtype(weight), weight.device):
+            raise ValueError(
+                f"{name} is {tensor.dtype} on {tensor.device}, and weight {weight.dtype} on "
+                f"{weight.device}. Give them one device, and one dtype or torch.autocast."
+            )
+    if bias is not None and is_dtensor(weight) and not is_dtensor(bias):
+        raise ValueError("weight is a DTensor, but bias is not. Distribute it as the weight is.")
+    cap = head.softcap
+    if cap is not None and (
+        isinstance(cap, bool) or not isinstance(cap, numbers.Real) or not 0 < float(cap) < math.inf
+    ):
+        raise ValueError(f"softcap is {cap!r}. It must be a positive number, or None for no cap.")
+    whole_number("max_scratch_bytes", head.max_scratch_bytes, 1, bits=63)
+    require_choice("reduce_hidden_grad", head.reduce_hidden_grad, (False, True))
+
+
+def gather_head(head: Head, layout: Layout | None) -> Head:
+    """With DTensors laid out as the logits need. These are collectives, so nothing raises before them."""
+    hidden, weight, bias = head.hidden, head.weight, head.bias
+    if layout is not None and is_dtensor(hidden) and hidden.device_mesh == layout.mesh:
+        hidden = moved(hidden, layout.row_placements)
+    if layout is not None and is_dtensor(bias) and bias.device_mesh == layout.mesh and bias.dim():
+        bias = moved(bias, weight.placements)
+    return dataclasses.replace(head, hidden=hidden, bias=bias)
+
+
+def local_head(head: Head, layout: Layout | None) -> Head:
+    """After `gather_head`: plain tensors of one dtype, whose gradients flow back to the given ones."""
+    validate_head(head)
+    tensors = [head.hidden, head.weight, head.bias] if layout is None else _shards(head, layout)
+    hidden, weight, bias = (None if each is None else each.to(_dtype(each)) for each in tensors)
+    softcap = None if head.softcap is None else float(head.softcap)
+    return dataclasses.replace(head, hidden=hidden, weight=weight, bias=bias, softcap=softcap)
+
+
+def describe_head(head: Head) -> str:
+    """What the ranks must agree on, since it decides their results or their collectives."""
+    options = {name: getattr(head, name) for name in ("softcap", "max_scratch_bytes", "reduce_hidden_grad")}
+    options["hidden.requires_grad"] = head.hidden.requires_grad and torch.is_grad_enabled()
+    options |= {"hidden size": head.hidden.shape[-1], "bias": head.bias is not None}
+    return f"({', '.join(f'{name}={value}' for name, value in options.items())})"
+
+
+def _shards(head: Head, layout: Layout) -> list[Any]:
+    from torch.distributed.tensor import Partial
+
+    hidden, weight, bias, rows = head.hidden, head.weight, head.bias, layout.row_placements
+    if is_dtensor(hidden):
+        unsummed = [own.is_shard() and not head.reduce_hidden_grad for own in weight.placements]
+        of_grad = [Partial() if partial else row for row, partial in zip(rows, unsummed, strict=True)]
+        hidden = hidden.to_local(grad_placements=of_grad)
+    # Ranks that hold different rows each have one term of the weight's gradient.
+    of_grad = [Partial() if row.is_shard() else own for row, own in zip(rows, weight.placements, strict=True)]
+    if bias is not None:
+        bias = bias.to_local(grad_placements=of_grad)
+    return [hidden, weight.to_local(grad_placements=of_grad), bias]
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in FORMATS and is_dense(value) and value.dim() > 0
+
+
+def _dtype(tensor: Tensor) -> torch.dtype:
+    """The one in which `torch.nn.functional.linear` would use it."""
+    device = tensor.device.type
+    casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if casts and tensor.dtype != torch.float64 else tensor.dtype
+
+
+def _placements(hidden: Any, weight: Any) -> list[Any]:
+    """The logits': the vocabulary where the weight is split, and elsewhere the rows as `hidden` has them."""
+    from torch.distributed.tensor import Replicate, Shard
+
+    mesh, last = weight.device_mesh, 0 if hidden is None else hidden.dim() - 1
+    split = [(dim, own) for dim, own in enumerate(weight.placements) if not own.is_replicate()]
+    if sum(mesh.size(dim) > 1 for dim, _ in split) > 1 or not all(own.is_shard(0) for _, own in split):
+        raise ValueError(
+            f"weight is {weight.placements}. It must have Shard(0) on at most one mesh dimension, the "
+            "tensor-parallel one, and Replicate() on the others. Redistribute it, or under FSDP make this "
+            "call in the forward of the module that owns the weight, where it is gathered."
+        )
+    given: Any = (
+        hidden.placements if is_dtensor(hidden) and hidden.device_mesh == mesh else [Replicate()] * mesh.ndim
+    )
+    return [
+        Shard(last) if own.is_shard() else rows if rows.is_shard() and rows.dim < last else Replicate()
+        for own, rows in zip(weight.placements, given, strict=True)
+    ]
