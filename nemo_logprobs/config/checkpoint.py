@@ -27,7 +27,7 @@ class Checkpoint:
         return None if is_null(node.fields.get(key)) else parse_value(name, node.fields[key], node.where(key))
 
     def end_ids(self) -> list[Setting]:
-        """The ids that vLLM holds back under `min_tokens`: the tokenizer's and the generation config's."""
+        """The ids that vLLM masks under `min_tokens`: the tokenizer's and the generation config's."""
         stated = self.setting("eos_token_id") or self.setting("eos_token_id", "config.json")
         found = [stated] if stated else []
         config = self._json("tokenizer_config.json")
@@ -64,7 +64,7 @@ class Checkpoint:
         return self._read[name]
 
     def _file(self, name: str) -> Path | None:
-        model, origin = self.model
+        model, origin, _ = self.model
         if not isinstance(model, str | os.PathLike):
             raise ValueError(f"{origin} is a {type(model).__name__}. Expected a checkpoint's folder or name.")
         if observe(Path.is_dir, folder := Path(model).expanduser()):
@@ -90,7 +90,7 @@ def _download(model: str, origin: str, name: str) -> Path | None:
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     try:
-        if cached := try_to_load_from_cache(model, name):  # a path, or the knowledge that there is none
+        if cached := try_to_load_from_cache(model, name):  # a path, or a marker for a file known to be absent
             return Path(cached) if isinstance(cached, str) else None
         return Path(hf_hub_download(model, name))
     except Exception as error:

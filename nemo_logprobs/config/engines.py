@@ -19,33 +19,21 @@ PROCESSED = ("edits", "temperature", "top_k", "top_p", "min_p")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EngineSpec:
-    """One sampler's behaviour.
+    """How one engine samples."""
 
-    Attributes:
-        kind: Its `engine_kind`.
-        modes: For each `logprobs_mode`, the steps that the logprobs include. The first is the default.
-        remedy: How to make the logprobs include every step.
-        edits: The edits that it makes as vLLM does. Any other is refused.
-        min_temperature: It raises any lower temperature, other than 0, to this.
-        rounds: It holds its parameters in the logits' dtype.
-        fills: The settings that its server takes from the checkpoint when a request leaves them out.
-        defaults: Its own values for what is still left out, where they are not "off".
-        joint: It measures top-p on the whole distribution, and not on what top-k leaves.
-    """
-
-    kind: str
+    kind: str  # its `engine_kind`
     name: str
-    modes: Mapping[str, tuple[str, ...]]
-    remedy: str = ""
-    edits: tuple[str, ...] = ()
+    modes: Mapping[str, tuple[str, ...]]  # the steps that each logprobs_mode includes, the default mode first
+    remedy: str = ""  # how to make the logprobs include every step
+    edits: tuple[str, ...] = ()  # the logits processors that it applies as vLLM does; any other is refused
     min_p_last: bool = False
     keep_top_k_ties: bool = True
     keep_top_p_ties: bool = False
-    min_temperature: float = 0.0
-    rounds: bool = False
-    fills: tuple[str, ...] = ()
-    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    joint: bool = False
+    min_temperature: float = 0.0  # it raises any lower temperature, other than 0, to this
+    rounds: bool = False  # it holds its parameters in the logits' dtype
+    fills: tuple[str, ...] = ()  # the settings that it takes from the checkpoint if a request omits them
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # for what is still unset
+    joint: bool = False  # it measures top-p on the whole distribution, and not on what top-k leaves
 
 
 _RAW_FIRST = {"raw_logprobs": RAW, "processed_logprobs": PROCESSED}
@@ -105,6 +93,13 @@ _RELEASES: list[tuple[tuple[str, ...], Version, Version, dict[str, Any]]] = [
     (("v1",), (0, 17), (10**6,), {"keep_top_k_ties": False}),
     (("v1",), (0, 35), (10**6,), {"fills": (*_FILLS, "presence_penalty", "frequency_penalty")}),
 ]
+_V0_WITH_FLASHINFER: dict[str, Any] = {
+    "modes": {"processed_logprobs": ("edits", "temperature", "min_p")},
+    "remedy": "Unset VLLM_USE_FLASHINFER_SAMPLER.",
+    "min_p_last": False,
+    "keep_top_p_ties": True,
+}
+_USE_V1 = "NRL_VLLM_USE_V1"  # NeMo RL's environment variable
 ENGINE_ALIASES = {"hf": "transformers", "dynamo": "v1"}
 
 
@@ -123,10 +118,10 @@ def vllm_kind_reporting(release: Version, logprobs_mode: str | None) -> str | No
 def choose_engine(settings: Settings) -> tuple[EngineSpec, str]:
     """The engine, and how it was chosen."""
     version = settings.get("engine_version")
-    kind, origin = settings.get("engine_kind") or settings.get("backend") or ("vllm", "")
+    kind, origin, _ = settings.get("engine_kind") or settings.get("backend") or Setting("vllm", "")
     kind = ENGINE_ALIASES.get(kind, kind)
     if kind == "vllm":
-        kind, origin = _vllm_kind(version)
+        kind, origin, _ = _vllm_kind(version)
     if kind not in ENGINES:
         raise ValueError(f"{origin} is {kind!r}, an unknown engine. It must be vllm, {', '.join(ENGINES)}.")
     engine = ENGINES[kind]
@@ -141,16 +136,8 @@ def choose_engine(settings: Settings) -> tuple[EngineSpec, str]:
         for kinds, first, after, changes in _RELEASES:
             if kind in kinds and first <= version.value < after:
                 engine = dataclasses.replace(engine, **changes)
-    if (
-        kind == "v0"
-        and origin == "NRL_VLLM_USE_V1"
-        and observe(os.environ.get, "VLLM_USE_FLASHINFER_SAMPLER") == "1"
-    ):
-        modes = {"processed_logprobs": ("edits", "temperature", "min_p")}
-        remedy = "Unset VLLM_USE_FLASHINFER_SAMPLER."
-        engine = dataclasses.replace(
-            engine, modes=modes, remedy=remedy, min_p_last=False, keep_top_p_ties=True
-        )
+    if kind == "v0" and origin == _USE_V1 and observe(os.environ.get, "VLLM_USE_FLASHINFER_SAMPLER") == "1":
+        engine = dataclasses.replace(engine, **_V0_WITH_FLASHINFER)
     return engine, origin
 
 
@@ -158,9 +145,9 @@ def _vllm_kind(version: Setting | None) -> Setting:
     implied = version and default_vllm_kind(version.value)
     if version and implied == "v1":
         return Setting(implied, version.origin)
-    use_v1 = observe(os.environ.get, "NRL_VLLM_USE_V1")
+    use_v1 = observe(os.environ.get, _USE_V1)
     if use_v1 not in (None, "0", "1"):
-        raise ValueError(f"NRL_VLLM_USE_V1 is {use_v1!r}. It must be 0 for V0 or 1 for V1.")
+        raise ValueError(f"{_USE_V1} is {use_v1!r}. It must be 0 for V0 or 1 for V1.")
     if use_v1:
-        return Setting(f"v{use_v1}", "NRL_VLLM_USE_V1")
+        return Setting(f"v{use_v1}", _USE_V1)
     return Setting(implied, version.origin) if version and implied else Setting("v1", "the default")

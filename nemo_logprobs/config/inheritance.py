@@ -51,7 +51,7 @@ class _Composer:
                 )
             *keywords, target = key.split() or [""]
             if target:
-                name = self.choices.setdefault(target, name)  # a child's choice was made first, and stands
+                name = self.choices.setdefault(target, name)  # a child file's choice overrides its parents'
             if "override" not in keywords and name is not None:
                 parents.append((target, str(name), "optional" in keywords))
 
@@ -83,7 +83,7 @@ class _Composer:
         candidates = (Path(f"{path}{suffix}") for path in paths for suffix in ("", ".yaml"))
         found = next((path for path in candidates if observe(Path.is_file, path)), None)
         if found and (short := Path(os.path.normpath(found))).resolve() == found.resolve():
-            return short  # a link may make the two differ
+            return short  # without "..", unless a symlink makes that another file
         return found
 
 

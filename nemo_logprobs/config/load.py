@@ -33,7 +33,7 @@ class SamplingConfig:
     Attributes:
         drawn: The distribution that tokens come from, after `edits`.
         reported: The distribution that the engine's logprobs describe.
-        edits: What is done to the logits before the temperature: penalties and the like.
+        edits: The logits processors that precede the temperature: penalties, biases and masks.
         reports_edits: Whether the engine's logprobs include `edits`.
         engine: Its name, and its version if one was given.
         logprobs_mode: The one in force, stated or by default.
@@ -86,18 +86,12 @@ def load_sampling(
         ValueError: For a misspelt, out-of-range or contradictory setting, and for one that cannot be
             reproduced. The message names the key and its file.
     """
-    keywords = {
-        "engine_kind": engine_kind,
-        "engine_version": engine_version,
-        "logprobs_mode": logprobs_mode,
-        "dtype": dtype,
-        "model": model,
-    }
-    return resolve(source, keywords).config
+    engine = {"engine_kind": engine_kind, "engine_version": engine_version, "logprobs_mode": logprobs_mode}
+    return resolve(source, engine | {"dtype": dtype, "model": model}).config
 
 
 def resolve(source: Any, keywords: Mapping[str, Any], spell_words: bool = True) -> Resolved:
-    """`load_sampling`. For display, bad words may be left as text, which spares the tokenizer."""
+    """`load_sampling`. With `spell_words` off, bad words stay as text, and no tokenizer is loaded."""
     notes: list[str] = []
     trainer, stated = read_settings(Node.of(source), notes)
     _note_unforwarded(trainer, stated, notes)
@@ -118,7 +112,7 @@ def resolve(source: Any, keywords: Mapping[str, Any], spell_words: bool = True) 
     drawn = Sampling(**{name: settings[name].value for name in (*OFF, *FLAGS) if name in settings})
     edits = _edits(settings, engine, checkpoint, notes)
     if edits.bad_words and spell_words:
-        edits = dataclasses.replace(edits, bad_words=_spell(settings["bad_words"], checkpoint))
+        edits = dataclasses.replace(edits, bad_words=_tokenize_words(settings["bad_words"], checkpoint))
     steps = _reported_steps(settings, engine, notes)
     reported = _only(drawn, steps)
     if gap_note := _gap_note(drawn, reported, bool(edits) and "edits" not in steps, engine):
@@ -180,7 +174,7 @@ def _alter(settings: Settings, engine: EngineSpec, trainer: Trainer, notes: list
     """Change the values that the engine does not use as they are given."""
 
     def change(name: str, value: Any, why: str) -> None:
-        given, origin = settings[name]
+        given, origin, _ = settings[name]
         if value != given:
             settings[name] = Setting(value, origin)
             notes.append(f"{name} is {given}, which becomes {'off' if value is None else value}: {why}.")
@@ -205,16 +199,13 @@ def _alter(settings: Settings, engine: EngineSpec, trainer: Trainer, notes: list
     if not engine.rounds or not rounded:
         return
     if _value(settings, "dtype", "auto") == "auto":
-        notes.append(
-            f"{engine.name} rounds its parameters to the logits' dtype. Give the dtype to do the same."
-        )
+        remedy = "Give the dtype to do the same."
+        notes.append(f"{engine.name} rounds its parameters to the logits' dtype. {remedy}")
     elif dtype := _dtype(settings["dtype"]):
         for name in rounded:
-            value = torch.tensor(settings[name].value, dtype=dtype).item()
-            if not 0 < abs(value) < float("inf"):
-                raise ValueError(
-                    f"{settings[name].origin} is out of the range of {dtype}. Use another value."
-                )
+            given, origin, _ = settings[name]
+            if not 0 < abs(value := torch.tensor(given, dtype=dtype).item()) < float("inf"):
+                raise ValueError(f"{origin} is out of the range of {dtype}. Use another value.")
             change(name, value, f"{engine.name} rounds it to {settings['dtype'].value}")
 
 
@@ -233,9 +224,9 @@ def _edits(settings: Settings, engine: EngineSpec, checkpoint: Checkpoint | None
                 "Sample without it, or give the engine that is really used."
             )
     if _is_on(settings, "suppress_tokens"):
-        tokens, origin = settings["suppress_tokens"]
+        tokens, origin, _ = settings["suppress_tokens"]
         settings["bad_words"] = Setting(tuple((token,) for token in tokens), origin)
-    elif _is_on(settings, "_bad_words_token_ids"):  # vLLM has spelled them already
+    elif _is_on(settings, "_bad_words_token_ids"):  # vLLM has tokenized them already
         settings["bad_words"] = settings["_bad_words_token_ids"]
     fields = {name: settings[name].value for name in EDITS if _is_on(settings, name)}
     stated = settings.pop("stop_token_ids", None)
@@ -245,7 +236,7 @@ def _edits(settings: Settings, engine: EngineSpec, checkpoint: Checkpoint | None
     return Edits(**fields)
 
 
-def _spell(words: Setting, checkpoint: Checkpoint | None) -> tuple[tuple[int, ...], ...]:
+def _tokenize_words(words: Setting, checkpoint: Checkpoint | None) -> tuple[tuple[int, ...], ...]:
     spelled = []
     for word in words.value:
         if not isinstance(word, str):
@@ -263,7 +254,7 @@ def _spell(words: Setting, checkpoint: Checkpoint | None) -> tuple[tuple[int, ..
 def _stop_ids(
     stated: Setting | None, settings: Settings, checkpoint: Checkpoint | None, notes: list[str]
 ) -> Setting:
-    """The tokens that `min_tokens` holds back: the stop ids, and the model's own end of text."""
+    """The tokens that `min_tokens` masks: the stop ids, and the model's own EOS."""
     ends = [settings["eos_token_id"]] if "eos_token_id" in settings else []
     ends = ends or (checkpoint.end_ids() if checkpoint else [])
     sources = [s for s in (stated, settings.get("_all_stop_token_ids"), *ends) if s and s.value]
@@ -288,7 +279,7 @@ def _reported_steps(settings: Settings, engine: EngineSpec, notes: list[str]) ->
 
 
 def _only(drawn: Sampling, steps: tuple[str, ...]) -> Sampling:
-    """`drawn` with only these steps. The tie rules go with the filters."""
+    """`drawn` with only these steps. With no filter among them, the tie flags are reset too."""
     if not {"top_k", "top_p", "min_p"}.intersection(steps):
         return Sampling(temperature=drawn.temperature if "temperature" in steps else 1.0)
     left_out: dict[str, Any] = {name: None for name in OFF if name not in steps}

@@ -20,16 +20,18 @@ Settings = dict[str, Setting]
 Entry = tuple[str, Node, Any]  # our name for a setting, its section, and its key there
 
 _KNOWN = {*READ, *ALIASES, *REFUSED}
-_INCIDENTAL = {"backend", "dtype", "model"}  # may be left to the command line, and may mean something else
-_WEAK_MARKS = {"backend", "model_name"}  # common words, which count when no other mark is there
-_SPELLED = {name for name in (*READ, *ALIASES) if name[0] != "_"} - {*_INCIDENTAL, "eos_token_id", "use_vllm"}
+_INCIDENTAL = {"backend", "dtype", "model"}  # these alone don't make a sampling config, and may be "???"
+_WEAK_MARKS = {"backend", "model_name"}  # common words, so they identify a trainer only as a last resort
+_SAMPLING_KEYS = {name for name in (*READ, *ALIASES) if name[0] != "_"}
+_SAMPLING_KEYS -= {*_INCIDENTAL, "eos_token_id", "use_vllm"}
+_SECTIONS = [path for trainer in TRAINERS for path in trainer.sections]
 
 
 def read_settings(root: Node, notes: list[str]) -> tuple[Trainer, Settings]:
     trainer, section = _recognise(root)
     entries = [*_entries(section, trainer, notes), *_entries_at(trainer.elsewhere, root, section)]
     if section is not root:
-        entries += _strays(root, section)
+        entries += _top_level_entries(root, section)
     settings = _read(entries, trainer)
     if settings.get("backend", ("vllm",))[0] in ("vllm", "dynamo"):
         settings = _read([*entries, *_entries_at(trainer.for_vllm, root, section)], trainer)
@@ -37,24 +39,24 @@ def read_settings(root: Node, notes: list[str]) -> tuple[Trainer, Settings]:
         if extras := _extras(section, path):
             settings |= _read(list(_entries(extras, PLAIN, notes)), PLAIN)
     if not settings.keys() - _INCIDENTAL and section is root and _is_something_else(root, trainer):
-        sections = ", ".join(path for trainer in TRAINERS for path in trainer.sections)
         raise ValueError(
             f"{root.file or 'The config'} has no sampling settings. Expected {', '.join(OFF)} or the like, "
-            f"at the top level or under one of {sections}. Pass the file or the section that has them."
+            f"at the top level or under one of {', '.join(_SECTIONS)}. "
+            "Pass the file or the section that has them."
         )
     for (key, value), implied in trainer.implied_by.items():
         for name in implied if key in settings and settings[key].value == value else ():
-            settings.setdefault(name, Setting(implied[name], settings[key].origin))
+            settings.setdefault(name, settings[key]._replace(value=implied[name]))
     for name, value in trainer.implied.items():
         settings.setdefault(name, values.parse(name, value, f"the default of {trainer.name}"))
     return trainer, settings
 
 
 def refuse_misplaced_generation(config: Any) -> None:
-    """For a worker's config with no `generation`: that must be because it has none."""
+    """A worker's config has no `generation`. Raise if it is only misspelt, or under another key."""
     root = Node.of(config)
     _refuse_misspelt_section(root, "generation")
-    for path in (path for trainer in TRAINERS for path in trainer.sections):
+    for path in _SECTIONS:
         if (section := root.child(path)) and section.names() & OFF.keys():
             raise ValueError(
                 f"The worker's cfg has sampling settings under {section.path.rstrip('.')}, but only "
@@ -70,7 +72,7 @@ def _is_something_else(root: Node, trainer: Trainer) -> bool:
 
 
 def _recognise(root: Node) -> tuple[Trainer, Node]:
-    for path in (path for trainer in TRAINERS for path in trainer.sections):
+    for path in _SECTIONS:
         _refuse_misspelt_section(root, path)
     found = [(t, node) for t in TRAINERS for path in t.sections if (node := root.child(path))]
     found = [pair for pair in found if pair[1].names() & OFF.keys()] or found[:1]
@@ -98,7 +100,7 @@ def _refuse_misspelt_section(node: Node, path: str) -> None:
         _refuse_misspelt_section(inner, rest)
 
 
-@functools.lru_cache(maxsize=4096)  # a worker reads its config at every step
+@functools.lru_cache(maxsize=4096)  # difflib is slow, and the checker reads settings for each rollout
 def _resembles(given: str, name: str) -> bool:
     return given != name and abs(len(given) - len(name)) <= 2 and near_miss(name, [given]) is not None
 
@@ -107,7 +109,7 @@ def _entries(section: Node, trainer: Trainer, notes: list[str]) -> Iterator[Entr
     unknown = []
     for key in section.fields:
         name = normal(key).removeprefix(trainer.prefix)
-        if trainer.prefix and name == normal(key) and name not in _SPELLED:
+        if trainer.prefix and name == normal(key) and name not in _SAMPLING_KEYS:
             continue  # one of the trainer's other arguments
         if name in _KNOWN:
             yield ALIASES.get(name, name), section, key
@@ -130,9 +132,9 @@ def _entries(section: Node, trainer: Trainer, notes: list[str]) -> Iterator[Entr
 def _meant(name: str) -> str | None:
     """The setting of which this unknown key is probably a misspelling."""
     name = "temperature" if name == "temp" else name
-    similar = [known for known in (*_SPELLED, *HARMLESS) if abs(len(known) - len(name)) <= 2]
+    similar = [known for known in (*_SAMPLING_KEYS, *HARMLESS) if abs(len(known) - len(name)) <= 2]
     meant = near_miss(name, similar)
-    return meant if meant in _SPELLED else None
+    return meant if meant in _SAMPLING_KEYS else None
 
 
 def _misspelt(section: Node, key: Any, meant: str) -> ValueError:
@@ -149,7 +151,7 @@ def _entries_at(paths: Mapping[str, str], root: Node, section: Node) -> Iterator
                     raise _misspelt(node, key, name)
 
 
-def _strays(root: Node, section: Node) -> Iterator[Entry]:
+def _top_level_entries(root: Node, section: Node) -> Iterator[Entry]:
     """Settings at the top level, beside a trainer's section. Only the engine's may add to it."""
     for name in ("engine_kind", "engine_version", "logprobs_mode"):
         yield from ((name, root, key) for key in root.spellings(name))
@@ -179,14 +181,12 @@ def _read(entries: list[Entry], trainer: Trainer) -> Settings:
             if name in _INCIDENTAL:
                 continue
             raise ValueError(f"{where} is {MISSING}, to be filled in later. Give it a value.")
-        if values.is_null(given):
-            if trainer.null_is_unset or name not in ("top_k", "top_p", "min_p"):
-                continue
-            setting = Setting(None, where)
-        elif trainer is MEGATRON_RL and name == "top_p" and str(given).strip() in ("0", "0.0"):
-            setting = Setting(None, where)
-        else:
-            setting = values.parse(name, given, where)
+        off = values.is_null(given)
+        if off and (trainer.null_is_unset or name not in ("top_k", "top_p", "min_p")):
+            continue
+        off |= trainer is MEGATRON_RL and name == "top_p" and str(given).strip() in ("0", "0.0")
+        value = None if off else values.parse(name, given, where).value
+        setting = Setting(value, where, node.path if node.parent else "")
         first = settings.setdefault(name, setting)
         if first.value != setting.value and name != "model":
             raise ValueError(

@@ -2,39 +2,27 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Trainer:
-    """One layout of a config.
-
-    Attributes:
-        sections: The paths at which a whole config holds the settings.
-        marks: Keys that give the trainer away when that section is passed alone.
-        prefix: Stands before the settings' names.
-        elsewhere: Settings under other names: their paths from the section, or with "/" from the root.
-        for_vllm: The same, for those that count only when the backend is vLLM.
-        extras: Inner sections of keywords that go to the engine as they are, and win.
-        implied: Values that the trainer uses for keys that are left out.
-        implied_by: The same, when a key has a certain value. These come first.
-        forwards: The only settings that the trainer hands to its engine. None is all of them.
-        null_is_unset: A null asks for the default, and does not turn a filter off.
-    """
+    """One layout of a config. Paths are dotted, from the sampling section or, after "/", from the root."""
 
     name: str
-    sections: tuple[str, ...] = ()
-    marks: tuple[str, ...] = ()
-    prefix: str = ""
-    elsewhere: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    for_vllm: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    extras: tuple[str, ...] = ()
-    implied: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    implied_by: Mapping[tuple[str, Any], Mapping[str, Any]] = dataclasses.field(default_factory=dict)
-    forwards: tuple[str, ...] | None = None
-    null_is_unset: bool = False
+    sections: tuple[str, ...] = ()  # where a whole config holds its sampling section
+    marks: tuple[str, ...] = ()  # keys that identify the trainer when that section is passed alone
+    prefix: str = ""  # of each setting's name, as in rollout_top_p
+    elsewhere: Mapping[str, str] = field(default_factory=dict)  # further settings: a path, and our name
+    for_vllm: Mapping[str, str] = field(default_factory=dict)  # the same, read only if the backend is vLLM
+    extras: tuple[str, ...] = ()  # subsections that go to the engine as they are, and override the rest
+    implied: Mapping[str, Any] = field(default_factory=dict)  # the trainer's defaults
+    # Defaults that hold when a key has a certain value. They take precedence over `implied`.
+    implied_by: Mapping[tuple[str, Any], Mapping[str, Any]] = field(default_factory=dict)
+    forwards: tuple[str, ...] | None = None  # the only settings that it passes to its engine; None for all
+    null_is_unset: bool = False  # null means the default, and does not turn a filter off
 
 
 _BASIC = ("temperature", "top_k", "top_p")

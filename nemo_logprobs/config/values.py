@@ -19,7 +19,8 @@ ANY_VOCABULARY = 10**8
 
 class Setting(NamedTuple):
     value: Any
-    origin: str
+    origin: str  # for messages: "policy.generation.top_p in run.yaml:4", or "the default of verl"
+    section: str | None = None  # "policy.generation.", or "" at the top level. None if no key states it.
 
 
 def parse(name: str, given: Any, origin: str) -> Setting:
@@ -48,7 +49,8 @@ def number(given: Any) -> float:
 
 
 def flag(given: Any) -> bool:
-    return ("false", "true", "0", "1", "no", "yes", "off", "on").index(str(given).strip().lower()) % 2 == 1
+    words = "false", "true", "0", "1", "no", "yes", "off", "on"  # any other raises ValueError
+    return words.index(str(given).strip().lower()) % 2 == 1
 
 
 def _within(accepts: Callable[[Any], bool], convert: Callable[[Any], Any] = number) -> Callable[[Any], Any]:
@@ -84,10 +86,8 @@ def _biases(given: Any) -> tuple[tuple[int, float], ...]:
 
 
 def _words(given: Any) -> tuple[str | tuple[int, ...], ...]:
-    def word(item: Any) -> str | tuple[int, ...]:
-        return item if isinstance(item, str) else tuple(map(_natural, item))
-
-    return tuple(map(_within(bool, word), _items(given)))
+    words = (item if isinstance(item, str) else tuple(map(_natural, item)) for item in _items(given))
+    return _within(all, tuple)(words)
 
 
 def _top_k(given: Any) -> int | None:
@@ -147,7 +147,7 @@ READ: dict[str, tuple[Callable[[Any], Any], str]] = {
     "dtype": (lambda given: _word(given).removeprefix("torch."), "a dtype"),
     "model": (lambda given: given, "a checkpoint's folder or name"),
 }
-"""For each key that is read, what turns its value into ours, and what the value must be."""
+"""For each key that is read: its parser, and what an error says the value must be."""
 
 PENALTIES: dict[str, float] = {
     name: getattr(Edits, name) for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -165,11 +165,11 @@ REFUSED: dict[str, float | None] = {
     **dict.fromkeys(["grammar", "json_schema", "regex", "ebnf", "response_format", "tool_choice"]),
     **dict.fromkeys(["logits_processors", "logits_processor", "custom_logit_processor", "extra_args"]),
     **dict.fromkeys(["vllm_xargs", "prefix_allowed_tokens_fn", "constraints", "force_words_ids"]),
-    # Searches.
+    # Beam search and contrastive search.
     **{"use_beam_search": 0, "num_beams": 1, "beam_width": 1, "num_beam_groups": 1, "penalty_alpha": 0},
     # Other filters.
     **{"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "top_a": 0},
-    # Other edits.
+    # Other logits processors.
     **{"no_repeat_ngram_size": 0, "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1},
     **{"min_length": 0, "guidance_scale": 1, "watermarking": 0, "token_healing": 0, "dola_layers": None},
     **dict.fromkeys(["bad_words_ids", "sequence_bias", "begin_suppress_tokens", "watermarking_config"]),

@@ -174,7 +174,7 @@ def configured_origin(settings: Mapping[str, Setting], names: Iterable[str]) -> 
     """A trainer config's model or dtype, unless it is "auto". fp8 weights give bfloat16 logits."""
     found = {}
     for name in names:
-        value, where = settings[name]
+        value, where, _ = settings[name]
         try:
             if value != "auto":
                 found[name] = origin_value(name, "bf16" if (name, value) == ("dtype", "fp8") else value)

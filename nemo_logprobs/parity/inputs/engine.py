@@ -1,4 +1,4 @@
-"""What a rollout's logprobs mean, according to `load_sampling`."""
+"""Which distribution a rollout's logprobs describe, given its engine and settings."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ...policy import SamplingConfig
 from ...rollouts.record import Rollout, configured_origin
 from ...sampling import OFF, setting
 
-_NO_DEFAULTS = {"do_sample": True, "top_k": 0}  # in place of transformers' own
+_NO_DEFAULTS = {"do_sample": True, "top_k": 0}  # overrides transformers' defaults: greedy, top_k=50
 
 
 class TrainerConfig:
@@ -25,17 +25,16 @@ class TrainerConfig:
     def __init__(self, source: Any) -> None:
         self.source = os.fspath(source) if isinstance(source, os.PathLike) else source
         trainer, self.settings = read_settings(Node.of(self.source), [])
-        stated = {name: setting.origin for name, setting in self.settings.items()}
-        self.keys = {name: origin for name, origin in stated.items() if not origin.startswith("the default")}
-        anchor = next(
-            (self.keys[name] for name in ("temperature", "top_p", "top_k") if name in self.keys), ""
-        )
-        section, dot, _ = anchor.partition(" in ")[0].rpartition(".")
-        self.prefix = section + dot + trainer.prefix
-        # A trainer with a default of its own for the mode has a key of that name beside the others.
+        stated = {name: one for name, one in self.settings.items() if one.section is not None}
+        self.keys = {name: one.origin for name, one in stated.items()}
+        # A remedy may name a key that the config lacks. It belongs beside the sampling settings that it has.
+        beside = next((stated[name] for name in ("temperature", "top_p", "top_k") if name in stated), None)
+        section = (beside and beside.section) or ""
+        self.prefix = section + trainer.prefix
+        # NeMo RL nests logprobs_mode, in vllm_cfg. A trainer with its own default for it, like verl, doesn't.
         paths = [path for path, name in trainer.for_vllm.items() if name == "logprobs_mode"]
         if paths and "logprobs_mode" not in trainer.implied:
-            self.keys.setdefault("logprobs_mode", section + dot + paths[0])
+            self.keys.setdefault("logprobs_mode", section + paths[0])
         backend = self.settings["backend"].value if "backend" in self.settings else None
         backend = backend or ("vllm" if trainer not in (PLAIN, TRANSFORMERS) else None)
         self.other_engine = None if ENGINE_ALIASES.get(backend or "", backend) == "transformers" else backend
@@ -45,9 +44,8 @@ class TrainerConfig:
         return self.keys.get(name, self.prefix + name)
 
     def fill(self, rollout: Rollout) -> Rollout:
-        names = [
-            name for name in ("model", "dtype") if getattr(rollout, name) is None and name in self.settings
-        ]
+        """The rollout, with the config's model and dtype if it has none."""
+        names = [n for n in ("model", "dtype") if getattr(rollout, n) is None and n in self.settings]
         return dataclasses.replace(rollout, **configured_origin(self.settings, names))
 
     def load(self, rollout: Rollout) -> Resolved:
@@ -79,12 +77,12 @@ def read_engine(rollout: Rollout, trainer: TrainerConfig | None = None) -> tuple
     kind, version, mode = rollout.engine_kind, rollout.engine_version, rollout.logprobs_mode
     if mode in ("raw_logits", "processed_logits"):
         raise ValueError(f"{mode} are not logprobs")
-    stand_in = []
+    notes = []
     if trainer and kind == "transformers" and trainer.other_engine:
-        stand_in = [f"transformers drew these rollouts, so {trainer.other_engine} is not checked."]
+        notes.append(f"transformers drew these rollouts, so {trainer.other_engine} is not checked.")
     if trainer and not rollout.sampling_params:
         resolved = trainer.load(rollout)
-        return resolved.config, [*stand_in, *_notes(resolved)]
+        return resolved.config, [*notes, *_notes(resolved)]
 
     # In a rollout a missing setting is off, whatever the engine's own default is.
     params = (_NO_DEFAULTS if kind == "transformers" else {}) | rollout.sampling_params
@@ -94,30 +92,30 @@ def read_engine(rollout: Rollout, trainer: TrainerConfig | None = None) -> tuple
         engine = {"engine_kind": kind, "engine_version": version, "logprobs_mode": mode}
         return resolve(source, engine | {"dtype": rollout.dtype, "model": rollout.model})
 
-    note = None
+    assumed = None
     if version is not None:
         implied = default_vllm_kind(parse("engine_version", version, "engine_version").value)
         kind = kind or implied
-        if (kind, implied) == ("v0", "v1"):  # as when --engine-kind puts a question to a V1 recording
-            version, note = (
-                None,
-                f"vLLM {version} has no V0, but the rollouts are compared as V0's, as asked.",
-            )
+        if (kind, implied) == ("v0", "v1"):  # as with --engine-kind v0 on a V1 recording
+            assumed = f"vLLM {version} has no V0, but the rollouts are compared as V0's, as asked."
+            version = None
     if kind is not None:
         resolved = load(kind, version, mode)
-        if kind == "v1" and mode is None and _matters(resolved.config):
-            note = f"No logprobs_mode is stated, so V1's default is assumed: {resolved.config.logprobs_mode}."
+        if kind == "v1" and mode is None and _mode_matters(resolved.config):
+            assumed = (
+                f"No logprobs_mode is stated, so V1's default is assumed: {resolved.config.logprobs_mode}."
+            )
     else:
         resolved = load("v1", version if mode else None, mode or "processed_logprobs")
         if mode and resolved.config.logprobs_mode != mode:  # V1 did not have that mode yet
             resolved = load("v0", version, mode)
-        elif _matters(resolved.config) and (mode is None or resolved.config.reported.min_p):
-            note = (
+        elif _mode_matters(resolved.config) and (mode is None or resolved.config.reported.min_p):
+            assumed = (
                 "The engine is not stated, so logprobs are taken to be processed, with min-p first. "
                 "If they are not, pass --engine-kind or --logprobs-mode."
             )
-    overruled = trainer.overruled(rollout, resolved.config) if trainer else []
-    return resolved.config, [*stand_in, *overruled, *([note] if note else []), *_notes(resolved)]
+    notes += trainer.overruled(rollout, resolved.config) if trainer else []
+    return resolved.config, [*notes, *([assumed] if assumed else []), *_notes(resolved)]
 
 
 def _notes(resolved: Resolved) -> list[str]:
@@ -125,7 +123,7 @@ def _notes(resolved: Resolved) -> list[str]:
     return [note for note in resolved.config.notes if note != resolved.gap_note]
 
 
-def _matters(config: SamplingConfig) -> bool:
+def _mode_matters(config: SamplingConfig) -> bool:
     """Whether raw and processed logprobs differ."""
     drawn = config.drawn
     return bool(config.edits or drawn.temperature not in (0, 1) or drawn.top_k or drawn.top_p or drawn.min_p)
