@@ -26,6 +26,7 @@ from parity_recordings import MODELS, SETTINGS, TOKENS, VLLM, Recording, from_tr
 from torch import Tensor
 
 from nemo_logprobs import token_logprobs
+from nemo_logprobs.config.values import PENALTIES
 from nemo_logprobs.edits import History
 from nemo_logprobs.ops.processors import edited_rows
 from nemo_logprobs.parity.diagnosis.examine import examine
@@ -41,12 +42,11 @@ MIN_MOVED, MOVE = 10, 1e-3
 
 CPU = torch.device("cpu")
 NO_FILTER = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
-NO_PENALTY = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 Change = Callable[[Rollout], Rollout]
 
 
-class Remembering(ShardedModel):
-    """Runs each sequence once, in whichever batch it first comes."""
+class CachingModel(ShardedModel):
+    """Runs each sequence once, and reuses its logits for every fault."""
 
     def __init__(self, name: str, dtype: str) -> None:
         self.known: dict[tuple[int, ...], Tensor] = {}
@@ -102,7 +102,7 @@ class Injector:
         self.rollouts = recording.rollouts
         self.sound = self.scores(lambda one: one)
         self.simple = {
-            "raw_logprobs": having(temperature=1.0, min_tokens=0, **NO_FILTER, **NO_PENALTY),
+            "raw_logprobs": having(temperature=1.0, min_tokens=0, **NO_FILTER, **PENALTIES),
             "unfiltered": having(**NO_FILTER),
         }
         self.simple_scores = {cause: self.scores(change) for cause, change in self.simple.items()}
@@ -142,36 +142,25 @@ class Injector:
             cause = name if name in ("temperature", "penalty") else "filter"
             yield self.computed(f"another {name}", cause, "trainer", having(**values))
             yield self.misstated(f"another {name}", cause, self.somewhere(having(**values)))
-        yield self.misstated("undeclared penalties", "penalty", having(**NO_PENALTY))
+        yield self.misstated("undeclared penalties", "penalty", having(**PENALTIES))
 
         shift, shifted_side = pick([-1, 1]), side()
-        values = (
-            [torch.tensor(one.logprobs) for one in self.rollouts] if shifted_side == "sampler" else self.sound
-        )
+        recorded = [torch.tensor(one.logprobs) for one in self.rollouts]
+        values = recorded if shifted_side == "sampler" else self.sound
         rolled = [torch.nn.functional.pad(x, (shift, -shift)) for x in values]
-        yield Case(
-            "shift by one",
-            shifted_side,
-            "shifted",
-            self.written(shifted_side, rolled),
-            _moved(values, rolled),
-        )
+        rollouts = self.written(shifted_side, rolled)
+        yield Case("shift by one", shifted_side, "shifted", rollouts, _moved(values, rolled))
 
     def somewhere(self, change: Change) -> Change:
-        def setting(one: Rollout) -> dict[str, Any]:
-            return one.sampling_params | {"seed": None}
-
-        chosen = setting(
-            self.random.choice([one for one in self.rollouts if one.sampling_params["temperature"]])
-        )
-        return lambda one: change(one) if setting(one) == chosen else one
+        """The change, for the rollouts of one random setting that is not greedy."""
+        sampled = [one for one in self.rollouts if one.sampling_params["temperature"]]
+        chosen = self.random.choice(sampled).sampling_params | {"seed": None}
+        return lambda one: change(one) if one.sampling_params | {"seed": None} == chosen else one
 
     def written(self, side: str, values: list[Tensor]) -> list[Rollout]:
         key = "logprobs" if side == "sampler" else "trainer_logprobs"
-        return [
-            dataclasses.replace(one, **{key: x.tolist()})
-            for one, x in zip(self.rollouts, values, strict=True)
-        ]
+        pairs = zip(self.rollouts, values, strict=True)
+        return [dataclasses.replace(one, **{key: x.tolist()}) for one, x in pairs]
 
     def computed(self, fault: str, cause: str, side: str, change: Change) -> Case:
         """The side computes its logprobs with other settings than the stated, true ones."""
@@ -222,7 +211,7 @@ def check(rollouts: list[Rollout], model: ShardedModel) -> dict[str, Any]:
 def run(recording: Recording, seed: int, faults: Callable[[Case], bool] = bool) -> Iterator[dict[str, Any]]:
     """A result for each case that moves enough tokens."""
     first = recording.rollouts[0]
-    model = Remembering(str(first.model), str(first.dtype))
+    model = CachingModel(str(first.model), str(first.dtype))
     for case in filter(faults, Injector(recording, seed).cases()):
         if case.fault != "clean" and case.moved < MIN_MOVED:
             continue
@@ -268,27 +257,18 @@ def tabulate(results: list[dict[str, Any]]) -> bool:
             cells[row][result["dtype"]].append(result["right"])
     print(f"| Fault | {' | '.join(TOKENS)} |\n|---|---|---|")
     for fault in sorted(cells, key=lambda name: name in ("all faults", "clean")):
-        print(
-            f"| {fault} | "
-            + " | ".join(f"{sum(cells[fault][d])} of {len(cells[fault][d])}" for d in TOKENS)
-            + " |"
-        )
+        counts = (f"{sum(cells[fault][d])} of {len(cells[fault][d])}" for d in TOKENS)
+        print(f"| {fault} | {' | '.join(counts)} |")
     errors = {d: [r["temperature_error"] or 0 for r in results if r["dtype"] == d] for d in TOKENS}
     print("Largest error of a fitted temperature:", {d: f"{max(errors[d], default=0):.2%}" for d in TOKENS})
     exact, half = (cells["all faults"][dtype] for dtype in TOKENS)
-    quiet = all(all(rights) for rights in cells["clean"].values())
-    return (
-        quiet
-        and all(exact)
-        and sum(half) >= 0.9 * len(half)
-        and max(itertools.chain(*errors.values())) <= 0.02
-    )
+    no_false_alarm = all(all(rights) for rights in cells["clean"].values())
+    faults_named = all(exact) and sum(half) >= 0.9 * len(half)
+    return no_false_alarm and faults_named and max(itertools.chain(*errors.values())) <= 0.02
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seed", type=int, default=1, help="of the faults, and of transformers' recordings")
     parser.add_argument("--only", nargs="+", default=[""], help="the recordings whose names contain these")
     args, results = parser.parse_args(), []

@@ -59,12 +59,10 @@ def from_vllm(name: str, setting: str | None = None) -> Recording:
     """vLLM's, or one setting of it. Its logits are a trainer's: a plain pass over each rollout."""
     rollouts = [one for one in read_rollouts(ROOT / VLLM[name]) if setting in (None, one.extra["setting"])]
     model = load_model(str(rollouts[0].model), str(rollouts[0].dtype))
-    logits = [
-        model(
-            torch.tensor([one.prompt_token_ids + one.token_ids[:-1]]), logits_to_keep=len(one.token_ids)
-        ).logits[0]
-        for one in rollouts
-    ]
+    logits = []
+    for one in rollouts:
+        ids = torch.tensor([one.prompt_token_ids + one.token_ids[:-1]])
+        logits.append(model(ids, logits_to_keep=len(one.token_ids)).logits[0])
     return Recording(name, rollouts, logits)
 
 

@@ -76,18 +76,18 @@ def check_parity(
             return summarise(plan, examine_without_model(plan), 1, "cpu", None)
         if loaded is not None:
             with evaluating(loaded):
-                return _present(_check(loaded.device, plan, progress, loaded))
+                return _check(loaded.device, plan, progress, loaded)
         joining = joins(tp)
         ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if joining else tp or 1
         kind = device or choose_device(ranks_here)
         if device is None and kind == "cpu" and torch.cuda.is_available():
             plan.note(f"There are fewer GPUs than the {ranks_here} ranks, so the CPU is used.")
         if tp is None or (tp == 1 and not joining):
-            return _present(_check(torch.device(kind), plan, progress))
-        report = [launch.run(_check_on_ranks, plan, progress, joining, ranks=tp, device=kind)]
+            return _check(torch.device(kind), plan, progress)
+        report: list[Any] = [launch.run(_check_on_ranks, plan, progress, joining, ranks=tp, device=kind)]
         if joining:
             dist.broadcast_object_list(report, src=0)
-        return _present(report[0])
+        return report[0]
 
 
 def assert_parity(rollouts: Rollouts, *, allow_inconclusive: bool = False, **options: Any) -> ParityReport:
@@ -96,11 +96,6 @@ def assert_parity(rollouts: Rollouts, *, allow_inconclusive: bool = False, **opt
     report = check_parity(rollouts, **options)
     if report.verdict == "mismatch" or (report.verdict == "inconclusive" and not allow_inconclusive):
         raise AssertionError(str(report))
-    return report
-
-
-def _present(report: ParityReport | None) -> ParityReport:
-    assert report is not None, "only a later rank has none"
     return report
 
 
@@ -136,7 +131,7 @@ def _numbered(rollouts: Rollouts) -> tuple[str, Iterator[tuple[int, Rollout]]]:
 
 
 def joins(tp: int | None) -> bool:
-    """Whether the check runs on a launcher's ranks. Only torchrun's variables bind a check of one rank."""
+    """Whether to join a launcher's ranks. With tp=1 only torchrun counts: a stray RANK is ignored."""
     return tp is not None and (dist.is_torchelastic_launched() or (tp > 1 and launch.is_rank()))
 
 
@@ -144,14 +139,10 @@ def choose_device(ranks_here: int) -> str:
     return "cuda" if torch.cuda.device_count() >= ranks_here else "cpu"
 
 
-def _check_on_ranks(
-    device: torch.device, plan: CheckPlan, progress: bool, torchrun: bool
-) -> ParityReport | None:
-    """Ranks on one machine's CPU gain nothing by sharding the body: they share the mapped checkpoint."""
+def _check_on_ranks(device: torch.device, plan: CheckPlan, progress: bool, joined: bool) -> Any:
     group = dist.group.WORLD if dist.get_world_size() > 1 else None
-    return _check(
-        device, plan, progress and dist.get_rank() == 0, None, group, torchrun or device.type != "cpu"
-    )
+    shard_body = joined or device.type != "cpu"  # local CPU ranks already share the mmapped checkpoint
+    return _check(device, plan, progress and dist.get_rank() == 0, None, group, shard_body)
 
 
 @contextlib.contextmanager
@@ -160,7 +151,7 @@ def _full_precision() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for device_type in ("cpu", "cuda")[: 1 + torch.cuda.is_available()]:
             stack.enter_context(torch.autocast(device_type, enabled=False))
-        with contextlib.suppress(RuntimeError):  # torch has no one answer if each backend has its own
+        with contextlib.suppress(RuntimeError):  # raised if the backends have different precisions
             if (precision := torch.get_float32_matmul_precision()) != "highest":
                 stack.callback(torch.set_float32_matmul_precision, precision)
                 torch.set_float32_matmul_precision("highest")
@@ -176,7 +167,8 @@ def _check(
     loaded: Any = None,
     group: dist.ProcessGroup | None = None,
     shard_body: bool = False,
-) -> ParityReport | None:
+) -> Any:
+    """The report on rank 0, and None on the others."""
     from .scoring.model import ShardedModel, load  # only now is transformers imported
 
     assert plan.model is not None

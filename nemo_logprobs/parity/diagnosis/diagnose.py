@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
+from ..inputs.plan import NEUTRAL
 from ..scoring.noise import ALARM, FLOAT32_NOISE, Noise
-from ..scoring.sketch import NEUTRAL
-from ..scoring.table import Table, take
-from .hypotheses import DECLARED, DRAWN, FAMILY, RECOMPUTED, Evidence, Hypothesis
+from ..scoring.table import Table
+from .hypotheses import CAUSE_OF, DECLARED, DRAWN, RECOMPUTED, Evidence, Hypothesis
 from .search import search
 
 
@@ -30,7 +30,7 @@ class Finding:
 
 @dataclasses.dataclass(frozen=True)
 class _Fit:
-    """Some evidence, and the hypothesis that is taken to be true of it."""
+    """The hypothesis that is accepted for some rows."""
 
     evidence: Evidence
     hypothesis: Hypothesis
@@ -41,45 +41,41 @@ class _Fit:
 def diagnose(
     table: Table, side: str, noises: Sequence[Noise], lenient: bool, defaults: Mapping[str, float]
 ) -> list[Finding]:
-    """The findings, weightiest first.
+    """The findings, those that move the most tokens first.
 
     Args:
-        table: Its `group` tells apart the settings, and the rollouts that are plainly wrong from the rest.
-        noises: The expected one, and perhaps a coarser one.
+        noises: The expected rounding, and perhaps a coarser one to try if that does not fit.
         lenient: The side's dtype is not known, so a cause that leaves the coarser noise may be named.
         defaults: The checkpoint's settings.
     """
-    accounts = _fit_groups(table, side, noises[0], defaults)
+    results = _fit_groups(table, side, noises[0], defaults)
     rounding = False
-    if len(noises) > 1 and not all(account.fits for account in accounts):
+    if len(noises) > 1 and not all(result.fits for result in results):
         coarse = _fit_groups(table, side, noises[1], defaults if lenient else None)
-        if all(account.fits for account in coarse):
-            rounding = all(account.hypothesis.cause == "none" for account in coarse)
-            accounts = accounts if rounding else coarse
-    findings = [_finding(account, noises[0], defaults, rounding) for account in accounts]
+        if all(result.fits for result in coarse):
+            rounding = all(result.hypothesis.cause == "none" for result in coarse)
+            results = results if rounding else coarse
+    findings = [_finding(result, noises[0], defaults, rounding) for result in results]
     faults = sorted((one for one in findings if one.cause != "none"), key=lambda one: -one.tokens)
     return faults or [max(findings, key=lambda one: one.evidence or 0)]
 
 
 def _fit_groups(table: Table, side: str, noise: Noise, defaults: Mapping[str, float] | None) -> list[_Fit]:
-    """One hypothesis for all the rows, or one for each group if that is the shorter story."""
-    whole, groups = _fit(Evidence(table, side, noise), defaults, ALARM), table["group"].unique()
+    """One hypothesis for all the rows, or one for each group: whichever has minimum description length."""
+    whole, groups = _fit(Evidence(table, side, noise), defaults, ALARM), table.group[side].unique()
     if len(groups) == 1 or (noise.exact and whole.fits):
         return [whole]
-    evidences = [Evidence(take(table, table["group"] == group), side, noise) for group in groups]
+    evidences = [Evidence(table.take(table.group[side] == group), side, noise) for group in groups]
     rule = whole.hypothesis
-    if (
-        rule.cause != "none"
-        and not rule.fitted
-        and all(e.loss(rule) <= e.loss(DECLARED) + 1 and e.fits(rule) for e in evidences)
-    ):
+    no_parameters = rule.cause != "none" and not rule.fitted
+    if no_parameters and all(e.loss(rule) <= e.loss(DECLARED) + 1 and e.fits(rule) for e in evidences):
         return [whole]
-    alarm = ALARM + math.log(len(groups))  # for looking in several places
+    alarm = ALARM + math.log(len(groups))  # Bonferroni's correction
     parts = [_fit(evidence, defaults, alarm) for evidence in evidences]
     if not (whole.fits or any(part.fits for part in parts)):
         return [whole]
     named = any(part.hypothesis.cause != "none" for part in parts)
-    # Each group measures its own noise, so both stories are told in the groups' terms.
+    # Each group estimates its own noise scale, so both lengths are summed over the groups.
     together = sum(evidence.loss(rule) for evidence in evidences) + _price(rule)
     apart = sum(part.evidence.loss(part.hypothesis) + _price(part.hypothesis) for part in parts)
     hidden = rule.cause == "none" and not all(part.fits for part in parts)
@@ -87,18 +83,19 @@ def _fit_groups(table: Table, side: str, noise: Noise, defaults: Mapping[str, fl
 
 
 def _price(hypothesis: Hypothesis) -> float:
+    """Its description length, with a prior of 10^-6 on there being any fault."""
     return hypothesis.cost + ALARM * (hypothesis.cause != "none")
 
 
 def _fit(evidence: Evidence, defaults: Mapping[str, float] | None, alarm: float) -> _Fit:
     """Without `defaults`, only the declared settings are tried."""
-    null = min(DECLARED, RECOMPUTED, key=evidence.loss) if evidence.table["kept_size"].any() else DECLARED
+    null = min(DECLARED, RECOMPUTED, key=evidence.loss) if evidence.table.kept_size.any() else DECLARED
     rival = null if defaults is None else search(evidence, null, defaults)
-    gain = evidence.loss(null) - evidence.score(rival)
+    gain = evidence.loss(null) - evidence.description_length(rival)
     if evidence.noise.exact:
         stands = not (evidence.misses(null) > FLOAT32_NOISE).any()
     else:
-        gain /= max(evidence.spread(rival), 1) ** 2  # louder noise makes weaker evidence
+        gain /= max(evidence.spread(rival), 1) ** 2  # corrects for overdispersion
         stands = gain < alarm and evidence.fits(null)
     if stands:
         return _Fit(evidence, null, gain, True)
@@ -106,31 +103,28 @@ def _fit(evidence: Evidence, defaults: Mapping[str, float] | None, alarm: float)
     return _Fit(evidence, rival if fits and gain > -ALARM else null, gain, fits and gain > -ALARM)
 
 
-def _finding(account: _Fit, expected: Noise, defaults: Mapping[str, float], rounding: bool) -> Finding:
+def _finding(result: _Fit, expected: Noise, defaults: Mapping[str, float], rounding: bool) -> Finding:
     """`rounding` says that the errors are no larger than a coarser dtype's."""
-    evidence, hypothesis = account.evidence, account.hypothesis
+    evidence, hypothesis = result.evidence, result.hypothesis
     table, coarser = evidence.table, evidence.noise != expected
-    labels = tuple(table["label"].unique().tolist())
-    if not account.fits:
+    labels = tuple(table.label.unique().tolist())
+    if not result.fits:
         words = (_suspicion(evidence) or ("dtype" if rounding else "weights"), *["rounding"] * rounding)
-        return Finding(cause="unexplained", labels=labels, tokens=len(table["label"]), remarks=words)
+        return Finding(cause="unexplained", labels=labels, tokens=len(table), remarks=words)
     if hypothesis.cause == "none":
-        return Finding(cause="none", evidence=account.gain)
+        return Finding(cause="none", evidence=result.gain)
 
-    distance = (evidence.predict(hypothesis).logprobs[:, 1] - table["reported"]).abs()
+    distance = (evidence.predict(hypothesis).logprobs[:, 1] - table.reported).abs()
     apart = distance > 10 * Noise("float32").unit(table)
-    affected = table["label"][apart] if apart.any() and not hypothesis.shift else table["label"]
-    row = (table["label"] == affected.mode().values).nonzero()[0, 0]
-    declared = {name: _plain(name, table[name][row].item()) for name in NEUTRAL}
+    affected = table.label[apart] if apart.any() and not hypothesis.shift else table.label
+    row = (table.label == affected.mode().values).nonzero()[0, 0]
+    declared = {name: _plain(name, table.stated[name][row].item()) for name in NEUTRAL}
     values = declared if hypothesis is DRAWN else dict(hypothesis.change)
     if values.get("twice"):
         values["temperature"] = declared["temperature"] ** 2
     before = NEUTRAL if hypothesis is DRAWN else declared
-    fitted = {
-        n: _plain(n, values[n])
-        for n in NEUTRAL
-        if n in values and (values[n] != before[n] or n in hypothesis.fitted)
-    }
+    changed = [n for n in NEUTRAL if n in values and (values[n] != before[n] or n in hypothesis.fitted)]
+    fitted = {name: _plain(name, values[name]) for name in changed}
     if hypothesis.cause in ("raw_logprobs", "unfiltered", "shifted"):
         fitted = {"shift": hypothesis.shift} if hypothesis.shift else {}
 
@@ -139,19 +133,20 @@ def _finding(account: _Fit, expected: Noise, defaults: Mapping[str, float], roun
         "twice": math.isclose(temperature, declared["temperature"] ** 2, rel_tol=0.02),
         "untempered": temperature == 1,
         "default": any(defaults.get(name) == value != NEUTRAL[name] for name, value in fitted.items()),
-        "labels": hypothesis.labels,
-        "min_p_first": hypothesis.cause == "min_p_order" and bool(table["min_p_last"][row]),
+        "labels": hypothesis.wrong_logits,
+        "min_p_first": hypothesis.cause == "min_p_order" and bool(table.stated["min_p_last"][row]),
         "processed": hypothesis is DRAWN,
         "coarser": coarser,
     }
+    cause = next((CAUSE_OF[name] for name in fitted), "penalty") if hypothesis is DRAWN else hypothesis.cause
     return Finding(
-        cause=next((FAMILY[name] for name in fitted), "penalty") if hypothesis is DRAWN else hypothesis.cause,
+        cause=cause,
         labels=tuple(affected.unique().tolist()),
         tokens=evidence.moved(hypothesis),
         fitted=fitted,
         declared=declared,
         remarks=tuple(name for name, holds in remarks.items() if holds),
-        evidence=account.gain,
+        evidence=result.gain,
     )
 
 
@@ -160,28 +155,23 @@ def _plain(name: str, value: float) -> float:
 
 
 def positive(logprobs: Tensor) -> bool:
-    """Whether many are above 0, so that they are no logprobs."""
+    """Whether many are above 0, and so cannot be logprobs."""
     return bool((logprobs > 1e-3).sum() > len(logprobs) / 10)
 
 
 def _suspicion(evidence: Evidence) -> str | None:
     """What the errors look like, when no hypothesis fits."""
-    table = evidence.table
-    recorded, wrong = (
-        table[evidence.side],
-        evidence.misses(DECLARED) > (FLOAT32_NOISE if evidence.noise.exact else 2),
-    )
-    errors, unit = (table["reported"] - recorded)[wrong], evidence.unit[wrong]
-    likeliest = Evidence(
-        table | {"target_logits": table["logits"][:, :1].expand(-1, 3)}, evidence.side, evidence.noise
-    )
+    table, recorded = evidence.table, evidence.table[evidence.side]
+    wrong = evidence.misses(DECLARED) > (FLOAT32_NOISE if evidence.noise.exact else 2)
+    errors, unit = (table.reported - recorded)[wrong], evidence.unit[wrong]
+    of_argmax = dataclasses.replace(table, target_logits=table.logits[:, :1].expand(-1, 3))
+    constant = ((errors - errors.median()).abs() < 2 * unit).float().mean() > 0.9
     looks = {
         "positive": positive(recorded),
         "isolated": wrong.sum() <= max(len(wrong) // 50, 1),
         "zeros": (recorded[wrong] == 0).float().mean() > 0.9,
-        "likeliest": likeliest.fits(Hypothesis("none")),
-        "tokenizer": table["raw"].median() < -5 and errors.median() < -3,
-        "offset": ((errors - errors.median()).abs() < 2 * unit).float().mean() > 0.9
-        and wrong.float().mean() > 0.9,
+        "likeliest": Evidence(of_argmax, evidence.side, evidence.noise).fits(Hypothesis("none")),
+        "tokenizer": table.raw.median() < -5 and errors.median() < -3,
+        "offset": constant and wrong.float().mean() > 0.9,
     }
     return next((name for name, holds in looks.items() if holds), None)

@@ -1,4 +1,4 @@
-"""Stream a plan's rows through a model, or past none, and diagnose each side."""
+"""Score a plan's rows, with or without a model, and diagnose each side."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ import torch
 
 from ...config.checkpoint import Checkpoint
 from ...edits import validate
-from ..inputs.plan import CheckPlan, Comparison
+from ..inputs.plan import NEUTRAL, CheckPlan, Comparison
 from ..scoring.batches import Batch, batches
 from ..scoring.noise import Noise
 from ..scoring.score import LogitRows, score
-from ..scoring.sketch import NEUTRAL, sketch
+from ..scoring.sketch import sketch
 from ..scoring.stats import RunningStats
-from ..scoring.table import SIDES, take
+from ..scoring.table import SIDES
 from .diagnose import Finding, diagnose
 from .direct import compare
 
@@ -25,11 +25,11 @@ if TYPE_CHECKING:
     from ..scoring.model import ShardedModel
 
 CHUNK_LOGITS = 2**26
-"""The most logits that the ranks hold between them."""
+"""The most logits held at once, summed over the ranks."""
 
 _SKETCH_ROWS = 128
-_TRAINER_DTYPE = "bfloat16"  # the coarsest that an unstated dtype is taken to be
-_USUAL_LOGIT = 32.0  # for the size of rounding, where there is no model to say
+_TRAINER_DTYPE = "bfloat16"  # assumed where a dtype is not stated, since it rounds most coarsely
+_USUAL_LOGIT = 32.0  # the top logit that is assumed without a model; it sets the size of rounding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +46,10 @@ def examine(plan: CheckPlan, model: ShardedModel, progress: bool = False) -> Out
     from tqdm import tqdm
 
     for comparison in plan.comparisons():
-        _check_fit(plan, comparison, model)
+        try:
+            _require_fit(comparison, model, plan.model)
+        except ValueError as error:
+            raise plan.error(comparison.line, error, comparison.rollout) from None
     dtypes = [plan.dtype or _TRAINER_DTYPE, str(model.dtype).removeprefix("torch.")]
     noise = Noise(max(dtypes, key=lambda name: torch.finfo(getattr(torch, name)).eps))
     stats = RunningStats(plan, noise)
@@ -58,7 +61,7 @@ def examine(plan: CheckPlan, model: ShardedModel, progress: bool = False) -> Out
     if model.place["group"] is not None and model.place["group"].rank():
         return None
 
-    # An unstated dtype may be float32, in which much more can be told apart.
+    # The expected noise, then bfloat16's. An unstated dtype is first taken to be the model's.
     noises = list(dict.fromkeys([noise if plan.dtype else Noise(dtypes[1]), Noise(_TRAINER_DTYPE)]))
     findings = {}
     for side in SIDES:
@@ -76,20 +79,12 @@ def examine_without_model(plan: CheckPlan) -> Outcome:
     noise = Noise(plan.dtype or _TRAINER_DTYPE)
     stats = RunningStats(plan, noise)
     for batch in batches(plan.comparisons(), torch.device("cpu")):
-        for claim, span in batch.runs(0, len(batch.rows["line"])):
-            table = take(batch.rows, span)
-            declared = {
-                name: getattr(claim.drawn, name) or NEUTRAL[name] for name in ("top_k", "top_p", "min_p")
-            }
-            declared |= {"largest": _USUAL_LOGIT, "scale": claim.reported.temperature or 1}
-            declared |= {
-                "temperature": claim.drawn.temperature or 1,
-                "reports_drawn": claim.reports_drawn,
-            }
-            table |= {name: torch.full_like(table["sampler"], float(x)) for name, x in declared.items()}
-            table["sampler_error"] = table["trainer"] - table["sampler"]
-            groups = stats.add(table, batch.comparisons)
-            stats.keep(take(table | groups, groups["sampler_group"] >= 0))
+        for _, span in batch.runs(0, len(batch.rows)):
+            table = batch.rows.take(span)
+            max_logit, error = torch.full_like(table.sampler, _USUAL_LOGIT), table.trainer - table.sampler
+            table = dataclasses.replace(table, max_logit=max_logit, error={"sampler": error})
+            table = stats.add(table, batch.comparisons)
+            stats.keep(table.take(table.group["sampler"] >= 0))
     if not stats.all.errors["sampler"].count:
         raise ValueError(f"{plan.source}: nothing compared. No token has both sides' logprobs.")
     return Outcome(stats, compare(stats.sample("sampler"), noise))
@@ -100,41 +95,30 @@ def _add(plan: CheckPlan, batch: Batch, model: ShardedModel, stats: RunningStats
     start = 0
     for logits in model.logits(batch.ids[:, :-1], batch.wanted, max(CHUNK_LOGITS // model.vocab_size, 1)):
         for claim, span in batch.runs(start, start + len(logits)):
-            table, own = take(batch.rows, span), logits[span.start - start : span.stop - start]
-            rows = LogitRows(
-                own, model.place, claim, batch.history.select(span), table["token"].to(own.device)
-            )
+            table, own = batch.rows.take(span), logits[span.start - start : span.stop - start]
+            targets = table.tokens_near[:, 1].to(own.device)
+            rows = LogitRows(own, model.place, claim, batch.history.select(span), targets)
             table = score(rows, table, batch.kept(span), stats.noise)
-            if (broken := ~table["unfiltered"].isfinite()).any():
-                raise plan.error(
-                    int(table["line"][broken][0]),
-                    "The model gives a token a logprob that is not finite. Check its weights, and that its "
-                    "dtype does not overflow.",
-                    int(table["rollout"][broken][0]),
-                )
-            groups = stats.add(table, batch.comparisons)
-            chosen = (torch.stack(list(groups.values())).amax(0) >= 0).nonzero()[:, 0]
+            if (broken := ~table.unfiltered.isfinite()).any():
+                problem = "The model gives a token a logprob that is not finite."
+                problem += " Check its weights, and that its dtype does not overflow."
+                raise plan.error(int(table.line[broken][0]), problem, int(table.rollout[broken][0]))
+            table = stats.add(table, batch.comparisons)
+            chosen = (torch.stack(list(table.group.values())).amax(0) >= 0).nonzero()[:, 0]
             for some in chosen.split(_SKETCH_ROWS) if len(chosen) else ():
-                stats.keep(sketch(rows.select(some), take(table | groups, some)))
+                stats.keep(sketch(rows.select(some), table.take(some)))
         start += len(logits)
         yield len(logits)
 
 
-def _check_fit(plan: CheckPlan, comparison: Comparison, model: ShardedModel) -> None:
-    try:
-        validate(comparison.claim.edits, model.vocab_size)
-    except ValueError as error:
-        raise plan.error(comparison.line, error, comparison.rollout) from None
+def _require_fit(comparison: Comparison, model: ShardedModel, name: str | None) -> None:
+    validate(comparison.claim.edits, model.vocab_size)
+    hint = f"Is {name!r} the sampler's model?"
     largest = max(max(ids) for ids in (comparison.ids, *(comparison.kept or ())) if ids)
     if largest >= model.vocab_size:
-        problem = f"Token id {largest} is beyond the model's vocabulary of {model.vocab_size}"
-    elif len(comparison.ids) - 1 > (model.max_length or math.inf):
-        problem = f"Its {len(comparison.ids)} tokens exceed the model's context of {model.max_length}"
-    else:
-        return
-    raise plan.error(
-        comparison.line, f"{problem}. Is {plan.model!r} the sampler's model?", comparison.rollout
-    )
+        raise ValueError(f"Token id {largest} is beyond the model's vocabulary of {model.vocab_size}. {hint}")
+    if (length := len(comparison.ids)) - 1 > (model.max_length or math.inf):
+        raise ValueError(f"Its {length} tokens exceed the model's context of {model.max_length}. {hint}")
 
 
 def _defaults(checkpoint: Checkpoint | None) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""What a side might have computed, and how well each such hypothesis accounts for its logprobs."""
+"""Hypotheses about what a side computed, and the likelihood of its logprobs under each."""
 
 from __future__ import annotations
 
@@ -10,46 +10,45 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from ...config.values import PENALTIES
+from ..inputs.plan import NEUTRAL
 from ..scoring.noise import ALARM, FLOAT32_NOISE, Noise, chernoff
-from ..scoring.sketch import NEUTRAL, PENALTIES, Prediction, Sketches
+from ..scoring.sketch import Prediction, Sketches
 from ..scoring.table import Table
 
 CAUSES = ("none", "raw_logprobs", "unfiltered", "temperature", "filter", "min_p_order", "penalty", "shifted")
 """Of two that give the same logprobs, the earlier is named."""
 
 FILTERS = ("top_k", "top_p", "min_p")
-FAMILY = (
-    {"temperature": "temperature"} | dict.fromkeys(FILTERS, "filter") | dict.fromkeys(PENALTIES, "penalty")
-)
+CAUSE_OF = {"temperature": "temperature"} | dict.fromkeys(FILTERS, "filter")
+CAUSE_OF |= dict.fromkeys(PENALTIES, "penalty")
 NO_FILTER = {name: NEUTRAL[name] for name in FILTERS} | {"recompute": 1}
-NO_PENALTY = dict(PENALTIES)
 
 PARAMETER_COST = 5.0
-"""The nats that a fitted number must earn: about the log of how many values it could usefully take."""
+"""A fitted parameter's description length, in nats: about the log of its number of distinct values."""
 
 MAX_NOISE, OUTLIER = 2.0, 8.0
-"""In units of 16-bit noise: the largest median error that rounding explains, and one that it seldom gives."""
+"""In units of 16-bit noise: the largest median error that rounding explains, and an outlier's size."""
 
 _MIN_NOISE = 0.4  # rounding both sides' logits alone gives this
-
-_EDGES = torch.tensor([0.15, 0.7, 0.15])  # the odds that rounding narrows, leaves or widens a kept set
+_EDGE_PRIOR = torch.tensor([0.15, 0.7, 0.15])  # that rounding narrows, leaves or widens a kept set
 
 
 @dataclasses.dataclass(frozen=True)
 class Hypothesis:
-    """A side's logprobs are a column that was scored exactly, or else the sketches' after a `change`."""
+    """That a side's logprobs are an exact `column` of the table, or else `Sketches.predict(change)`."""
 
     cause: str
     change: Mapping[str, float] = dataclasses.field(default_factory=dict)
     column: str | None = None
     fitted: tuple[str, ...] = ()  # the names in `change` whose values came from the data
     shift: int = 0  # each logprob is stored this many places late
-    labels: bool = False  # and was taken from the logits of the place where it is stored
+    wrong_logits: bool = False  # and was scored with that place's logits, as when labels are not shifted
 
     def fit(self, values: Mapping[str, float]) -> Hypothesis:
         change = {**self.change, **values} | ({"recompute": 1} if values.keys() & FILTERS else {})
         fitted = tuple(dict.fromkeys((*self.fitted, *values)))
-        return Hypothesis(min((FAMILY[name] for name in fitted), key=CAUSES.index), change, fitted=fitted)
+        return Hypothesis(min((CAUSE_OF[name] for name in fitted), key=CAUSES.index), change, fitted=fitted)
 
     def without(self, name: str) -> Hypothesis:
         change = {key: value for key, value in self.change.items() if key not in self.fitted}
@@ -58,42 +57,42 @@ class Hypothesis:
 
     @property
     def cost(self) -> float:
-        """In nats. Leaving a filter out as well counts for half a number."""
-        both = self.cause != "unfiltered" and any(
-            name in self.change.keys() - self.fitted for name in FILTERS
-        )
-        return PARAMETER_COST * (len(self.fitted) + (both and not self.column) / 2)
+        """Its description length, in nats. Also dropping the filters counts as half a parameter."""
+        drops_filters = self.cause != "unfiltered" and bool((self.change.keys() - self.fitted) & set(FILTERS))
+        return PARAMETER_COST * (len(self.fitted) + (drops_filters and not self.column) / 2)
 
 
-DECLARED = Hypothesis("none", column="reported")
+DECLARED = Hypothesis("none", column="reported")  # the null hypothesis
 RECOMPUTED = Hypothesis("none", {"recompute": 1}, "recomputed")
 DRAWN = Hypothesis("processed", column="drawn")
 """The logprobs describe the draws, though the file says that they leave something out."""
 
 
-def fixed(table: Table, defaults: Mapping[str, float]) -> Iterator[Hypothesis]:
+def unfitted(table: Table, defaults: Mapping[str, float]) -> Iterator[Hypothesis]:
     """The hypotheses with no number to fit. `defaults` are the checkpoint's settings."""
-    filtered = any((table[name] != NEUTRAL[name]).any() for name in FILTERS) or bool(table["kept_size"].any())
-    if not table["reports_drawn"].all():
+    filtered = any((table.stated[name] != NEUTRAL[name]).any() for name in FILTERS) or bool(
+        table.kept_size.any()
+    )
+    if not table.reports_drawn.all():
         yield DRAWN
     yield Hypothesis("raw_logprobs", NO_FILTER, "raw")
     if filtered:
         yield Hypothesis("unfiltered", NO_FILTER, "tempered")
         yield Hypothesis("unfiltered", NO_FILTER)
-        yield Hypothesis("temperature", {"twice": 1} | NO_FILTER | NO_PENALTY)
+        yield Hypothesis("temperature", {"twice": 1} | NO_FILTER | PENALTIES)
     yield Hypothesis("temperature", {"twice": 1})
-    if table["kept_size"].any():
+    if table.kept_size.any():
         yield Hypothesis("temperature", {"twice": 1, "recompute": 1})
-    if other := {name: value for name, value in defaults.items() if (table[name] != value).any()}:
+    if other := {name: value for name, value in defaults.items() if (table.stated[name] != value).any()}:
         yield dataclasses.replace(Hypothesis("none").fit(other), fitted=())
-    if table["min_p"].any():
+    if table.stated["min_p"].any():
         yield Hypothesis("min_p_order", {"swap": 1, "recompute": 1})
-    yield Hypothesis("penalty", NO_PENALTY | {"recompute": 1}, "unedited")
+    yield Hypothesis("penalty", PENALTIES | {"recompute": 1}, "unedited")
     for shift in (1, -1):
         for column in ("reported", "tempered", "raw"):
             yield Hypothesis("shifted", {} if column == "reported" else NO_FILTER, column, shift=shift)
-        for change in ({"recompute": 1}, NO_FILTER | NO_PENALTY):
-            yield Hypothesis("shifted", change, shift=shift, labels=True)
+        for change in ({"recompute": 1}, NO_FILTER | PENALTIES):
+            yield Hypothesis("shifted", change, shift=shift, wrong_logits=True)
 
 
 class Evidence:
@@ -102,19 +101,19 @@ class Evidence:
     def __init__(self, table: Table, side: str, noise: Noise) -> None:
         self.table, self.side, self.noise = table, side, noise
         self.unit = noise.unit(table).float()
-        self.sketches = Sketches(table, noise.of_logits(table["largest"]) * (1 if noise.exact else 1.5))
-        self.recorded = noise.stabilise(table[f"{side}_near"]).float()
+        self.sketches = Sketches(table, noise.of_logits(table.max_logit) * (1 if noise.exact else 1.5))
+        self.recorded = noise.stabilise(table.logprobs_near[side]).float()
         self._losses: dict[str, float] = {}
         self._latest: tuple[Hypothesis, Tensor] | None = None  # a search often asks twice in a row
 
     def predict(self, hypothesis: Hypothesis) -> Prediction:
-        target = 1 + hypothesis.shift * hypothesis.labels
+        target = 1 + hypothesis.shift * hypothesis.wrong_logits
         if hypothesis.column is None:
             return self.sketches.predict(hypothesis.change, target)
         logprobs = self.table[hypothesis.column][:, None].expand(-1, 3)
         if hypothesis.change != NO_FILTER:  # the sketches say how far rounding could move the filter's edge
             near = self.sketches.predict(hypothesis.change).logprobs
-            filters = self.table["reports_drawn"][:, None] | (hypothesis.column in ("drawn", "unedited"))
+            filters = self.table.reports_drawn[:, None] | (hypothesis.column in ("drawn", "unedited"))
             logprobs = logprobs + (near - near[:, 1:2]).nan_to_num(0, 0, 0) * filters
         return Prediction(logprobs, torch.zeros_like(self.unit))
 
@@ -128,30 +127,30 @@ class Evidence:
         return self._latest[1]
 
     def loss(self, hypothesis: Hypothesis) -> float:
-        """The negative log-likelihood, under Student's t with outliers, so that no few tokens decide."""
+        """The negative log-likelihood, under a heavy-tailed mixture: Student's t (4 d.o.f.) and a Cauchy."""
         if (key := repr(hypothesis)) not in self._losses:
             squares = ((self.residuals(hypothesis) + self._selection_bias) / self._scale).square_()
             core = (squares / 4 + 1).rsqrt_()
             density = core.square().square_().mul_(core).add_(0.003 / (1 + squares / 64))
-            losses = -(density @ _EDGES).log()
+            losses = -(density @ _EDGE_PRIOR).log()
             enough = 2 * losses[0].isnan().sum() < losses.shape[1]
             self._losses[key] = losses.nanmean(1).min().item() * losses.shape[1] if enough else math.inf
         return self._losses[key]
 
     @functools.cached_property
     def _scale(self) -> float:
-        """Of the noise, in units. It is measured under the declared settings, which can only overstate it."""
+        """The noise's scale, in units. It is estimated under the null, which can only overstate it."""
         return 1.0 if self.noise.exact else min(max(self.spread(DECLARED), _MIN_NOISE), 1.0)
 
     @functools.cached_property
     def _selection_bias(self) -> Tensor:
-        """A token whose logit was rounded up is drawn more often. So on those drawn, the side that drew them
-        lies above us, by up to the noise's variance. Each hypothesis may take the lean that suits it."""
+        """A token whose logit was rounded up is drawn more often, so the sampler's logprobs of its own draws
+        exceed ours by up to the noise's variance. `loss` takes the best of none, half or all of that."""
         shares = torch.tensor([0.0] if self.noise.exact else [0.0, 0.5, 1.0])
         most = self._scale**2 * self.unit * -self.table[self.side].clamp(max=0).expm1().float()
         return shares[:, None, None] * most[:, None]
 
-    def score(self, hypothesis: Hypothesis) -> float:
+    def description_length(self, hypothesis: Hypothesis) -> float:
         return self.loss(hypothesis) + hypothesis.cost
 
     @functools.cached_property
@@ -165,24 +164,26 @@ class Evidence:
         return residuals.amin(1).clamp(min=0) - residuals.amax(1).clamp(max=0)
 
     def spread(self, hypothesis: Hypothesis) -> float:
-        """The errors' standard deviation in units, from a quantile that neither outliers nor zeros move."""
+        """A robust standard deviation of the residuals: their 85th percentile over a unit normal's."""
         errors = self.residuals(hypothesis)[self.uncertain, 1].abs()
         return errors.nanquantile(0.85).nan_to_num().item() / 1.44 if len(errors) else 0.0
 
     def fits(self, hypothesis: Hypothesis) -> bool:
-        """Whether rounding accounts for what is left."""
+        """A goodness-of-fit test: whether rounding accounts for the residuals."""
         misses = self.misses(hypothesis)
         if self.noise.exact:  # a sketch may put the edge of a few kept sets one token off
             declared, wrong = ((x > FLOAT32_NOISE).sum() for x in (self.misses(DECLARED), misses))
             return bool(wrong <= declared // 20) and self.loss(hypothesis) < math.inf
-        temperature = hypothesis.change.get("temperature", self.table["temperature"])
+        temperature = hypothesis.change.get("temperature", self.table.stated["temperature"])
         temperature = temperature ** (2 if hypothesis.change.get("twice") else 1)
-        colder = (self.table["scale"].clamp(max=1) / temperature).clamp(min=1)  # which magnifies the noise
+        colder = (self.table.reported_temperature.clamp(max=1) / temperature).clamp(
+            min=1
+        )  # which magnifies the noise
         colder = colder if hypothesis.column in (None, "drawn", "tempered") else torch.ones_like(colder)
         errors = (self.residuals(hypothesis)[:, 1].abs() / colder)[self.uncertain]
-        loud = chernoff((errors > MAX_NOISE).sum(), len(errors), 0.5)
-        wild = chernoff((misses / colder > OUTLIER).sum(), len(misses), 0.01)
-        return bool(max(loud, wild) < ALARM) and self.loss(hypothesis) < math.inf
+        median_test = chernoff((errors > MAX_NOISE).sum(), len(errors), 0.5)
+        outlier_test = chernoff((misses / colder > OUTLIER).sum(), len(misses), 0.01)
+        return bool(max(median_test, outlier_test) < ALARM) and self.loss(hypothesis) < math.inf
 
     def moved(self, hypothesis: Hypothesis, other: Hypothesis = DECLARED) -> int:
         """The number of rows to which two hypotheses give different logprobs."""

@@ -1,4 +1,4 @@
-"""Find the simplest hypothesis that accounts for some evidence."""
+"""Search for the hypothesis of minimum description length: grids for filters, Gauss-Newton for the rest."""
 
 from __future__ import annotations
 
@@ -8,18 +8,9 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 
 import torch
 
-from ..scoring.sketch import NEUTRAL, PENALTIES
-from .hypotheses import (
-    CAUSES,
-    DRAWN,
-    FILTERS,
-    NO_FILTER,
-    NO_PENALTY,
-    PARAMETER_COST,
-    Evidence,
-    Hypothesis,
-    fixed,
-)
+from ...config.values import PENALTIES
+from ..inputs.plan import NEUTRAL
+from .hypotheses import CAUSES, DRAWN, FILTERS, NO_FILTER, PARAMETER_COST, Evidence, Hypothesis, unfitted
 
 _GRIDS: dict[str, Sequence[float]] = {
     "temperature": (0.2, 0.5, 0.8, 0.97, 1.03, 1.25, 2.5),  # times the declared one
@@ -30,17 +21,18 @@ _GRIDS: dict[str, Sequence[float]] = {
     "presence_penalty": (-0.2, 0, 0.2),
     "frequency_penalty": (-0.05, 0, 0.05),
 }
-_LEAST = {"temperature": 0.01, "repetition_penalty": 0.05}
+_LOWER_BOUNDS = {"temperature": 0.01, "repetition_penalty": 0.05}
 _MAX_FITTED = 4
 
 
 def search(evidence: Evidence, null: Hypothesis, defaults: Mapping[str, float]) -> Hypothesis:
-    """The best rival to `null`: the least loss, once each fitted number is paid for."""
+    """The best alternative to `null`. `defaults` are the checkpoint's settings."""
+    length = evidence.description_length
     gross = evidence.noise.exact or evidence.spread(null) > 1 or not evidence.fits(null)
-    candidates = [h for h in fixed(evidence.table, defaults) if gross or h.cause != "shifted"]
+    candidates = [h for h in unfitted(evidence.table, defaults) if gross or h.cause != "shifted"]
 
     def best() -> Hypothesis:
-        return min(candidates, key=evidence.score)
+        return min(candidates, key=length)
 
     def settled() -> bool:
         return (evidence.noise.exact or best().cause == "shifted") and evidence.fits(best())
@@ -49,8 +41,8 @@ def search(evidence: Evidence, null: Hypothesis, defaults: Mapping[str, float]) 
         starts = [Hypothesis("none")]
         unfiltered = [h for h in candidates if h.cause == "unfiltered"]
         if any(gross or evidence.loss(h) < evidence.loss(null) for h in unfiltered):
-            starts.append(Hypothesis("none", NO_FILTER | NO_PENALTY))
-        starts += [Hypothesis("none", {"recompute": 1})] * bool(evidence.table["kept_size"].any())
+            starts.append(Hypothesis("none", NO_FILTER | PENALTIES))
+        starts += [Hypothesis("none", {"recompute": 1})] * bool(evidence.table.kept_size.any())
         for start in starts:
             candidates += _extensions(evidence, start, NEUTRAL if not start.change else ["temperature"])
 
@@ -60,20 +52,21 @@ def search(evidence: Evidence, null: Hypothesis, defaults: Mapping[str, float]) 
         pairs = (_gauss_newton(evidence, tempered.fit({"top_p": value})) for value in _GRIDS["top_p"])
         candidates += [h for h in [_polished(evidence, min(pairs, key=evidence.loss))] if h.fitted]
 
-    # One more number at a time, for as long as it pays.
-    grown = min((h for h in candidates if h.fitted), key=evidence.score, default=None)
-    while grown and len(grown.fitted) < _MAX_FITTED and evidence.score(grown) < evidence.loss(null):
+    # Forward selection: add one parameter at a time, while that shortens the description.
+    grown = min((h for h in candidates if h.fitted), key=length, default=None)
+    while grown and len(grown.fitted) < _MAX_FITTED and length(grown) < evidence.loss(null):
         others = () if settled() else NEUTRAL.keys() - grown.fitted
-        more = min(_extensions(evidence, grown, others), key=evidence.score, default=grown)
-        more = _polished(evidence, more) if evidence.score(more) < evidence.score(grown) else grown
-        if not more.fitted or evidence.score(more) >= evidence.score(grown):
+        more = min(_extensions(evidence, grown, others), key=length, default=grown)
+        more = _polished(evidence, more) if length(more) < length(grown) else grown
+        if not more.fitted or length(more) >= length(grown):
             break
         candidates.append(grown := more)
 
-    if evidence.score(winner := best()) > evidence.loss(null) and not gross:
+    if length(winner := best()) > evidence.loss(null) and not gross:
         return winner
+    # Of the hypotheses that give the winner's logprobs, name DRAWN, or else the earliest in CAUSES.
     same = [h for h in candidates if h is winner or (_is_simple(h, winner) and not evidence.moved(h, winner))]
-    return min(same, key=lambda h: (h is not DRAWN and 1 + CAUSES.index(h.cause), evidence.score(h)))
+    return min(same, key=lambda h: (h is not DRAWN and 1 + CAUSES.index(h.cause), length(h)))
 
 
 def _is_simple(hypothesis: Hypothesis, winner: Hypothesis) -> bool:
@@ -83,44 +76,34 @@ def _is_simple(hypothesis: Hypothesis, winner: Hypothesis) -> bool:
 def _extensions(evidence: Evidence, start: Hypothesis, names: Container[str]) -> Iterator[Hypothesis]:
     """`start` with one more number fitted, for each of the names for which a coarse grid shows promise."""
     for name in (name for name in NEUTRAL if name in names):
-        factor = _declared(evidence, name) if name == "temperature" else 1
-        declared = start.change.get(name, evidence.table[name])
+        factor = evidence.table.stated[name].mode().values.item() if name == "temperature" else 1
+        declared = start.change.get(name, evidence.table.stated[name])
         values = [factor * value for value in _GRIDS[name]] + [1.0] * (name == "temperature")
         options = [start.fit({name: value}) for value in values if torch.as_tensor(declared != value).any()]
         coarse = min(options, key=evidence.loss)
         if evidence.noise.exact or evidence.loss(coarse) < evidence.loss(start) - PARAMETER_COST:
-            fine = _refine_grid(evidence, coarse, name, values, _rounds(evidence) if name in FILTERS else 1)
+            fine = _refine_grid(evidence, coarse, name, values)
             fine = fine if name in FILTERS else _gauss_newton(evidence, fine)
             if (fine := _rounded(evidence, fine)).fitted:
                 yield fine
 
 
 def _polished(evidence: Evidence, best: Hypothesis) -> Hypothesis:
-    """Each number fitted again given the others, for as long as that helps."""
+    """Coordinate descent: each parameter is fitted again given the others, while that helps."""
     for _ in range(6):
         before, best = evidence.loss(best), _gauss_newton(evidence, best)
         for name in (name for name in best.fitted if name in FILTERS):
             coarse = min([best, *(best.fit({name: x}) for x in _GRIDS[name])], key=evidence.loss)
-            best = _refine_grid(evidence, coarse, name, _GRIDS[name], _rounds(evidence))
+            best = _refine_grid(evidence, coarse, name, _GRIDS[name])
         if evidence.loss(best) > before - 1 or not set(best.fitted) & set(FILTERS):
             break
     return _rounded(evidence, best)
 
 
-def _rounds(evidence: Evidence) -> int:
-    return 5 if evidence.noise.exact else 2
-
-
-def _declared(evidence: Evidence, name: str) -> float:
-    return evidence.table[name].mode().values.item()
-
-
-def _refine_grid(
-    evidence: Evidence, best: Hypothesis, name: str, values: Sequence[float], rounds: int
-) -> Hypothesis:
-    """Ever finer grids, which unlike slopes are not misled by kept sets that change in steps."""
+def _refine_grid(evidence: Evidence, best: Hypothesis, name: str, values: Sequence[float]) -> Hypothesis:
+    """Ever finer grids. A filter's loss is a step function, so it has no useful gradient."""
     grid = sorted(x for x in values if x or name != "top_k")
-    for _ in range(rounds):
+    for _ in range(1 if name not in FILTERS else 5 if evidence.noise.exact else 2):
         if not (value := best.change[name]) and name == "top_k":
             break
         low = max((x for x in grid if x < value), default=value)
@@ -132,7 +115,7 @@ def _refine_grid(
 
 
 def _gauss_newton(evidence: Evidence, best: Hypothesis) -> Hypothesis:
-    """The temperature and the penalties, together, by Gauss-Newton steps that discount the outliers."""
+    """Fit the temperature and penalties jointly: iteratively reweighted, with finite differences."""
     names, current, step = [name for name in best.fitted if name not in FILTERS], best, 1e-3
     for _ in range(20 if names else 0):
         values = torch.tensor([current.change[name] for name in names], dtype=torch.float64)
@@ -141,20 +124,20 @@ def _gauss_newton(evidence: Evidence, best: Hypothesis) -> Hypothesis:
             for name, nudge in [(names[0], 0), *itertools.product(names, (step, -step))]
         )
         up, down = (torch.stack(nudged[i::2], 1) - residuals[:, None] for i in (0, 1))
-        slopes = up.where(up.abs() < down.abs(), -down).double() / step  # on one side a kept set may jump
+        slopes = up.where(up.abs() < down.abs(), -down).double() / step  # the other may cross a step
         if not (live := slopes.any(1)).any():
             break
         scale = residuals[live].abs().median().clamp(min=1)
         weights = (1 + (residuals[live] / scale).square()).rsqrt()[:, None]
         inverse = torch.linalg.pinv(slopes[live] * weights, rtol=1e-6)
         move = inverse @ (residuals[live, None] * weights).double()
-        least = values.new_tensor([_LEAST.get(name, -100) for name in names])
+        least = values.new_tensor([_LOWER_BOUNDS.get(name, -100) for name in names])
         moved = (values - move[:, 0]).clamp(max=100).maximum(least)
         current = current.fit(dict(zip(names, moved.tolist(), strict=True)))
         best = min(best, current, key=evidence.loss)
         if (moved - values).abs().max() < (1e-6 if evidence.noise.exact else 1e-3):
             break
-        # Numbers that can't explain the errors would take every step, to creep toward a fit of no use.
+        # Stop early if a step barely moves the residuals: these parameters cannot explain them.
         creeping = (slopes[live] @ (moved - values)).abs().median() < 0.03 * scale
         if evidence.noise.exact and creeping and best is not current:
             break
@@ -162,7 +145,7 @@ def _gauss_newton(evidence: Evidence, best: Hypothesis) -> Hypothesis:
 
 
 def _rounded(evidence: Evidence, best: Hypothesis) -> Hypothesis:
-    """Each number with as few digits as the data allow, and none that does not earn its cost."""
+    """Drop each parameter that is not worth its cost, and round the rest to the fewest digits that fit."""
 
     def as_good(other: Hypothesis, nats: float) -> bool:
         exact = evidence.noise.exact and evidence.fits(other)
@@ -183,6 +166,6 @@ def _rounded(evidence: Evidence, best: Hypothesis) -> Hypothesis:
 
 
 def _is_slight(evidence: Evidence, name: str, value: float) -> bool:
-    """Within what 16 bits do to the number itself, as when an engine tempers or penalises in them."""
-    declared = evidence.table[name]
+    """Whether the value is the stated one, but for an engine's rounding of the parameter to 16 bits."""
+    declared = evidence.table.stated[name]
     return bool(((declared - value).abs() < (0.01 if name in PENALTIES else 0.01 * declared)).all())

@@ -1,8 +1,9 @@
-"""From what was found to a verdict."""
+"""The verdict, from the findings and from tests over all the rows."""
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Literal
 
 from ...rollouts.record import NO_LOGPROB
@@ -50,7 +51,7 @@ def judge(plan: CheckPlan, outcome: Outcome) -> Judgement:
             findings[side] = [finding]
     if stats.all.sums["positive"] > sum(stats.sizes) / 10:  # even if the trainer's agree
         findings["sampler"] = [Finding(cause="unexplained", remarks=("positive",))]
-    _blame_the_gap(plan, findings)
+    _blame_a_raw_sampler(plan, findings)
 
     warnings: list[str] = []
     if plan.strays:
@@ -85,7 +86,7 @@ def judge(plan: CheckPlan, outcome: Outcome) -> Judgement:
 
 
 def bias(errors: Errors) -> float:
-    """The mean error, less what rounding gives it: a token whose logit is rounded up is drawn more often."""
+    """The mean error without its selection bias: a token whose logit is rounded up is drawn more often."""
     return errors.mean + errors.variance / 2
 
 
@@ -103,7 +104,7 @@ def _from_totals(stats: RunningStats, side: str) -> Finding | None:
             return None
         return "offset" if abs(errors.total) > errors.absolute / 2 else "weights"
 
-    return _finding(stats, [remark(totals) for totals in (*stats.settings, stats.all)])
+    return _unexplained(stats, remark)
 
 
 def _against_the_sets(stats: RunningStats, side: str) -> Finding | None:
@@ -114,7 +115,8 @@ def _against_the_sets(stats: RunningStats, side: str) -> Finding | None:
 
 
 def _implausible(stats: RunningStats) -> Finding | None:
-    """Each sum is the log of a bet that is fair if the tokens are draws, so it seldom grows large."""
+    """Test that the tokens are draws from the stated distribution. Then each rival's likelihood ratio is a
+    martingale, and by Ville's inequality it reaches 10^6 with a probability of at most 10^-6."""
 
     def remark(totals: Totals) -> str | None:
         rate = 0.001 if stats.noise.exact else 0.005
@@ -122,19 +124,20 @@ def _implausible(stats: RunningStats) -> Finding | None:
         nats |= {name: totals.sums[name] for name in RIVALS}
         return next((f"{name}_draws" for name, evidence in nats.items() if evidence > ALARM), None)
 
-    return _finding(stats, [remark(totals) for totals in (*stats.settings, stats.all)])
+    return _unexplained(stats, remark)
 
 
-def _finding(stats: RunningStats, remarks: list[str | None]) -> Finding | None:
-    """`remarks` has one for each setting, and then one for them all."""
+def _unexplained(stats: RunningStats, test: Callable[[Totals], str | None]) -> Finding | None:
+    """Apply a test to each setting, and then to all together. It returns a remark if it finds a fault."""
+    remarks = [test(totals) for totals in (*stats.settings, stats.all)]
     if (first := next(filter(None, remarks), None)) is None:
         return None
     labels = [label for label, remark in enumerate(remarks[:-1]) if remark] or range(len(stats.sizes))
     return Finding(cause="unexplained", labels=tuple(labels), remarks=(first,))
 
 
-def _blame_the_gap(plan: CheckPlan, findings: dict[str, list[Finding]]) -> None:
-    """If the sampler is as raw as it says, and the trainer is not, the sampler has to change."""
+def _blame_a_raw_sampler(plan: CheckPlan, findings: dict[str, list[Finding]]) -> None:
+    """A sampler that is stated to be raw is at fault, if the trainer scores a processed distribution."""
     if not (plan.declared_gap and plan.model and "trainer" in findings):
         return
     trainer = findings["trainer"][0]
@@ -146,18 +149,16 @@ def _blame_the_gap(plan: CheckPlan, findings: dict[str, list[Finding]]) -> None:
 
 
 def _without_fault(plan: CheckPlan, stats: RunningStats, sides: list[str]) -> tuple[Verdict, str]:
-    inexact = [stats.all.errors[side] for side in sides if stats.all.sums[f"{side}_inexact"]]
+    inexact = [side for side in sides if stats.all.sums[f"{side}_inexact"]]
     beyond = f"Errors exceed {TOLERANCE:g}, but"
     if inexact and plan.dtype is None and plan.model:
         return "inconclusive", f"{beyond} rounding in 16 bits could cause them. Give the engine's --dtype."
     if inexact and stats.noise.exact:
-        return (
-            "inconclusive",
-            f"{beyond} only by as much as a low temperature or another order of sums gives.",
-        )
-    for side in (side for side in sides if stats.all.sums[f"{side}_inexact"]):
+        cause = "a low temperature or another order of sums"
+        return "inconclusive", f"{beyond} only by as much as {cause} gives."
+    for side in inexact:
         errors = stats.all.errors[side]
-        # Nearby weights give a mean error of minus half its variance too, so `bias` cannot see them.
+        # Slightly different weights have the same selection bias as rounding, so only the size shows them.
         if errors.count >= MIN_TOKENS and errors.absolute > MAX_ERROR * stats.all.sums[f"{side}_unit"]:
             return "inconclusive", (
                 f"No fault is named, but errors of {errors.absolute / errors.count:.2g} a token are more "
@@ -166,11 +167,8 @@ def _without_fault(plan: CheckPlan, stats: RunningStats, sides: list[str]) -> tu
             )
         reach = abs(bias(errors)) + Z_INTERVAL * errors.standard_error
         if errors.count < MIN_TOKENS or reach > MARGIN:
-            needed = max(
-                MIN_TOKENS,
-                2 * errors.count,
-                errors.count * (2 * Z_INTERVAL * errors.standard_error / MARGIN) ** 2,
-            )
+            for_margin = errors.count * (2 * Z_INTERVAL * errors.standard_error / MARGIN) ** 2
+            needed = max(MIN_TOKENS, 2 * errors.count, for_margin)
             return "inconclusive", (
                 f"No fault shows, but {errors.count:,} tokens are too few to tell a bias of {MARGIN} from "
                 f"{stats.noise.dtype}'s rounding. Record about {float(f'{needed:.1g}'):,.0f}, or in float32."

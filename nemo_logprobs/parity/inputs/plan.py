@@ -14,27 +14,25 @@ from pathlib import Path
 from typing import Any
 
 from ...config.text import near_miss
+from ...config.values import PENALTIES
 from ...edits import Edits
 from ...policy import SamplingConfig
 from ...rollouts.record import Rollout
-from ...sampling import OFF, Sampling
+from ...sampling import FLAGS, OFF, Sampling
 from .engine import TrainerConfig, read_engine
 
-MAX_LABELS, MAX_NOTES = 32, 64
-"""The most settings, and the most notes or reasons, that are told apart. The rest go under OTHERS."""
-
-OTHERS = "others"
-
+NEUTRAL = OFF | PENALTIES  # every numeric sampling setting, with the value at which it does nothing
+MAX_LABELS, MAX_NOTES = 32, 64  # further distinct settings, notes or reasons are pooled
 _SHORT = {"temperature": "T", "top_k": "k", "top_p": "p", "min_p": "min_p"}
 _SHORT |= {"repetition_penalty": "rep", "presence_penalty": "pres", "frequency_penalty": "freq"}
-_REMEMBERED = 4096  # rollouts, to know a repeated one
+_REMEMBERED = 4096  # recent rollouts, among which duplicates are found
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Claim:
-    """What a rollout claims: as in `SamplingConfig`, with the number of its label."""
+    """The distributions that a rollout's settings imply, as in `SamplingConfig`."""
 
-    label: int
+    label: int  # an index into `CheckPlan.labels`
     drawn: Sampling
     reported: Sampling
     edits: Edits
@@ -44,10 +42,16 @@ class Claim:
     def reports_drawn(self) -> bool:
         return self.reported == self.drawn and (self.reports_edits or not self.edits)
 
+    def stated(self) -> dict[str, float]:
+        """The settings of the draws. Greedy decoding is scored at temperature 1."""
+        numbers = {name: float(getattr(self.drawn, name) or off) for name, off in OFF.items()}
+        numbers |= {name: float(getattr(self.edits, name)) for name in PENALTIES}
+        return numbers | {name: getattr(self.drawn, name) for name in FLAGS}
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """One rollout's share of the work. A position is an index into `ids`."""
+    """The tokens to compare in one rollout. A position is an index into `ids`."""
 
     line: int
     rollout: int  # its number in the input, from 1: a JSON array may have them all on one line
@@ -59,20 +63,20 @@ class Comparison:
     sampler: list[float]
     trainer: list[float | None]
     kept: list[list[int]] | None
-    repeated: bool  # of an earlier rollout, so its tokens are no new draws
-    copied: bool  # with the same logprobs too, so its errors are no new evidence
+    repeated: bool  # an earlier rollout has the same tokens, so these are not independent draws
+    copied: bool  # and the same logprobs, so the errors are not independent either
 
 
 @dataclasses.dataclass(kw_only=True)
 class CheckPlan:
-    """What to compare, and an account of every token that is left out. Its size is bounded."""
+    """What to compare, and counts of all that is left out. The comparisons wait on disk, in `spool`."""
 
     source: str
     spool: Path
     model: str | None = None
     model_line: int | None = None  # where the input names it, if no argument does
     dtype: str | None = None
-    labels: dict[str, int] = dataclasses.field(default_factory=dict)  # the tokens of each
+    labels: dict[str, int] = dataclasses.field(default_factory=dict)  # tokens, by "T=0.7 p=0.9" or such
     not_compared: dict[str, collections.Counter] = dataclasses.field(default_factory=dict)  # by reason
     copies: collections.Counter = dataclasses.field(default_factory=collections.Counter)  # tokens, by label
     engines: list[str] = dataclasses.field(default_factory=list)  # those that the rollouts name
@@ -82,7 +86,7 @@ class CheckPlan:
     has_trainer: bool = False
     without_trainer: int = 0  # compared tokens in rollouts that have no trainer_logprobs
     strays: int = 0  # compared tokens that their own kept sets lack
-    declared_gap: str | None = None  # as a cause: what some logprobs are declared to leave out
+    declared_gap: str | None = None  # "raw_logprobs" or "unfiltered", if some are stated to be that
     keys: dict[str, str] = dataclasses.field(default_factory=dict)  # the user's names for the settings
     active: set[str] = dataclasses.field(default_factory=set)  # those of them that some rollout turns on
     notes: list[str] = dataclasses.field(default_factory=list)
@@ -115,8 +119,9 @@ def make_plan(
 ) -> CheckPlan:
     """Read every numbered rollout. `overrides` supplies or replaces the keys that say what produced them."""
     plan, first_line = CheckPlan(source=source, spool=spool), None
-    for name in (*_SHORT, "logprobs_mode"):
+    for name in (*NEUTRAL, "logprobs_mode"):
         plan.keys[name] = config.key(name) if config else name
+    # Maps a hash to the number of the first rollout that had it: the cache keeps the first answer.
     first_with = functools.lru_cache(2 * _REMEMBERED)(lambda _: number)
     with open(spool, "wb") as file:
         for number, (line, rollout) in enumerate(rollouts, 1):
@@ -130,19 +135,15 @@ def make_plan(
                 first_line, plan.model, plan.dtype = line, origin["model"], origin["dtype"]
                 plan.model_line = line if named else None
             for name, value in origin.items():
-                if value != getattr(plan, name):
-                    raise plan.error(
-                        line,
-                        f"{name} is {value!r}, but on line {first_line} it is {getattr(plan, name)!r}. "
-                        f"Split the file, or pass --{name}.",
-                        number,
-                    )
+                if value != (first := getattr(plan, name)):
+                    problem = f"{name} is {value!r}, but on line {first_line} it is {first!r}."
+                    raise plan.error(line, f"{problem} Split the file, or pass --{name}.", number)
             if plan.model is None and rollout.trainer_logprobs is None:
                 remedy = "Add that key, or pass --model" if use_model else "Leave out --no-model"
                 problem = f"There is no model, and no trainer_logprobs to compare. {remedy}."
                 raise plan.error(line, problem, number)
             draws = hash((fields["claim"].label, *fields["ids"]))
-            values = hash(repr(fields))  # as text, since -1.0 and -2.0 have one hash
+            values = hash(repr(fields))  # by repr, since hash(-1.0) == hash(-2.0)
             fields |= {"repeated": first_with(draws) != number, "copied": first_with(values) != number}
             plan.copies[fields["claim"].label] += fields["copied"] * len(fields["compared"])
             pickle.dump(Comparison(line=line, rollout=number, **fields), file)
@@ -173,13 +174,13 @@ def _overridden(plan: CheckPlan, rollout: Rollout, overrides: Mapping[str, Any])
 
 @functools.lru_cache(maxsize=256)
 def _meant(key: object) -> str | None:
-    """The optional key, of those that decide what is checked, of which this may be a misspelling."""
+    """The optional key that this may misspell. A typo in one of these would silently change the check."""
     known = ("trainer_logprobs", "sampling_params", "loss_mask", "sampling_mask")
     return near_miss(str(key).lower(), known, cutoff=0.88)
 
 
 def _select(plan: CheckPlan, rollout: Rollout, trainer_config: TrainerConfig | None) -> dict[str, Any] | None:
-    """Account for a rollout's tokens, and give most fields of its `Comparison`, if it has one."""
+    """Count a rollout's tokens in the plan. Returns its `Comparison`'s fields, if any token is compared."""
     sampled = [i for i, on in enumerate(rollout.loss_mask) if on]
     compared = [i for i in sampled if rollout.logprobs[i] is not None]
     plan.masked += len(rollout.token_ids) - len(sampled)
@@ -232,16 +233,14 @@ def _select(plan: CheckPlan, rollout: Rollout, trainer_config: TrainerConfig | N
 
 
 def _admitted(key: str, known: Mapping[str, object], limit: int) -> str:
-    return key if key in known or len(known) < limit else OTHERS
+    return key if key in known or len(known) < limit else "others"
 
 
 def _label(rollout: Rollout, config: SamplingConfig) -> str:
     """The settings as the file states them, before the engine rounds any."""
-    idle = {**OFF, **vars(Edits())}
-    active = {name: getattr(config.drawn, name) or OFF[name] for name in OFF} | vars(config.edits)
-    active = {
-        name: value for name, value in active.items() if value != idle[name] and name != "stop_token_ids"
-    }
+    neutral = OFF | vars(Edits())
+    values = {name: getattr(config.drawn, name) or OFF[name] for name in OFF} | vars(config.edits)
+    active = {name: x for name, x in values.items() if x != neutral[name] and name != "stop_token_ids"}
     words = [] if config.drawn.temperature else ["greedy"]
     for name, value in (active if words else {"temperature": 1} | active).items():
         stated = rollout.sampling_params.get(name, value)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from ..diagnosis.diagnose import Finding
-from ..inputs.plan import CheckPlan
-from ..scoring.sketch import NEUTRAL
+from ..inputs.plan import NEUTRAL, CheckPlan
 
 _PROCESSED = "Set {logprobs_mode} to processed_logprobs, on vLLM 0.10.2 or later."
 _RESTATE = "State {logprobs_mode} as processed_logprobs, or pass --logprobs-mode."
@@ -114,7 +113,7 @@ def advise(plan: CheckPlan, side: str, finding: Finding) -> tuple[str, str | Non
         what, *remedies = _CAUSES[cause]
         summary, remedy = f"The {side}'s logprobs {what}.".format(**keys), remedies[side == "trainer"]
     else:
-        summary, remedy = _other_numbers(side, finding)
+        summary, remedy = _other_settings(side, finding)
     summary = " ".join([summary, *(REMARKS[name] for name in remarks if name in REMARKS)])
     if "no_model" in remarks:
         remedy += " To be sure which side is at fault, and to fit the numbers, check with the model."
@@ -125,8 +124,8 @@ def _joined(words: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
-def _other_numbers(side: str, finding: Finding) -> tuple[str, str]:
-    """The remedy names each setting in braces, for the user's key."""
+def _other_settings(side: str, finding: Finding) -> tuple[str, str]:
+    """The remedy has placeholders such as {top_p}, which `advise` fills with the user's config keys."""
     if "no_model" in finding.remarks:
         return f"The trainer's logprobs seem to have another {finding.cause} than the sampler's.", _SCORE
     if not finding.fitted and "processed" in finding.remarks:
@@ -136,11 +135,8 @@ def _other_numbers(side: str, finding: Finding) -> tuple[str, str]:
         return f"The {side}'s logprobs leave out the stated edits.", f"Check that the {side} applies {edits}."
 
     def listed(values: dict, key: str = "{}") -> str:
-        words = {
-            name: "off" if name != "temperature" and x == NEUTRAL[name] else f"{x:g}"
-            for name, x in values.items()
-        }
-        return _joined([f"{key.format(name)} {word}" for name, word in words.items()])
+        off = {name for name, x in values.items() if name != "temperature" and x == NEUTRAL[name]}
+        return _joined([f"{key.format(n)} {'off' if n in off else f'{x:g}'}" for n, x in values.items()])
 
     declared = {name: finding.declared[name] for name in finding.fitted}
     summary = f"The {side}'s logprobs have {listed(dict(finding.fitted))}"

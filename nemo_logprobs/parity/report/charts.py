@@ -24,16 +24,12 @@ class _Frame:
         parts = [f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{y_name} against {x_name}">']
         for value, text in x_ticks.items():
             parts.append(f'<path class="grid" d="M{self.x(value)} {_TOP}V{_BOTTOM}"/>')
-            parts.append(f'<text x="{self.x(value)}" y="{_BOTTOM + 16}" text-anchor="middle">{text}</text>')
+            parts.append(_text(f'x="{self.x(value)}" y="{_BOTTOM + 16}"', text))
         for value, text in y_ticks.items():
             parts.append(f'<path class="grid" d="M{_LEFT} {self.y(value)}H{_RIGHT}"/>')
-            parts.append(f'<text x="{_LEFT - 6}" y="{self.y(value) + 4}" text-anchor="end">{text}</text>')
-        parts.append(
-            f'<text x="{(_LEFT + _RIGHT) / 2}" y="{_HEIGHT - 6}" text-anchor="middle">{x_name}</text>'
-        )
-        parts.append(
-            f'<text transform="translate(11 {_BOTTOM / 2})rotate(-90)" text-anchor="middle">{y_name}</text>'
-        )
+            parts.append(_text(f'x="{_LEFT - 6}" y="{self.y(value) + 4}"', text, "end"))
+        parts.append(_text(f'x="{(_LEFT + _RIGHT) / 2}" y="{_HEIGHT - 6}"', x_name))
+        parts.append(_text(f'transform="translate(11 {_BOTTOM / 2})rotate(-90)"', y_name))
         return "".join([*parts, *marks, "</svg>"])
 
     def path(self, points: Points) -> str:
@@ -44,7 +40,7 @@ class _Frame:
 
 
 def scatter(series: str, logprobs: Points, names: tuple[str, str]) -> str:
-    """As probabilities, on which scale a missing filter and a temperature each have a shape of their own."""
+    """Plotted as probabilities, where a missing filter and a wrong temperature look different."""
     frame, ticks = _Frame((0, 1), (0, 1)), {x / 4: f"{x / 4:g}" for x in range(5)}
     points = [(math.exp(min(x, 0)), math.exp(min(y, 0))) for x, y in logprobs]
     diagonal = f'<path class="guide" d="{frame.path([(0, 0), (1, 1)])}"/>'
@@ -64,22 +60,20 @@ def histogram(counts: Mapping[str, Sequence[float]], reach: float, name: str) ->
 
 
 def curves(points: Mapping[str, Points], names: tuple[str, str]) -> str:
-    """Positive values on a log scale, against positions on one."""
-    logs = {
-        series: [(math.log2(x + 4), math.log10(max(y, 1e-8))) for x, y in line]
-        for series, line in points.items()
-    }
+    """A log-log plot of positive values against positions."""
+    logs = {s: [(math.log2(x + 4), math.log10(max(y, 1e-8))) for x, y in line] for s, line in points.items()}
     xs, ys = zip(*(point for line in logs.values() for point in line), strict=True)
     low, high, end = math.floor(min(ys) - 0.05), math.ceil(max(ys) + 0.05), max(*xs, 3) + 0.1
     frame = _Frame((1.9, end), (low, high))
     places = [0, *(2**n for n in range(2, 24, 1 if end < 9 else 2 if end < 15 else 3))]
-    x_ticks = {
-        math.log2(x + 4): f"{x // 1024}k" if x >= 1024 else str(x) for x in places if math.log2(x + 4) <= end
-    }
-    marks = [
-        f'<path class="line {s}" d="{frame.path(line)}"/>{frame.dots(s, line)}' for s, line in logs.items()
-    ]
+    ticks = {math.log2(x + 4): f"{x // 1024}k" if x >= 1024 else str(x) for x in places}
+    x_ticks = {x: text for x, text in ticks.items() if x <= end}
+    marks = [f'<path class="line {s}" d="{frame.path(xy)}"/>{frame.dots(s, xy)}' for s, xy in logs.items()]
     return frame.draw(names, x_ticks, {n: _power(n) for n in range(low, high + 1)}, marks)
+
+
+def _text(place: str, text: str, anchor: str = "middle") -> str:
+    return f'<text {place} text-anchor="{anchor}">{text}</text>'
 
 
 def _scale(low: float, high: float, start: float, end: float) -> Callable[[float], float]:

@@ -94,7 +94,7 @@ def _header(report: dict[str, Any], source: str) -> Iterator[str]:
             yield f"<p><b>{side.capitalize()}:</b> {entry['summary']}</p>"
     for warning in report["warnings"]:
         yield f'<p class="warning"><b>Warning.</b> {_text(warning)}</p>'
-    ran = [source, f"{report['tokens']:,} tokens", terminal.ran(report)]
+    ran = [source, f"{report['tokens']:,} tokens", terminal.provenance(report)]
     yield f"<p><small>{_text(' · '.join(ran))}</small></p>"
 
 
@@ -118,9 +118,8 @@ def _figures(report: dict[str, Any], pictures: dict[str, Any]) -> Iterator[str]:
     name = "probability / sampler's (the ends take the rest)"
     yield figure("Ratio to the sampler", legend, charts.histogram(counts, pictures["ratio_range"], name))
     lines = {name: pictures["positions"][name] for name in shown}
-    yield figure(
-        "Error by position", legend, charts.curves(lines, ("position in the completion", "mean |error|"))
-    )
+    axes = "position in the completion", "mean |error|"
+    yield figure("Error by position", legend, charts.curves(lines, axes))
 
 
 def _worst(report: dict[str, Any]) -> str:
@@ -146,17 +145,15 @@ def _settings(report: dict[str, Any]) -> str:
 
     shown, rows = terminal.columns(report), report["settings"]
     rows = rows + [{**report, "setting": "all"}] * (len(rows) > 1)
-    headings = [
-        text for heading in shown.values() for text in (f"{heading}:<br>mean ± 95%", "mean<br>|error|")
-    ]
+    headings = ["setting", "tokens", "outside"]
+    for heading in shown.values():
+        headings += [f"{heading}:<br>mean ± 95%", "mean<br>|error|"]
     table = [
         [_text(row["setting"]), f"{row['tokens']:,}", f"{row['outside']:,}" if report["model"] else ""]
         + [cell for prefix in shown for cell in cells(row, prefix)]
         for row in rows
     ]
-    return _section(
-        "Error against the sampler, by setting", _table(["setting", "tokens", "outside", *headings], table)
-    )
+    return _section("Error against the sampler, by setting", _table(headings, table))
 
 
 def _metrics(report: dict[str, Any]) -> str:

@@ -27,6 +27,9 @@ def summarise(
     diagnosis = {side: _diagnosis(plan, side, found) for side, found in judgement.findings.items()}
     worst = {side: [_decoded(item[-1], decode) for item in items] for side, items in stats.worst.items()}
     faults = [entry["summary"] for entry in diagnosis.values() if entry["cause"] != "none"]
+    notes = list(plan.notes)
+    if plan.model is None and plan.dtype is None:
+        notes.append(f"No dtype is stated, so rounding in {stats.noise.dtype} is allowed for.")
     data = {
         "format_version": FORMAT_VERSION,
         "verdict": judgement.verdict,
@@ -51,13 +54,8 @@ def summarise(
             if totals.errors["sampler"].count
         ],
         "not_compared": [{"reason": reason, **counts} for reason, counts in plan.not_compared.items()],
-        "notes": plan.notes,
+        "notes": notes,
     }
-    if plan.model is None and plan.dtype is None:
-        data["notes"] = [
-            *plan.notes,
-            f"No dtype is stated, so rounding in {stats.noise.dtype} is allowed for.",
-        ]
     strict = json.loads(json.dumps(data), parse_constant=lambda _: None)  # a metric may have overflowed
     return ParityReport(strict, _pictures(plan, stats))
 
@@ -79,15 +77,12 @@ def _diagnosis(plan: CheckPlan, side: str, findings: list[Finding]) -> dict[str,
 
 
 def _errors(errors: Errors, prefix: str = "") -> dict[str, Any]:
-    names = [
-        prefix + name for name in ("mean_error", "mean_error_interval", "mean_abs_error", "max_abs_error")
-    ]
+    names = ("mean_error", "mean_error_interval", "mean_abs_error", "max_abs_error")
     if not errors.count:
-        return dict.fromkeys(names)
+        return {prefix + name: None for name in names}
     interval = [errors.mean + sign * Z_INTERVAL * errors.standard_error for sign in (-1, 1)]
-    return dict(
-        zip(names, (errors.mean, interval, errors.absolute / errors.count, errors.largest), strict=True)
-    )
+    values = errors.mean, interval, errors.absolute / errors.count, errors.largest
+    return {prefix + name: value for name, value in zip(names, values, strict=True)}
 
 
 def _statistics(totals: Totals) -> dict[str, Any]:
@@ -103,11 +98,10 @@ def _trainer(plan: CheckPlan, stats: RunningStats, worst: list[dict[str, Any]]) 
     if count:
         ratio, square = metrics["sampling_importance_ratio"], metrics.pop("square")
         metrics["rollout_is_eff_sample_size"] = ratio * ratio / square if square else math.nan
-    against_ours = _errors(stats.all.errors["trainer"])
     return {
         "tokens": stats.all.errors["direct"].tokens,
         "missing": plan.trainer_missing,
-        **against_ours,
+        **_errors(stats.all.errors["trainer"]),
         "metrics": metrics,
         "worst_tokens": worst,
     }
@@ -129,10 +123,8 @@ def _kept_sets(totals: Totals) -> dict[str, Any] | None:
 
 def _kept_warning(totals: Totals) -> list[str]:
     """Replaying the sets would hide that the engine had other filters than those stated."""
-    count, sizes = (
-        totals.errors["replayed"].tokens,
-        (totals.sums["kept_size"], totals.sums["recomputed_size"]),
-    )
+    count = totals.errors["replayed"].tokens
+    sizes = totals.sums["kept_size"], totals.sums["recomputed_size"]
     if not count or abs(sizes[0] - sizes[1]) <= 0.1 * max(sizes) + 10:
         return []
     return [

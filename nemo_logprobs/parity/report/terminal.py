@@ -17,13 +17,12 @@ def render(report: dict[str, Any]) -> list[str]:
     lines = _wrap(f"{report['verdict'].upper()}: {report['reason']}", "")
     for side, entry in faults(report)[:MAX_FAULTS]:
         said = [entry["summary"]] * (entry["summary"] != report["reason"])
-        lines += _wrap(
-            " ".join([f"{side.capitalize()}: {entry['cause']}{scope(report, entry)}.", *said]), "  "
-        )
+        heading = f"{side.capitalize()}: {entry['cause']}{scope(report, entry)}."
+        lines += _wrap(" ".join([heading, *said]), "  ")
         lines += _wrap(f"Remedy: {entry['remedy']}", "  ")
     for warning in report["warnings"]:
         lines += _wrap(f"Warning: {warning}", "  ")
-    lines += ["", printable(ran(report)), *map(printable, _table(report)), ""]
+    lines += ["", printable(provenance(report)), *map(printable, _table(report)), ""]
     notes = remarks(report)
     for fact in [*facts(report), *notes[:MAX_NOTES]]:
         lines += _wrap(fact, "")
@@ -48,7 +47,7 @@ def scope(report: dict[str, Any], entry: dict[str, Any]) -> str:
     return f", in {'; '.join(entry['settings'])}" if count <= 2 else f", in {count} of {total} settings"
 
 
-def ran(report: dict[str, Any]) -> str:
+def provenance(report: dict[str, Any]) -> str:
     if report["model"] is None:
         return "No model: errors are the trainer's logprobs less the sampler's"
     device = "CPU" if report["device"] == "cpu" else "GPU"
@@ -101,9 +100,8 @@ def facts(report: dict[str, Any]) -> Iterator[str]:
 
 def remarks(report: dict[str, Any]) -> list[str]:
     left_out = "Not compared: {tokens:,} tokens in {rollouts:,} rollouts ({reason})."
-    return [left_out.format(**entry) for entry in report["not_compared"]] + [
-        f"Note: {n}" for n in report["notes"]
-    ]
+    notes = [f"Note: {note}" for note in report["notes"]]
+    return [left_out.format(**entry) for entry in report["not_compared"]] + notes
 
 
 def worst(report: dict[str, Any]) -> tuple[str, list[dict[str, Any]]]:
@@ -140,6 +138,4 @@ def _table(report: dict[str, Any]) -> Iterator[str]:
 
 
 def _wrap(text: str, indent: str) -> list[str]:
-    return textwrap.wrap(
-        printable(text), WIDTH, initial_indent=indent, subsequent_indent=indent + "  ", break_on_hyphens=False
-    )
+    return textwrap.TextWrapper(WIDTH, indent, indent + "  ", break_on_hyphens=False).wrap(printable(text))

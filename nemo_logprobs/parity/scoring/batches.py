@@ -1,4 +1,4 @@
-"""From a stream of comparisons to forward passes of a bounded size."""
+"""Group the comparisons into forward passes of a bounded size."""
 
 from __future__ import annotations
 
@@ -78,22 +78,28 @@ def _collate(comparisons: list[Comparison], device: torch.device) -> Batch:
 
 
 def _rows(one: Comparison) -> Table:
-    """What the file says of each token. A `_near` column has three entries: before it, its own, and after."""
-    positions = torch.tensor(one.compared)
+    """What the file says of each token."""
+    positions, claim = torch.tensor(one.compared), one.claim
     near = positions[:, None] + torch.arange(-1, 2)
-    tokens = torch.tensor([*one.ids, 0])[near]
-    rows = {
-        "line": torch.full_like(positions, one.line),
-        "rollout": torch.full_like(positions, one.rollout),
-        "label": torch.full_like(positions, one.claim.label),
-        "repeated": torch.full(positions.shape, one.repeated),
-        "copied": torch.full(positions.shape, one.copied),
-        "index": positions - one.prompt_length,
-        "token": tokens[:, 1],
-        "token_near": tokens,
-    }
-    for side in SIDES:
-        values = torch.full((len(one.ids) + 1,), math.nan, dtype=torch.float64)
+
+    def constant(value: float) -> Tensor:
+        return torch.full(positions.shape, value, dtype=torch.float64 if isinstance(value, float) else None)
+
+    logprobs = {side: torch.full((len(one.ids) + 1,), math.nan, dtype=torch.float64) for side in SIDES}
+    for side, values in logprobs.items():
         values[positions] = values.new_tensor([math.nan if x is None else x for x in getattr(one, side)])
-        rows[side], rows[f"{side}_near"] = values[positions], values[near]
-    return rows
+    return Table(
+        line=constant(one.line),
+        rollout=constant(one.rollout),
+        label=constant(claim.label),
+        repeated=constant(one.repeated),
+        copied=constant(one.copied),
+        index=positions - one.prompt_length,
+        tokens_near=torch.tensor([*one.ids, 0])[near],
+        sampler=logprobs["sampler"][positions],
+        trainer=logprobs["trainer"][positions],
+        logprobs_near={side: values[near] for side, values in logprobs.items()},
+        stated={name: constant(value) for name, value in claim.stated().items()},
+        reports_drawn=constant(claim.reports_drawn),
+        reported_temperature=constant(float(claim.reported.temperature or 1)),
+    )

@@ -30,7 +30,7 @@ def load(name: str, dtype: torch.dtype, device: torch.device) -> Any:
 
 
 def _widened_linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    """A 16-bit product as a GPU takes it, summed in float32 and rounded once. A CPU's own is often slow."""
+    """A 16-bit matmul as on a GPU: accumulated in float32, rounded once. A CPU's own is often slow."""
     bias = None if layer.bias is None else layer.bias.float()
     return nn.functional.linear(x.float(), layer.weight.float(), bias).to(x.dtype)
 
@@ -61,6 +61,7 @@ class ShardedModel:
         if group is not None or model.device != device:  # a user's model may be spread over several
             model.to(device)
 
+        # Check on a few tokens that the sharded head gives the whole model's logits.
         probe = torch.arange(8, device=device)[None] * self.vocab_size // 8
         everywhere = torch.ones_like(probe, dtype=torch.bool)
         whole = model(input_ids=probe, attention_mask=everywhere.long(), use_cache=False).logits[0]
@@ -83,7 +84,7 @@ class ShardedModel:
             ) from error
 
     def _shard_body(self) -> None:
-        """A layer is gathered only while it runs. That suits any architecture, and any number of ranks."""
+        """FSDP gathers a layer only while it runs, which suits any architecture and any number of ranks."""
         from torch.distributed.fsdp import fully_shard
 
         for name, whole in list(self.head.named_parameters()):  # untied, since it is sharded in its own way
@@ -112,15 +113,14 @@ class ShardedModel:
 
         def forward(ids: Tensor) -> Tensor:
             with self.head.register_forward_pre_hook(next_chunk):
-                out = self.model(
-                    input_ids=ids.clamp(min=0), attention_mask=(ids >= 0).long(), use_cache=False
-                )
+                mask = (ids >= 0).long()
+                out = self.model(input_ids=ids.clamp(min=0), attention_mask=mask, use_cache=False)
             if self.mesh is None:
                 return out.logits[0].to(self.device)
             return out.logits.redistribute(self.mesh, [Shard(2)]).to_local()[0]
 
         yield forward(ids)
-        while chunks:  # a pass over one token carries the next chunk through the end of `forward`
+        while chunks:  # run one dummy token: the hook swaps in the next chunk's hidden states at the head
             yield forward(ids[:1, :1])
 
 

@@ -1,4 +1,4 @@
-"""How far rounding moves a logprob, and how unlikely a count must be to be blamed on something else."""
+"""The model of rounding error, and the threshold of the checker's statistical tests."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ MASS_MARGIN, MIN_P_MARGIN = 1e-5, 1e-4
 """In float32, rounding may put a token on either side of top_p ± the first, or min_p times 1 ± the second."""
 
 ALARM = math.log(1e6)
-"""The evidence, in nats, that raises an alarm. Chance reaches a likelihood ratio of e^x with odds of e^-x."""
+"""The log likelihood ratio that raises an alarm. Chance gives a ratio of 10^6 at most once in 10^6 times."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Noise:
-    """Rounding in one dtype. It takes a table's `largest`, the top logit, and `scale`, the temperature."""
+    """The size of rounding errors in one dtype."""
 
     dtype: str
 
@@ -33,21 +33,21 @@ class Noise:
     def exact(self) -> bool:
         return self.dtype == "float32"
 
-    def of_logits(self, largest: Tensor) -> Tensor:
-        """A unit for the difference of two logits. In 16 bits it is about the step between large ones."""
+    def of_logits(self, max_logit: Tensor) -> Tensor:
+        """The unit of noise in a logit: the tolerance in float32, and in 16 bits about an ulp of the top."""
         if self.exact:
-            return TOLERANCE * (largest.abs() / 32).clamp(min=1)
-        return torch.finfo(getattr(torch, self.dtype)).eps * (0.75 * largest.abs()).clamp(min=16)
+            return TOLERANCE * (max_logit.abs() / 32).clamp(min=1)
+        return torch.finfo(getattr(torch, self.dtype)).eps * (0.75 * max_logit.abs()).clamp(min=16)
 
     def unit(self, rows: Table) -> Tensor:
-        """The same after the temperature."""
-        return self.of_logits(rows["largest"]) / rows["scale"].clamp(max=1)
+        """The unit of noise in a logprob: a temperature below 1 magnifies it."""
+        return self.of_logits(rows.max_logit) / rows.reported_temperature.clamp(max=1)
 
     def stabilise(self, logprobs: Tensor) -> Tensor:
-        """Logprobs on a scale on which every token is about as noisy.
+        """A variance-stabilising transform: in 16 bits, from logprobs to log-odds.
 
-        That is the log-odds: a near-certain token's logprob hardly feels its logit's rounding, so a small
-        error there says much. They are capped, since a kept set of one gives exactly 0.
+        Rounding hardly moves a near-certain token's logprob, but moves every token's log-odds alike.
+        The odds are capped at 1,000, since a kept set of one token gives a logprob of exactly 0.
         """
         logprobs = logprobs.clamp(min=-1e4)
         if self.exact:
@@ -56,7 +56,7 @@ class Noise:
 
 
 def chernoff(count: Tensor | float, total: Tensor | float, rate: float) -> Tensor:
-    """The evidence that `count` of `total` is more than `rate` allows: Chernoff's bound, in nats."""
+    """A one-sided binomial test: -log of the Chernoff bound on `count` or more in `total` at this rate."""
     count, total = (torch.as_tensor(x, dtype=torch.float64) for x in (count, total))
     nats = count.xlogy(count / (total * rate)) + (total - count).xlogy((total - count) / (total * (1 - rate)))
     return nats.where(count > total * rate, 0)

@@ -1,10 +1,10 @@
-"""Run on every rank: the logprobs of some rows under each distribution that the file itself names."""
+"""Our logprobs under the stated settings, and each side's errors. Every rank runs this."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,15 +18,15 @@ from ...result import TokenLogprobs
 from ...sampling import IGNORE_INDEX, Sampling, setting
 from ..inputs.plan import Claim
 from .noise import MASS_MARGIN, MIN_P_MARGIN, Noise
-from .table import SIDES, Table
+from .table import SIDES, Table, map_columns
 
 RIVALS = {"colder": 0.7, "hotter": 1.3}
-"""The tokens are tested against draws at these multiples of the temperature."""
+"""Multiples of the stated temperature. A likelihood ratio tests whether the tokens were drawn at one."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class LogitRows:
-    """This rank's columns of the logits of some rows, which share a setting."""
+    """This rank's vocabulary shard of the logits, for rows that share a claim."""
 
     logits: Tensor
     place: dict[str, Any]  # `group`, `vocab_start` and `vocab_size`
@@ -36,9 +36,8 @@ class LogitRows:
 
     def select(self, rows: Tensor) -> LogitRows:
         rows = rows.to(self.logits.device)
-        return LogitRows(
-            self.logits[rows], self.place, self.claim, self.history.select(rows), self.targets[rows]
-        )
+        history = self.history.select(rows)
+        return LogitRows(self.logits[rows], self.place, self.claim, history, self.targets[rows])
 
     def edit(self, edits: Edits) -> Tensor:
         if not edits:
@@ -54,7 +53,7 @@ class LogitRows:
             dist.all_reduce(local, op, self.place["group"])
         return local
 
-    def largest(self, logits: Tensor) -> Tensor:
+    def max_logit(self, logits: Tensor) -> Tensor:
         empty = logits.new_full((len(logits),), -math.inf)
         return self.reduce((logits.amax(1) if logits.shape[1] else empty).float(), dist.ReduceOp.MAX)
 
@@ -74,30 +73,30 @@ def score(rows: LogitRows, table: Table, kept: list[list[int]], noise: Noise) ->
     if unfiltered is None:
         unfiltered = rows.score(rows.logits, Sampling(temperature=claim.reported.temperature)).logprobs
 
-    ours = {
-        "largest": rows.largest(rows.logits),
-        "drawn": drawn.logprobs,
-        "reported": reported.logprobs,
-        "recomputed": (recomputed if claim.reports_drawn else reported).logprobs,
-        "unfiltered": unfiltered,
-        "outside": ~reported.in_support,
-        "recomputed_size": recomputed.num_kept,
-        "recomputed_outside": ~recomputed.in_support,
-    }
+    log_ratio = {}
     for name, factor in RIVALS.items():
-        warmed = dataclasses.replace(claim.drawn, temperature=temperature * factor)
-        rival = rows.score(edited, warmed) if temperature else recomputed
+        sampling = replace(claim.drawn, temperature=temperature * factor)
+        rival = rows.score(edited, sampling) if temperature else recomputed
         ratio = (rival.logprobs - recomputed.logprobs).where(rival.in_support, -math.inf)
-        ours[name] = ratio.where(recomputed.in_support, 0)
-    unlikely = ~recomputed.in_support
-    if not temperature:
-        unlikely = torch.ones_like(unlikely)  # greedy is scored as if it kept everything
-    ours["impossible"] = _far_outside(rows, edited, unlikely, noise.of_logits(ours["largest"]))
-
-    table = table | {name: column.cpu() for name, column in ours.items()}
-    table["kept_size"] = torch.tensor([len(set(ids)) for ids in kept])
-    table["scale"] = torch.full((len(kept),), float(claim.reported.temperature) or 1.0)
-    return table | _errors(rows, reported_logits, table, noise.exact)
+        log_ratio[name] = ratio.where(recomputed.in_support, 0)
+    max_logit = rows.max_logit(rows.logits)
+    doubtful = ~recomputed.in_support | (temperature == 0)  # greedy is scored as if it kept every token
+    table = replace(
+        table,
+        reported_temperature=table.reported_temperature.float(),
+        max_logit=max_logit,
+        drawn=drawn.logprobs,
+        reported=reported.logprobs,
+        recomputed=(recomputed if claim.reports_drawn else reported).logprobs,
+        unfiltered=unfiltered,
+        outside=~reported.in_support,
+        impossible=_far_outside(rows, edited, doubtful, noise.of_logits(max_logit)),
+        kept_size=torch.tensor([len(set(ids)) for ids in kept]),
+        recomputed_size=recomputed.num_kept,
+        recomputed_outside=~recomputed.in_support,
+        log_ratio=log_ratio,
+    )
+    return _with_errors(rows, reported_logits, map_columns(Tensor.cpu, table), noise.exact)
 
 
 def _far_outside(rows: LogitRows, edited: Tensor, outside: Tensor, unit: Tensor) -> Tensor:
@@ -112,33 +111,34 @@ def _far_outside(rows: LogitRows, edited: Tensor, outside: Tensor, unit: Tensor)
     return outside.masked_scatter(outside, ~out.in_support)
 
 
-def _errors(rows: LogitRows, logits: Tensor, table: Table, try_neighbours: bool) -> Table:
-    """Ours less each side's. Where a side agrees with a neighbouring kept set, its error is from that one."""
-    tolerance, sampling = Noise("float32").of_logits(table["largest"]), rows.claim.reported
-    errors = {side: table["reported"] - table[side] for side in SIDES}
+def _with_errors(rows: LogitRows, logits: Tensor, table: Table, try_neighbours: bool) -> Table:
+    """Rounding can move a token across a filter's edge. A side that agrees with such a neighbouring kept set
+    has its error measured from that set."""
+    tolerance = Noise("float32").of_logits(table.max_logit)
+    errors = {side: table.reported - table[side] for side in SIDES}
     off = {side: errors[side].abs() > tolerance for side in SIDES}
-    retry = functools.reduce(torch.logical_or, off.values())
+    retry = off["sampler"] | off["trainer"]
     targets = rows.targets.where(retry.to(logits.device), IGNORE_INDEX)
 
-    others = [table["recomputed"]] if try_neighbours else []
-    top_p, min_p = (float(setting(sampling, name)) for name in ("top_p", "min_p"))
-    for sign in (1, -1) if try_neighbours and retry.any() else ():
-        moves: list[dict[str, Any]] = [{"top_p": min(max(top_p + sign * MASS_MARGIN, 1e-30), 1)}] * (
-            top_p < 1
-        )
-        moves += [{"min_p": min(min_p * (1 + sign * MIN_P_MARGIN), 1)}] * (min_p > 0)
-        for move in moves:
-            out = token_logprobs(logits, targets, dataclasses.replace(sampling, **move), **rows.place)
-            others.append(out.logprobs.where(out.in_support, math.nan).cpu())
-    foreign = table["kept_size"] > 0  # replayed sets that no rounding of the stated filters gives
-    for other in others:
-        foreign &= ~((other - table["reported"]).abs() <= tolerance)
-    columns = {}
-    for side in SIDES:
-        for other in others:
+    alternatives = [table.recomputed] if try_neighbours else []
+    for sampling in _neighbours(rows.claim.reported) if try_neighbours and retry.any() else ():
+        out = token_logprobs(logits, targets, sampling, **rows.place)
+        alternatives.append(out.logprobs.where(out.in_support, math.nan).cpu())
+    foreign = table.kept_size > 0  # the file's kept sets that no rounding of the stated filters gives
+    for other in alternatives:
+        foreign &= ~((other - table.reported).abs() <= tolerance)
+        for side in SIDES:
             agrees = off[side] & ((other - table[side]).abs() <= tolerance)
             errors[side] = (other - table[side]).where(agrees, errors[side])
-        columns[f"{side}_error"] = errors[side]
-        columns[f"{side}_recomputes"] = foreign & off[side] & (errors[side].abs() <= tolerance)
-    neighbouring = off["sampler"] & (errors["sampler"].abs() <= tolerance)
-    return columns | {"neighbouring": neighbouring, "outside": table["outside"] & ~neighbouring}
+    mended = {side: off[side] & (errors[side].abs() <= tolerance) for side in SIDES}
+    table = replace(table, error=errors, recomputes={s: foreign & mended[s] for s in SIDES})
+    return replace(table, neighbouring=mended["sampler"], outside=table.outside & ~mended["sampler"])
+
+
+def _neighbours(sampling: Sampling) -> Iterator[Sampling]:
+    top_p, min_p = (float(setting(sampling, name)) for name in ("top_p", "min_p"))
+    for sign in (1, -1):
+        if top_p < 1:
+            yield replace(sampling, top_p=min(max(top_p + sign * MASS_MARGIN, 1e-30), 1))
+        if min_p > 0:
+            yield replace(sampling, min_p=min(min_p * (1 + sign * MIN_P_MARGIN), 1))

@@ -1,4 +1,4 @@
-"""Everything that is remembered of the rows as they stream past. Its size does not grow with theirs."""
+"""Streaming statistics of the rows, and a bounded sample of them. Memory does not grow with the file."""
 
 from __future__ import annotations
 
@@ -16,8 +16,7 @@ from ...metrics import mismatch_metrics
 from ...rollouts.record import NO_LOGPROB
 from ..inputs.plan import CheckPlan, Comparison
 from .noise import ALARM, FLOAT32_NOISE, Noise, chernoff
-from .score import RIVALS
-from .table import SIDES, Table, cat, count_by, take
+from .table import SIDES, Table, cat
 
 SAMPLE_ROWS = 8192
 """About how many rows the diagnosis sees, shared equally among the settings."""
@@ -33,10 +32,10 @@ _CONTEXT = 12
 
 @dataclasses.dataclass
 class Errors:
-    """Sums over some errors, with those of each rollout's share squared, as they are not independent."""
+    """Running moments of some errors. `clustered` is for a standard error that is clustered by rollout."""
 
     count: int = 0
-    copies: int = 0  # further errors, which are those of a rollout that was counted already
+    copies: int = 0  # errors in exact copies of earlier rollouts, which are left out of the moments
     total: float = 0.0
     absolute: float = 0.0
     square: float = 0.0
@@ -72,7 +71,7 @@ class Errors:
 
     @property
     def standard_error(self) -> float:
-        """Of the mean: the larger of what the tokens and the rollouts show."""
+        """Of the mean: the larger of the plain and the cluster-robust estimate."""
         by_rollout = self.clustered @ self.clustered.new_tensor([1, -2 * self.mean, self.mean**2])
         return math.sqrt(max(self.variance * self.count, by_rollout.item())) / self.count
 
@@ -82,20 +81,24 @@ class Totals:
     """For one setting, or for all."""
 
     errors: dict[str, Errors] = dataclasses.field(default_factory=lambda: collections.defaultdict(Errors))
-    sums: collections.Counter = dataclasses.field(default_factory=collections.Counter)
+    sums: collections.Counter = dataclasses.field(default_factory=collections.Counter)  # see `add`
 
 
-def _certainties(rows: Table) -> Table:
-    """Top-p and min-p keep a near-certain token alone, which makes its logprob exactly 0, not almost."""
-    reach = ((1 - rows["top_p"]) / 20).maximum(rows["min_p"] / 2) * rows["reports_drawn"]
-    almost = rows["sampler"] > -reach
-    sums = {"certain": almost & (rows["sampler"] > -1e-6), "almost": almost & (rows["sampler"] <= -1e-6)}
-    return sums | {"positive": rows["sampler"] > 1e-3, "negative": rows["sampler"] < 0}
+def _group_sums(keys: Tensor, values: Tensor) -> Tensor:
+    """For each entry, the sum of `values` over the entries that share its key."""
+    _, group = keys.unique(return_inverse=True)
+    return group.bincount(values.double())[group]
+
+
+def _certainties(rows: Table) -> dict[str, Tensor]:
+    """Under top-p or min-p a near-certain token is kept alone, so its logprob is 0. "almost" belies that."""
+    reach = ((1 - rows.stated["top_p"]) / 20).maximum(rows.stated["min_p"] / 2) * rows.reports_drawn
+    almost = rows.sampler > -reach
+    sums = {"certain": almost & (rows.sampler > -1e-6), "almost": almost & (rows.sampler <= -1e-6)}
+    return sums | {"positive": rows.sampler > 1e-3, "negative": rows.sampler < 0}
 
 
 class RunningStats:
-    """`add` takes the table of some rows that share a setting. Columns that it lacks are passed over."""
-
     def __init__(self, plan: CheckPlan, noise: Noise) -> None:
         self.noise, self.sizes = noise, list(plan.labels.values())
         self._distinct = [size - plan.copies[label] for label, size in enumerate(self.sizes)]
@@ -109,97 +112,96 @@ class RunningStats:
         self._random = torch.Generator().manual_seed(0)
 
     def add(self, rows: Table, comparisons: Iterable[Comparison]) -> Table:
-        """Returns the rows' groups for each side: -1 for those that the diagnosis can do without."""
-        label = int(rows["label"][0])
-        errors = {side: rows[f"{side}_error"] for side in SIDES if f"{side}_error" in rows}
+        """Count rows that share a setting. Returns them with their `group`."""
+        label, errors = int(rows.label[0]), rows.error
         suspects = {side: self._suspects(rows, error) for side, error in errors.items()}
-        tight = Noise("float32").of_logits(rows["largest"])
+        tight = Noise("float32").of_logits(rows.max_logit)
         sums = {f"{side}_suspect": suspect for side, suspect in suspects.items()}
         sums |= {f"{side}_inexact": error.abs() > tight for side, error in errors.items()}
-        units = self.noise.unit(rows) * ~rows["copied"]
+        units = self.noise.unit(rows) * ~rows.copied
         sums |= {f"{side}_unit": units * ~error.isnan() for side, error in errors.items()}
-        curves = errors | {"direct": rows["trainer"] - rows["sampler"]}
-        if "drawn" in rows:
+        curves = errors | {"direct": rows.trainer - rows.sampler}
+        if rows.drawn is not None:
             sums |= self._model_sums(rows)
-            curves["unfiltered"] = rows["unfiltered"] - rows["sampler"]
+            curves["unfiltered"] = rows.unfiltered - rows.sampler
             for name, column in (("replayed", "reported"), ("recomputed", "recomputed")):
-                curves[name] = (rows[column] - rows["sampler"]).where(rows["kept_size"] > 0, math.nan)
+                curves[name] = (rows[column] - rows.sampler).where(rows.kept_size > 0, math.nan)
         else:
             sums |= _certainties(rows)
 
         for totals in (self.all, self.settings[label]):
             totals.sums.update({name: column.sum().item() for name, column in sums.items()})
             for name, curve in curves.items():
-                totals.errors[name].add(curve, rows["rollout"], rows["copied"])
-        self._add_pictures(
-            rows, {name: curves[name] for name in ("sampler", "unfiltered", "direct") if name in curves}
-        )
+                totals.errors[name].add(curve, rows.rollout, rows.copied)
+        self._add_pictures(rows, curves)
         self._add_metrics(rows)
         by_number = {one.rollout: one for one in comparisons}
         for side, error in errors.items():
             self._add_worst(rows, side, error, by_number)
-        return self._choose(rows, label, suspects)
+        return dataclasses.replace(rows, group=self._choose(rows, label, suspects))
 
     def keep(self, rows: Table) -> None:
         self._sample.append(rows)
 
     def sample(self, side: str) -> Table | None:
-        """The rows kept for a side's diagnosis, with their `group`."""
+        """The rows kept for a side's diagnosis."""
         if len(self._sample) > 1:
             self._sample = [cat(self._sample)]
-        if not self._sample or not (chosen := self._sample[0][f"{side}_group"] >= 0).any():
+        if not self._sample or not (chosen := self._sample[0].group[side] >= 0).any():
             return None
-        table = take(self._sample[0], chosen)
-        return table | {"group": table[f"{side}_group"]}
+        return self._sample[0].take(chosen)
 
     def _suspects(self, rows: Table, errors: Tensor) -> Tensor:
-        """The rows of the rollouts that are beyond rounding, each on its own evidence."""
-        size, rollouts = errors.abs() / self.noise.unit(rows), rows["rollout"]
-        suspect = count_by(rollouts, size > (FLOAT32_NOISE if self.noise.exact else _ABSURD)) > 0
+        """The rows of each rollout whose errors, taken alone, are too large for rounding."""
+        size, rollouts = errors.abs() / self.noise.unit(rows), rows.rollout
+        suspect = _group_sums(rollouts, size > (FLOAT32_NOISE if self.noise.exact else _ABSURD)) > 0
         if not self.noise.exact:
-            gross = chernoff(count_by(rollouts, size > _GROSS), count_by(rollouts, ~size.isnan()), 0.01)
+            gross = chernoff(_group_sums(rollouts, size > _GROSS), _group_sums(rollouts, ~size.isnan()), 0.01)
             suspect |= gross > ALARM + math.log(sum(self.sizes))
-        return suspect & ~errors.isnan() & ~rows["copied"]
+        return suspect & ~errors.isnan() & ~rows.copied
 
-    def _model_sums(self, rows: Table) -> Table:
-        fresh, replayed = ~rows["repeated"], rows["kept_size"] > 0
+    def _model_sums(self, rows: Table) -> dict[str, Tensor]:
+        fresh, replayed = ~rows.repeated, rows.kept_size > 0
         sums = {name: rows[name] for name in ("outside", "neighbouring", "kept_size")}
-        sums |= {f"{side}_recomputes": rows[f"{side}_recomputes"] for side in SIDES}
-        sums |= {"draws": fresh, "impossible": rows["impossible"] & fresh}
-        # Half of the stake is held back, so that one token outside the rival's set does not lose it all.
-        sums |= {name: (0.5 + 0.5 * rows[name][fresh].double().nan_to_num(0).exp()).log() for name in RIVALS}
+        sums |= {f"{side}_recomputes": rows.recomputes[side] for side in SIDES}
+        sums |= {"draws": fresh, "impossible": rows.impossible & fresh}
+        # The rival is mixed equally with the stated distribution, so that no token has a ratio of 0.
+        for name, log_ratio in rows.log_ratio.items():
+            sums[name] = (0.5 + 0.5 * log_ratio[fresh].double().nan_to_num(0).exp()).log()
         sums |= {name: rows[name] * replayed for name in ("recomputed_size", "recomputed_outside")}
-        return sums | {"other_size": replayed & (rows["kept_size"] != rows["recomputed_size"])}
+        return sums | {"other_size": replayed & (rows.kept_size != rows.recomputed_size)}
 
-    def _choose(self, rows: Table, label: int, suspects: Table) -> Table:
-        """Rollouts that are plainly wrong, as they come; and in 16 bits, an even sample of the others."""
+    def _choose(self, rows: Table, label: int, suspects: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Sample the first suspect rollouts and, in 16 bits, a uniform share of the other rows."""
         quota, sums = SAMPLE_ROWS // len(self.sizes), self.settings[label].sums
-        lucky = torch.rand(len(rows["rollout"]), generator=self._random) * self._distinct[label] < quota
-        lucky &= ~rows["copied"]
+        picked = torch.rand(len(rows), generator=self._random) * self._distinct[label] < quota
+        picked &= ~rows.copied
         groups = {}
         for side, suspect in suspects.items():
             before = sums[f"{side}_suspect"] - suspect.sum()
             early = suspect & (before + suspect.cumsum(0) <= min(quota, SAMPLE_ROWS // 4))
-            plain = lucky & ~suspect & ~rows[f"{side}_error"].isnan() & (not self.noise.exact)
-            groups[f"{side}_group"] = (2 * label + suspect).where(early | plain, -1)
+            plain = picked & ~suspect & ~rows.error[side].isnan() & (not self.noise.exact)
+            groups[side] = (2 * label + suspect).where(early | plain, -1)
         return groups
 
-    def _add_pictures(self, rows: Table, curves: Table) -> None:
-        place = torch.bucketize(rows["index"], POSITION_EDGES, right=True)
-        for name, curve in curves.items():
+    def _add_pictures(self, rows: Table, curves: dict[str, Tensor]) -> None:
+        place = torch.bucketize(rows.index, POSITION_EDGES, right=True)
+        for name, curve in (
+            (name, curves[name]) for name in ("sampler", "unfiltered", "direct") if name in curves
+        ):
             known = curve[~curve.isnan()].clamp(-RATIO_RANGE, RATIO_RANGE)
             counts = known.histc(RATIO_BINS, -RATIO_RANGE, RATIO_RANGE)
             self.histograms[name] = self.histograms.get(name, 0) + counts
             for at in place.unique().tolist():
-                parts = (column[place == at] for column in (curve, rows["rollout"], rows["copied"]))
+                parts = (column[place == at] for column in (curve, rows.rollout, rows.copied))
                 self.positions[at].errors[name].add(*parts)
-        lucky = torch.rand(len(place), generator=self._random) * sum(self.sizes) < POINTS
-        columns = [rows["sampler"], rows["trainer"], rows["sampler"] + rows["sampler_error"]]
-        self.points += torch.stack(columns, 1)[lucky].tolist()
+        picked = torch.rand(len(place), generator=self._random) * sum(self.sizes) < POINTS
+        columns = [rows.sampler, rows.trainer, rows.sampler + rows.error["sampler"]]
+        self.points += torch.stack(columns, 1)[picked].tolist()
 
     def _add_metrics(self, rows: Table) -> None:
-        if (known := ~rows["trainer"].isnan() & ~rows["copied"]).any():
-            found = mismatch_metrics(rows["trainer"][known], rows["sampler"][known])
+        if (known := ~rows.trainer.isnan() & ~rows.copied).any():
+            found = mismatch_metrics(rows.trainer[known], rows.sampler[known])
             count, ratio = found.pop("tokens"), found["sampling_importance_ratio"]
             share = found.pop("rollout_is_eff_sample_size")
             found["square"] = ratio * ratio / share if share else math.inf
@@ -211,7 +213,7 @@ class RunningStats:
         sizes, places = errors.abs().nan_to_num(-1).topk(min(WORST, len(errors)))
         found = []
         for size, row in zip(sizes[sizes >= 0].tolist(), places.tolist(), strict=False):
-            one, index = by_number[int(rows["rollout"][row])], int(rows["index"][row])
+            one, index = by_number[int(rows.rollout[row])], int(rows.index[row])
             ids, at, recorded = one.ids, one.prompt_length + index, rows[side][row].item()
             entry: dict[str, Any] = {"line": one.line, "rollout": one.rollout, "index": index}
             entry |= {"token_id": ids[at], "recorded": recorded}

@@ -1,27 +1,87 @@
-"""Columns with an entry for each token."""
+"""The checker's one table: a row for each compared token."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Table = dict[str, Tensor]
-
-SIDES = ("sampler", "trainer")
-"""Whose logprobs are checked. Each is a column, with NaN where there is none."""
+SIDES = ("sampler", "trainer")  # whose logprobs are checked
+_LATER: Any = None
 
 
-def take(table: Table, rows: Tensor | slice) -> Table:
-    return {name: column[rows] for name, column in table.items()}
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Table:
+    """Each stage fills in more columns. "Stated" is what the file claims, and "ours" what the model gives."""
+
+    # From the file, by `batches`. The first five are as in `Comparison` and `Claim`.
+    line: Tensor
+    rollout: Tensor
+    label: Tensor
+    repeated: Tensor
+    copied: Tensor
+    index: Tensor  # in the completion
+    tokens_near: Tensor  # [rows, 3]: the token before, the row's own, and the one after
+    sampler: Tensor  # logprobs, NaN where there is none
+    trainer: Tensor
+    logprobs_near: dict[str, Tensor]  # by side, [rows, 3]
+    stated: dict[str, Tensor]  # the sampling settings and the penalties, by name
+    reports_drawn: Tensor
+    reported_temperature: Tensor
+
+    # By `score`. Without a model there are only the first two.
+    max_logit: Tensor = _LATER
+    error: dict[str, Tensor] = _LATER  # by side: our logprob minus that side's
+    drawn: Tensor = _LATER  # our logprobs under the distribution that the tokens were drawn from,
+    reported: Tensor = _LATER  # under the one that the engine reports,
+    recomputed: Tensor = _LATER  # the same, ignoring the file's kept sets,
+    unfiltered: Tensor = _LATER  # and with the reported temperature alone
+    outside: Tensor = _LATER  # the token is not in the kept set,
+    impossible: Tensor = _LATER  # and is further outside than rounding could put it
+    neighbouring: Tensor = _LATER  # the sampler agrees once the filter's edge moves by a rounding error
+    kept_size: Tensor = _LATER  # of the file's kept set, or 0
+    recomputed_size: Tensor = _LATER
+    recomputed_outside: Tensor = _LATER
+    recomputes: dict[str, Tensor] = _LATER  # by side: it fits the stated filters, and not the file's kept set
+    log_ratio: dict[str, Tensor] = _LATER  # by name in RIVALS: its likelihood over the stated temperature's
+
+    # By `RunningStats.add`, for each side: 2 * label, plus 1 in a suspect rollout. -1 is not diagnosed.
+    group: dict[str, Tensor] = _LATER
+
+    # By `sketch`, for the rows that are diagnosed.
+    raw: Tensor = _LATER  # our logprobs with no sampling setting,
+    tempered: Tensor = _LATER  # with the drawn temperature alone,
+    unedited: Tensor = _LATER  # and with all but the logits processors
+    logits: Tensor = _LATER  # [rows, entries]: the listed tokens, then the tail's bins
+    counts: Tensor = _LATER  # [rows, entries]: the tokens in each
+    floor: Tensor = _LATER  # [rows, 1]: the logit at which the tail begins
+    target_logits: Tensor = _LATER  # [rows, 3]: of `tokens_near`
+    seen: Tensor = _LATER  # [rows, listed + 3]: the token is in the prompt or the output so far
+    repeats: Tensor = _LATER  # [rows, listed + 3]: how often it is in the output
+    seen_in_tail: Tensor = _LATER  # the share of the tail's mass that a penalty would touch
+
+    def __len__(self) -> int:
+        return len(self.line)
+
+    def __getitem__(self, name: str) -> Tensor:
+        """A column whose name is in a variable, such as a side."""
+        return getattr(self, name)
+
+    def take(self, rows: Tensor | slice) -> Table:
+        return map_columns(lambda column: column[rows], self)
 
 
 def cat(tables: Sequence[Table]) -> Table:
-    return {name: torch.cat([table[name] for table in tables]) for name in tables[0]}
+    return map_columns(lambda *columns: torch.cat(columns), *tables)
 
 
-def count_by(keys: Tensor, values: Tensor) -> Tensor:
-    """For each entry, the sum of `values` over the entries that share its key."""
-    _, group = keys.unique(return_inverse=True)
-    return group.bincount(values.double())[group]
+def map_columns(function: Callable[..., Tensor], *tables: Any) -> Any:
+    """Apply `function` to the tables' matching columns, those in dicts included."""
+    if isinstance(tables[0], Table):
+        return Table(**map_columns(function, *map(vars, tables)))
+    if isinstance(tables[0], dict):
+        return {name: map_columns(function, *(table[name] for table in tables)) for name in tables[0]}
+    return None if tables[0] is None else function(*tables)

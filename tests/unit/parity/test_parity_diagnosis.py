@@ -450,7 +450,7 @@ def test_what_is_remembered_does_not_grow_with_the_file(model, half, monkeypatch
     monkeypatch.setattr(
         examine,
         "diagnose",
-        lambda table, *_: sizes.append(len(table["line"])) or [examine.Finding(cause="none")],
+        lambda table, *_: sizes.append(len(table)) or [examine.Finding(cause="none")],
     )
     pages = [check_parity(iter(half * copies), model=model).to_html() for copies in (1, 10)]
     assert all(250 < size < 350 for size in sizes) and len(sizes) == 2

@@ -5,6 +5,7 @@ import torch
 from records import FILTERS, RECORD
 
 from nemo_logprobs import Sampling
+from nemo_logprobs.parity.inputs.engine import TrainerConfig
 from nemo_logprobs.parity.inputs.plan import MAX_LABELS, MAX_NOTES, make_plan
 from nemo_logprobs.parity.scoring.batches import BATCH_TOKENS, WINDOW_TOKENS, batches
 from nemo_logprobs.rollouts.record import from_json
@@ -109,13 +110,33 @@ def test_batches_are_bounded_in_tokens_and_keep_the_settings_apart(planned):
     assert sorted(one.line for batch in found for one in batch.comparisons) == list(range(1, 17))
     for batch in found:
         assert len(batch.ids) == 1 or batch.ids.numel() <= BATCH_TOKENS
-        runs = list(batch.runs(0, len(batch.rows["line"])))
+        runs = list(batch.runs(0, len(batch.rows)))
         assert sum(span.stop - span.start for _, span in runs) == 3 * len(batch.ids)
         for setting, span in runs:
-            assert set((batch.rows["line"][span] % 2).tolist()) == {setting.drawn.min_p_last}
+            assert set((batch.rows.line[span] % 2).tolist()) == {setting.drawn.min_p_last}
 
 
 def test_only_a_window_of_the_file_is_read_ahead(planned):
     comparisons = planned(*[{"prompt_token_ids": [1] * 1000}] * 100).comparisons()
     next(batches(comparisons, torch.device("cpu")))
     assert len(list(comparisons)) >= 99 - WINDOW_TOKENS // 1000
+
+
+@pytest.mark.parametrize(
+    ("config", "top_p", "min_p"),
+    [
+        ({"policy": {"generation": {"top_p": 0.9}}}, "policy.generation.top_p", "policy.generation.min_p"),
+        ({"rollout_temperature": 0.7}, "rollout_top_p", "rollout_min_p"),
+        ({"generation_kwargs": '{"top_p": 0.9}'}, "generation_kwargs: top_p", "min_p"),
+    ],
+)
+def test_remedies_name_the_keys_of_the_users_config(config, top_p, min_p):
+    keys = TrainerConfig(config)
+    assert (keys.key("top_p"), keys.key("min_p")) == (top_p, min_p)
+    assert "top_k" not in keys.keys  # TRL has a default for it, which no key states
+
+
+def test_the_gap_is_left_to_the_verdict_however_it_is_worded(planned, monkeypatch):
+    monkeypatch.setattr("nemo_logprobs.config.load._gap_note", lambda *_: "Other words.")
+    plan = planned({"engine_kind": "v1", "logprobs_mode": "raw_logprobs"})
+    assert (plan.declared_gap, plan.notes) == ("raw_logprobs", [])
