@@ -61,13 +61,9 @@ def check_parity(
     loaded: Any = model if isinstance(model, torch.nn.Module) else None
     _check_arguments(loaded, model is not None and not use_model, tp, device)
     name = model if loaded is None else loaded.name_or_path or type(loaded).__name__
-    stated = {
-        "model": os.fspath(name) if isinstance(name, os.PathLike) else name,
-        "dtype": str(dtype) if isinstance(dtype, torch.dtype) else dtype,
-        "engine_kind": engine_kind,
-        "engine_version": engine_version,
-        "logprobs_mode": logprobs_mode,
-    }
+    name = os.fspath(name) if isinstance(name, os.PathLike) else name
+    engine = {"engine_kind": engine_kind, "engine_version": engine_version, "logprobs_mode": logprobs_mode}
+    stated = {"model": name, "dtype": str(dtype) if isinstance(dtype, torch.dtype) else dtype} | engine
     overrides = {key: origin_value(key, value) for key, value in stated.items() if value is not None}
     with tempfile.TemporaryDirectory(prefix="nemo-logprobs-") as folder:
         trainer = None if config is None else TrainerConfig(config)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -55,8 +55,7 @@ def examine(plan: CheckPlan, model: ShardedModel, progress: bool = False) -> Out
     stats = RunningStats(plan, noise)
     with tqdm(total=sum(stats.sizes), desc="Scoring", unit=" tokens", disable=not progress) as bar:
         for batch in batches(plan.comparisons(), model.device):
-            for count in _add(plan, batch, model, stats):
-                bar.update(count)
+            _add(plan, batch, model, stats, bar.update)
 
     if model.place["group"] is not None and model.place["group"].rank():
         return None
@@ -90,8 +89,7 @@ def examine_without_model(plan: CheckPlan) -> Outcome:
     return Outcome(stats, compare(stats.sample("sampler"), noise))
 
 
-def _add(plan: CheckPlan, batch: Batch, model: ShardedModel, stats: RunningStats) -> Iterator[int]:
-    """Yields the number of rows done, as it goes."""
+def _add(plan: CheckPlan, batch: Batch, model: ShardedModel, stats: RunningStats, progress: Callable) -> None:
     start = 0
     for logits in model.logits(batch.ids[:, :-1], batch.wanted, max(CHUNK_LOGITS // model.vocab_size, 1)):
         for claim, span in batch.runs(start, start + len(logits)):
@@ -108,7 +106,7 @@ def _add(plan: CheckPlan, batch: Batch, model: ShardedModel, stats: RunningStats
             for some in chosen.split(_SKETCH_ROWS) if len(chosen) else ():
                 stats.keep(sketch(rows.select(some), table.take(some)))
         start += len(logits)
-        yield len(logits)
+        progress(len(logits))
 
 
 def _require_fit(comparison: Comparison, model: ShardedModel, name: str | None) -> None:

@@ -65,12 +65,9 @@ def search(evidence: Evidence, null: Hypothesis, defaults: Mapping[str, float]) 
     if length(winner := best()) > evidence.loss(null) and not gross:
         return winner
     # Of the hypotheses that give the winner's logprobs, name DRAWN, or else the earliest in CAUSES.
-    same = [h for h in candidates if h is winner or (_is_simple(h, winner) and not evidence.moved(h, winner))]
+    simple = [h for h in candidates if len(h.fitted) <= max(len(winner.fitted), 1)]
+    same = [winner, *(h for h in simple if h.cause != winner.cause and not evidence.moved(h, winner))]
     return min(same, key=lambda h: (h is not DRAWN and 1 + CAUSES.index(h.cause), length(h)))
-
-
-def _is_simple(hypothesis: Hypothesis, winner: Hypothesis) -> bool:
-    return len(hypothesis.fitted) <= max(len(winner.fitted), 1) and hypothesis.cause != winner.cause
 
 
 def _extensions(evidence: Evidence, start: Hypothesis, names: Container[str]) -> Iterator[Hypothesis]:

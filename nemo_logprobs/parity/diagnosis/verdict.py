@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ...rollouts.record import NO_LOGPROB
 from ..inputs.plan import CheckPlan
@@ -26,8 +26,7 @@ Z_INTERVAL, Z_ALARM = 1.96, 5.0
 """Standard errors: for a 95% interval, and for an alarm."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Judgement:
+class Judgement(NamedTuple):
     verdict: Verdict
     reason: str | None  # None for a mismatch, whose reason is the first fault's summary
     findings: dict[str, list[Finding]]

@@ -7,13 +7,12 @@ import os
 from typing import Any
 
 from ...config.engines import ENGINE_ALIASES, default_vllm_kind
-from ...config.load import Resolved, resolve
+from ...config.load import Resolved, SamplingConfig, resolve
 from ...config.settings import read_settings
 from ...config.trainers import PLAIN, TRANSFORMERS
 from ...config.tree import Node
 from ...config.values import parse
-from ...policy import SamplingConfig
-from ...rollouts.record import Rollout, configured_origin
+from ...rollouts.record import ORIGIN, Rollout, configured_origin
 from ...sampling import OFF, setting
 
 _NO_DEFAULTS = {"do_sample": True, "top_k": 0}  # overrides transformers' defaults: greedy, top_k=50
@@ -49,9 +48,8 @@ class TrainerConfig:
         return dataclasses.replace(rollout, **configured_origin(self.settings, names))
 
     def load(self, rollout: Rollout) -> Resolved:
-        names = ("engine_kind", "engine_version", "logprobs_mode", "dtype", "model")
-        if (key := tuple(getattr(rollout, name) for name in names)) not in self._loaded:
-            keywords: dict[str, Any] = dict(zip(names, key, strict=True))
+        if (key := tuple(getattr(rollout, name) for name in ORIGIN)) not in self._loaded:
+            keywords: dict[str, Any] = dict(zip(ORIGIN, key, strict=True))
             if rollout.engine_kind == "transformers" and self.other_engine:
                 keywords |= {name: value for name, value in _NO_DEFAULTS.items() if name not in self.settings}
             self._loaded = {key: resolve(self.source, keywords)}
@@ -69,25 +67,29 @@ class TrainerConfig:
 
 
 def read_engine(rollout: Rollout, trainer: TrainerConfig | None = None) -> tuple[SamplingConfig, list[str]]:
-    """The rollout's settings, and what the user should know about them. The environment has no say.
-
-    Raises:
-        ValueError: Why the rollout cannot be compared.
-    """
-    kind, version, mode = rollout.engine_kind, rollout.engine_version, rollout.logprobs_mode
-    if mode in ("raw_logits", "processed_logits"):
-        raise ValueError(f"{mode} are not logprobs")
+    """The rollout's settings, and notes for the user. A ValueError says why it cannot be compared."""
+    if rollout.logprobs_mode in ("raw_logits", "processed_logits"):
+        raise ValueError(f"{rollout.logprobs_mode} are not logprobs")
     notes = []
-    if trainer and kind == "transformers" and trainer.other_engine:
+    if trainer and rollout.engine_kind == "transformers" and trainer.other_engine:
         notes.append(f"transformers drew these rollouts, so {trainer.other_engine} is not checked.")
     if trainer and not rollout.sampling_params:
         resolved = trainer.load(rollout)
-        return resolved.config, [*notes, *_notes(resolved)]
+    else:
+        resolved, assumed = _own_settings(rollout)
+        notes += trainer.overruled(rollout, resolved.config) if trainer else []
+        notes += [assumed] if assumed else []
+    notes += [note for note in resolved.config.notes if note != resolved.gap_note]  # the verdict gives that
+    return resolved.config, notes
 
+
+def _own_settings(rollout: Rollout) -> tuple[Resolved, str | None]:
+    """From its `sampling_params`, with a note if something about the engine had to be assumed."""
+    kind, version, mode = rollout.engine_kind, rollout.engine_version, rollout.logprobs_mode
     # In a rollout a missing setting is off, whatever the engine's own default is.
     params = (_NO_DEFAULTS if kind == "transformers" else {}) | rollout.sampling_params
 
-    def load(kind: str, version: str | None, mode: str | None) -> Resolved:
+    def load(kind: str, version: str | None, mode: str | None) -> Resolved:  # NRL_VLLM_USE_V1 has no say
         source = {"sampling_params": params, "eos_token_id": rollout.eos_token_id}
         engine = {"engine_kind": kind, "engine_version": version, "logprobs_mode": mode}
         return resolve(source, engine | {"dtype": rollout.dtype, "model": rollout.model})
@@ -102,9 +104,8 @@ def read_engine(rollout: Rollout, trainer: TrainerConfig | None = None) -> tuple
     if kind is not None:
         resolved = load(kind, version, mode)
         if kind == "v1" and mode is None and _mode_matters(resolved.config):
-            assumed = (
-                f"No logprobs_mode is stated, so V1's default is assumed: {resolved.config.logprobs_mode}."
-            )
+            default = resolved.config.logprobs_mode
+            assumed = f"No logprobs_mode is stated, so V1's default is assumed: {default}."
     else:
         resolved = load("v1", version if mode else None, mode or "processed_logprobs")
         if mode and resolved.config.logprobs_mode != mode:  # V1 did not have that mode yet
@@ -114,13 +115,7 @@ def read_engine(rollout: Rollout, trainer: TrainerConfig | None = None) -> tuple
                 "The engine is not stated, so logprobs are taken to be processed, with min-p first. "
                 "If they are not, pass --engine-kind or --logprobs-mode."
             )
-    notes += trainer.overruled(rollout, resolved.config) if trainer else []
-    return resolved.config, [*notes, *([assumed] if assumed else []), *_notes(resolved)]
-
-
-def _notes(resolved: Resolved) -> list[str]:
-    """All but the note on what the logprobs leave out, of which the verdict gives its own warning."""
-    return [note for note in resolved.config.notes if note != resolved.gap_note]
+    return resolved, assumed
 
 
 def _mode_matters(config: SamplingConfig) -> bool:

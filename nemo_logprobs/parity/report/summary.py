@@ -134,8 +134,7 @@ def _kept_warning(totals: Totals) -> list[str]:
 
 
 def _decoded(entry: dict[str, Any], decode: Decode | None) -> dict[str, Any]:
-    """Without a tokenizer, ids stand for the text."""
-    spell = decode or (lambda ids: "".join(f"<{token}>" for token in ids))
+    spell = decode or (lambda ids: "".join(f"<{token}>" for token in ids))  # without a tokenizer, the ids
     return entry | {"context": spell(entry["context"]), "token": spell([entry["token_id"]])}
 
 

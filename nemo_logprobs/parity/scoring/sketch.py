@@ -173,17 +173,16 @@ class Sketches:
         # A kept set is a prefix of the ranking, so each filter only lowers its size: [rows, 3].
         size = top_k.where(top_k > 0, everything).minimum(everything).expand(-1, 3).contiguous()
         ties = self.table.stated["keep_top_k_ties"][:, None] & (size < listed) & (_SIGNS >= 0)
-        size = count_above(depths.gather(1, entry(ranks, size)) + nudge * (self.margin > 0.01)).where(
-            ties, size
-        )
-        likely = count_above(nudge - temperature * min_p.log())
+        kth_depth = depths.gather(1, entry(ranks, size))
+        size = count_above(kth_depth + nudge * (self.margin > 0.01)).where(ties, size)
+        min_p_size = count_above(nudge - temperature * min_p.log())
         last = self.table.stated["min_p_last"][:, None] ^ bool(change.get("swap"))
-        size = size.where(last, size.minimum(likely))
-        doubt = _SIGNS * error * tail * (size > listed)
-        need = ((top_p.logit() + nudge / temperature).sigmoid() + doubt) * mass_of(size)  # top-p's mass
-        at = entry(masses, need)
-        enough = ranks.gather(1, at) - ((masses.gather(1, at) - need) / weights.gather(1, at)).floor()
-        size = size.minimum(enough.where(top_p < 1, size)).minimum(likely).clamp_(min=1)
+        size = size.where(last, size.minimum(min_p_size))
+        bin_error = _SIGNS * error * tail * (size > listed)
+        goal = ((top_p.logit() + nudge / temperature).sigmoid() + bin_error) * mass_of(size)
+        at = entry(masses, goal)
+        top_p_size = ranks.gather(1, at) - ((masses.gather(1, at) - goal) / weights.gather(1, at)).floor()
+        size = size.minimum(top_p_size.where(top_p < 1, size)).minimum(min_p_size).clamp_(min=1)
         if not change.get("recompute"):
             replayed = self.table.kept_size[:, None]
             size = size.where(replayed == 0, replayed.float().minimum(everything))

@@ -21,13 +21,14 @@ from .table import SIDES, Table, cat
 SAMPLE_ROWS = 8192
 """About how many rows the diagnosis sees, shared equally among the settings."""
 
-WORST, POINTS = 8, 1500
+WORST, POINTS = 8, 1500  # the worst tokens that are listed, and about how many the scatter plot has
+_CHARTED = ("sampler", "unfiltered", "direct")  # "direct" is the trainer's logprob minus the sampler's
 RATIO_RANGE, RATIO_BINS = 0.41, 41
 """The histograms are of the log ratio. Their end bins take whatever lies beyond."""
 
 POSITION_EDGES = torch.tensor([round(2 ** (step / 2)) for step in range(4, 48)])
 _GROSS, _ABSURD = 6, 40  # in units of 16-bit noise: seldom reached by rounding, and never
-_CONTEXT = 12
+_CONTEXT = 12  # the tokens shown before each of the worst
 
 
 @dataclasses.dataclass
@@ -44,7 +45,7 @@ class Errors:
 
     def add(self, errors: Tensor, rollouts: Tensor, copied: Tensor) -> None:
         self.copies += int((copied & ~errors.isnan()).sum())
-        # JSON has no -inf, so the error of a token that the edits mask is written as vLLM's server would.
+        # A masked token's error is -inf, which JSON lacks. It becomes -9999, as on vLLM's server.
         known = ~errors.isnan() & ~copied
         errors, rollouts = errors[known].double().clamp(min=NO_LOGPROB), rollouts[known]
         if len(errors):
@@ -91,7 +92,7 @@ def _group_sums(keys: Tensor, values: Tensor) -> Tensor:
 
 
 def _certainties(rows: Table) -> dict[str, Tensor]:
-    """Under top-p or min-p a near-certain token is kept alone, so its logprob is 0. "almost" belies that."""
+    """Top-p and min-p give a near-certain token a logprob of exactly 0. Almost 0 suggests no filter."""
     reach = ((1 - rows.stated["top_p"]) / 20).maximum(rows.stated["min_p"] / 2) * rows.reports_drawn
     almost = rows.sampler > -reach
     sums = {"certain": almost & (rows.sampler > -1e-6), "almost": almost & (rows.sampler <= -1e-6)}
@@ -186,9 +187,7 @@ class RunningStats:
 
     def _add_pictures(self, rows: Table, curves: dict[str, Tensor]) -> None:
         place = torch.bucketize(rows.index, POSITION_EDGES, right=True)
-        for name, curve in (
-            (name, curves[name]) for name in ("sampler", "unfiltered", "direct") if name in curves
-        ):
+        for name, curve in ((name, curves[name]) for name in _CHARTED if name in curves):
             known = curve[~curve.isnan()].clamp(-RATIO_RANGE, RATIO_RANGE)
             counts = known.histc(RATIO_BINS, -RATIO_RANGE, RATIO_RANGE)
             self.histograms[name] = self.histograms.get(name, 0) + counts
@@ -204,7 +203,9 @@ class RunningStats:
             found = mismatch_metrics(rows.trainer[known], rows.sampler[known])
             count, ratio = found.pop("tokens"), found["sampling_importance_ratio"]
             share = found.pop("rollout_is_eff_sample_size")
-            found["square"] = ratio * ratio / share if share else math.inf
+            found["square"] = (
+                ratio * ratio / share if share else math.inf
+            )  # the mean square adds up; ESS doesn't
             del found["max_abs_error"], found["non_finite_rate"]
             self.metrics.update({name: count * mean for name, mean in found.items()})
 
