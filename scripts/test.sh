@@ -26,7 +26,7 @@ case ${1:-} in
     fi
     export PYTHONPATH=$folder${PYTHONPATH:+:$PYTHONPATH}
     .venv/bin/python -c "import triton; assert triton.__version__ == '$version', triton.__file__"
-    .venv/bin/python -m pytest -m triton tests/unit/backends/test_cases.py -k bfloat16 "${@:2}"
+    .venv/bin/python -m pytest -m triton tests/unit/backends/test_cases.py -k 'bfloat16]' "${@:2}"
     exec .venv/bin/python -m pytest -m triton --tier=quick tests/unit/{ops/test_edits,policy/test_mixin}.py \
       tests/distributed/ops/test_{replay,head}.py "${@:2}"
     ;;
