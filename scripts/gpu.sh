@@ -94,8 +94,8 @@ step bench bench 25 "${ours[@]}" --contenders ours ours-unchecked ours-mixin clo
 step graphs bench 15 "${ours[@]}" --contenders ours-unchecked ours-graph --json "$out/graphs.json"
 
 tests=(-m pytest -q --tb=short -p no:cacheprovider --tier $tier)
-# The tests of configs and rollouts have no GPU part, and need extras.
-tests+=(--ignore-glob='*/test_config*.py' --ignore-glob='*/test_rollouts*.py')
+# These have no GPU part, and need extras. If another file can't be imported, the rest still run.
+tests+=(--ignore-glob='*/test_'{config,rollouts,remembered}'*.py' --continue-on-collection-errors)
 if has xdist && (($(nproc) >= 8)); then tests+=(-n 4); fi
 if has pytest && has hypothesis; then
   step capture-and-waits tests 15 "${tests[@]}" tests/unit/backends/test_cuda.py --tier all
