@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -47,7 +48,8 @@ class Shard(NamedTuple):
         if self.group is None:
             return tensor[None]
         (rows, columns), ranks = tensor.shape, self.group.size()
-        out = tensor.new_empty((ranks * rows, columns))
+        with torch.inference_mode(False):  # gloo fills it from a thread that is outside that mode
+            out = tensor.new_empty((ranks * rows, columns))
         all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its older name
         all_gather(out, tensor, self.group)
         return out.view(ranks, rows, columns)

@@ -1,4 +1,4 @@
-"""The kernels that a backend implements. `cutoff.py` puts the collectives between them.
+"""The kernels that a backend implements. `search.py` puts the collectives between them.
 
 They take and return per-row tables (see `state.py`), and need no value on the host. They skip the rows that
 are not scored, and the blocks whose maximum shows that they hold nothing of interest.

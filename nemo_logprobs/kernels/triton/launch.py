@@ -50,12 +50,14 @@ AlignedBits: Any = declare(
 
 
 def serves(device_type: str) -> bool:
-    """Whether kernels can be launched on tensors of this device: the one that Triton's driver names."""
+    """Whether kernels can be launched on tensors of this device: a GPU, or what Triton's driver names."""
+    if device_type == "cuda":  # starting the driver can fail, and then the self-check says why
+        return True
     if INTERPRETED:
-        return device_type in ("cpu", "cuda")
+        return device_type == "cpu"
     try:
         return driver.active.get_active_torch_device().type == device_type
-    except RuntimeError:  # no GPU, so no driver
+    except Exception:  # no driver, or one that doesn't load
         return False
 
 
