@@ -71,9 +71,21 @@ def token_logprobs(
     Raises:
         ValueError: For a bad argument. With `check`, the same one on every rank of the group.
     """
-    options = outside, entropy, unfiltered, kept, token_rank, inplace_backward
     given = Arguments(
-        "token_logprobs", logits, targets, sampling, group, vocab_start, vocab_size, backend, *options
+        "token_logprobs",
+        logits,
+        targets,
+        sampling,
+        group=group,
+        vocab_start=vocab_start,
+        vocab_size=vocab_size,
+        backend=backend,
+        outside=outside,
+        entropy=entropy,
+        unfiltered=unfiltered,
+        kept=kept,
+        token_rank=token_rank,
+        inplace_backward=inplace_backward,
     )
     return run(score_tokens, given, check)
 
@@ -119,10 +131,24 @@ def linear_token_logprobs(
     The other arguments are those of `token_logprobs`.
     """
     head = Head(hidden, weight, bias, softcap, max_scratch_bytes, reduce_hidden_grad)
-    place = group, vocab_start, vocab_size, backend
-    options = outside, entropy, unfiltered, kept, token_rank, inplace_backward
-    given = Arguments("linear_token_logprobs", meta_logits(head), targets, sampling, *place, *options)
-    return run(score_tokens, given._replace(head=head), check)
+    given = Arguments(
+        "linear_token_logprobs",
+        meta_logits(head),
+        targets,
+        sampling,
+        group=group,
+        vocab_start=vocab_start,
+        vocab_size=vocab_size,
+        backend=backend,
+        outside=outside,
+        entropy=entropy,
+        unfiltered=unfiltered,
+        kept=kept,
+        token_rank=token_rank,
+        inplace_backward=inplace_backward,
+        head=head,
+    )
+    return run(score_tokens, given, check)
 
 
 def log_softmax(

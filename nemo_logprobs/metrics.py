@@ -5,21 +5,21 @@ from __future__ import annotations
 import math
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from .distributed import exchange
 from .distributed.dtensor import is_dtensor
-from .distributed.exchange import device_for
+from .distributed.shard import checked_group
 from .result import TokenLogprobs
 
 __all__ = ["mismatch_metrics"]
 
 _TOTALS = (
-    *("bad", "tokens", "finite", "largest", "d", "abs_d", "exp_abs_d", "k3", "reverse_k3", "w", "w_squared"),
-    *("probs_diff", "with_support", "outside", "with_mass", "inside", "mass"),
+    *("failed", "tokens", "finite", "largest", "d", "abs_d", "exp_abs_d", "k3", "reverse_k3", "w"),
+    *("w_squared", "probs_diff", "with_support", "outside", "with_mass", "inside", "mass"),
 )
-"""What one rank sends. All are sums over its tokens, except `largest` and the flags."""
+"""What one rank sends. All are sums over its tokens, except `largest` and the flags `failed` and `with_*`."""
 
 
 @torch.no_grad()
@@ -45,20 +45,12 @@ def mismatch_metrics(
     Raises:
         ValueError: For a bad argument, on every rank of the group.
     """
-    if group is not None and not isinstance(group, ProcessGroup):
-        raise ValueError(
-            f"group is {group!r}. It must be None or a ProcessGroup that this rank belongs to, such as "
-            "mesh.get_group('dp')."
-        )
+    group = checked_group("group", group, "dp")
     logprobs = trainer.logprobs if isinstance(trainer, TokenLogprobs) else trainer
-    problem = _problem(logprobs, sampler_logprobs, token_mask)
-    own = {"bad": 1} if problem else _totals(trainer, logprobs, sampler_logprobs, token_mask)
+    with exchange.report_failure(group, "data-parallel", logprobs, size=len(_TOTALS)):
+        _validate(logprobs, sampler_logprobs, token_mask)
+        own = _totals(trainer, logprobs, sampler_logprobs, token_mask)
     ranks = _gather(own, group, logprobs)
-    if bad := ranks["bad"].nonzero().flatten().tolist():
-        raise ValueError(
-            problem or f"mismatch_metrics was given a bad argument on ranks {bad}: see their error."
-        )
-
     total = {name: column.sum().item() for name, column in ranks.items()}
 
     def mean(name: str, over: str = "finite") -> float:
@@ -85,23 +77,22 @@ def mismatch_metrics(
     return metrics
 
 
-def _problem(logprobs: Tensor, sampler: Tensor, mask: Tensor | None) -> str | None:
-    given = {"trainer": logprobs, "sampler_logprobs": sampler} | (
-        {} if mask is None else {"token_mask": mask}
-    )
-    for name, tensor in given.items():
+def _validate(logprobs: Tensor, sampler: Tensor, mask: Tensor | None) -> None:
+    masks = {} if mask is None else {"token_mask": mask}
+    for name, tensor in {"trainer": logprobs, "sampler_logprobs": sampler, **masks}.items():
         if not isinstance(tensor, Tensor) or is_dtensor(tensor):
-            return f"{name} is a {type(tensor).__name__}. Pass a plain tensor of this rank's tokens."
+            raise ValueError(
+                f"{name} is a {type(tensor).__name__}. Pass a plain tensor of this rank's tokens."
+            )
         if tensor.shape != logprobs.shape:
-            return (
+            raise ValueError(
                 f"{name} has shape {list(tensor.shape)}, and the trainer's logprobs {list(logprobs.shape)}. "
                 "They must match token for token: check that both are shifted alike."
             )
         if name != "token_mask" and not tensor.is_floating_point():
-            return f"{name} is {tensor.dtype}. Pass floating-point logprobs."
+            raise ValueError(f"{name} is {tensor.dtype}. Pass floating-point logprobs.")
     if mask is not None and ((mask != 0) & (mask != 1)).any():
-        return "token_mask has a value other than 0 and 1. Pass a mask, not weights."
-    return None
+        raise ValueError("token_mask has a value other than 0 and 1. Pass a mask, not weights.")
 
 
 def _totals(
@@ -135,11 +126,13 @@ def _totals(
 
 def _gather(own: dict, group: ProcessGroup | None, like: Tensor) -> dict[str, Tensor]:
     """For each total, every rank's value, on the host."""
-    device = torch.device("cpu") if group is None else device_for(group, like)
-    rows = [
-        torch.stack([torch.as_tensor(own.get(n, 0), dtype=torch.float64, device=device) for n in _TOTALS])
-    ]
-    if group is not None:
-        row, rows = rows[0], [torch.empty_like(rows[0]) for _ in range(group.size())]
-        dist.all_gather(rows, row, group=group)
-    return dict(zip(_TOTALS, torch.stack(rows, dim=1).cpu(), strict=True))
+    device = torch.device("cpu") if group is None else exchange.device_for(group, like)
+    row = torch.stack([torch.as_tensor(own.get(n, 0), dtype=torch.float64, device=device) for n in _TOTALS])
+    bits = row.view(torch.int64)  # the dtype that a failed rank sends
+    bits = (
+        (bits if group is None else exchange.gather(group, bits)).view(-1, len(_TOTALS)).T.contiguous().cpu()
+    )
+    if failed := bits[0].nonzero().flatten().tolist():
+        problem = exchange.gather_or_raise(exchange.Report(None, {}), group)[failed[0]].problem
+        raise ValueError(f"mismatch_metrics failed on ranks {failed}: {problem}")
+    return dict(zip(_TOTALS, bits.view(torch.float64), strict=True))

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from ..distributed.exchange import gather_or_raise
+
 T = TypeVar("T")
 
 TIMEOUT = datetime.timedelta(minutes=2)
@@ -38,21 +40,20 @@ class Team:
 
     def each(self, step: Callable[..., T], *args: Any) -> list[T]:
         """Run a step on every rank, and return all of their results."""
-        value, failure = None, None
+        outcome: T | Exception
         try:
-            value = step(*args)
+            outcome = step(*args)
         except (Absent, ModuleNotFoundError) as error:
-            failure = "absent", str(error)
+            outcome = Absent(str(error))
         except Exception as error:
-            failure = "failed", f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
-        outcomes: list[Any] = [None] * self.size
-        dist.all_gather_object(outcomes, (value, failure), group=self.control)
-        failures = [failure for _, failure in outcomes if failure]
-        if failures:
-            if any(status == "failed" for status, _ in failures):
-                self.group = dist.new_group(timeout=self.timeout)  # The old one may be in mid-call.
-            raise Failed(failures[0][0], " | ".join(dict.fromkeys(reason for _, reason in failures)))
-        return [value for value, _ in outcomes]
+            outcome = RuntimeError(f"{type(error).__name__}: {' '.join(str(error).split())[:400]}")
+        return gather_or_raise(outcome, self.control, combine=self._failure)
+
+    def _failure(self, errors: list[Exception]) -> Failed:
+        if not all(isinstance(error, Absent) for error in errors):
+            self.group = dist.new_group(timeout=self.timeout)  # The old one may be in mid-call.
+        status = "absent" if isinstance(errors[0], Absent) else "failed"
+        return Failed(status, " | ".join(dict.fromkeys(map(str, errors))))
 
     def meet(self) -> None:
         """A barrier that leaves the GPU alone."""

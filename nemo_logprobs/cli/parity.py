@@ -88,16 +88,17 @@ def _sample_on_rank_0(args: argparse.Namespace) -> Iterator[Rollout]:
     import torch.distributed as dist
 
     from ..distributed import launch
+    from ..distributed.exchange import gather_or_raise
     from ..parity.check import choose_device
 
+    failure = None
     found: list[Any] = [None]
     if os.environ["RANK"] == "0":
         try:
             found[0] = list(sample(args))
         except (ValueError, OSError, ImportError) as error:
-            found[0] = ValueError(str(error))
+            failure = ValueError(str(error))
     device = args.device or choose_device(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-    launch.run(lambda _: dist.broadcast_object_list(found, src=0), ranks=args.tp, device=device)
-    if isinstance(found[0], Exception):
-        raise found[0]
+    launch.run(lambda _: gather_or_raise(failure, None), ranks=args.tp, device=device)
+    dist.broadcast_object_list(found, src=0)
     yield from found[0]

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..api import log_softmax, run, score_tokens
-from ..distributed.exchange import reported
+from ..distributed.exchange import report_failure
 from ..prepare.arguments import Arguments, vocabulary_group
 from ..sampling import Sampling
 
@@ -33,11 +33,12 @@ def vocab_parallel_cross_entropy(
     """
     logits = vocab_parallel_logits
     group = vocabulary_group(_megatron_group() if tp_group is None else tp_group, None)
-    with reported(group, "vocabulary", logits):
+    with report_failure(group, "vocabulary", logits):
         if not isinstance(label_smoothing, int | float) or not 0 <= label_smoothing < 1:
             raise ValueError(f"label_smoothing is {label_smoothing!r}. It must be a number in [0, 1).")
-    given = Arguments("token_logprobs", logits, target, sampling, group, None, None, None, "include")
-    out = run(score_tokens, given._replace(facts={"label_smoothing": label_smoothing}), True)
+    facts = {"label_smoothing": label_smoothing}
+    given = Arguments("token_logprobs", logits, target, sampling, group, outside="include", facts=facts)
+    out = run(score_tokens, given, check=True)
     if not label_smoothing:
         return -out.logprobs
 

@@ -22,7 +22,7 @@ from torch.distributed import ProcessGroup
 
 from ..api import run, score, token_logprobs
 from ..distributed.dtensor import Layout, is_dtensor
-from ..distributed.exchange import reported, together
+from ..distributed.exchange import raise_on_all_ranks, report_failure
 from ..policy.sequence import Alignment, align, context_group
 from ..prepare.arguments import Arguments, vocabulary_group
 from ..sampling import Sampling
@@ -63,7 +63,7 @@ class DistributedLogprob:
     ) -> Tensor:
         """The logprobs of targets that are aligned with the rows, with no shift."""
         shard = _Shard(vocab_parallel_logits, vocab_start_index, vocab_end_index, group, inference_only)
-        with reported(shard.ranks, "vocabulary", shard.logits):
+        with report_failure(shard.ranks, "vocabulary", shard.logits):
             shard.validate()
         sampling = _sampling(None, top_k, top_p)
         return token_logprobs(
@@ -269,15 +269,23 @@ def _logprobs(
 ) -> Tensor:
     """[B, S], with 0 at each sequence's first token. Bad input raises on every rank of both groups."""
     facts: dict[str, Any] = {}
-    with together(cp, "context-parallel", shard.logits, facts):
-        with reported(shard.ranks, "vocabulary", shard.logits):
+    with raise_on_all_ranks(cp, "context-parallel", shard.logits, facts):
+        with report_failure(shard.ranks, "vocabulary", shard.logits):
             rows, targets = arrange()
             shard.validate()
             sampling = _sampling(*filters)
             facts |= rows.facts() | {"the filters": sampling, "dtype": shard.logits.dtype}
-        place = shard.group, shard.start, None, None
-        given = Arguments("token_logprobs", shard.scored, targets, sampling, *place, rows=rows, facts=facts)
-        results = run(score, given, True)
+        given = Arguments(
+            "token_logprobs",
+            shard.scored,
+            targets,
+            sampling,
+            shard.group,
+            shard.start,
+            rows=rows,
+            facts=facts,
+        )
+        results = run(score, given, check=True)
     return rows.restore(results).logprobs.float()
 
 

@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..distributed.exchange import gather_or_raise
+
 SHARDINGS = ("even", "uneven", "empty", "reversed", "padded")
 
 
@@ -77,10 +79,7 @@ class Shards:
 
     def exchange(self, mine: Any) -> list[Any]:
         """What each rank holds, in rank order."""
-        everyone = [mine] * len(self.columns)
-        if len(everyone) > 1:
-            dist.all_gather_object(everyone, mine, self.group)
-        return everyone
+        return [mine] if len(self.columns) == 1 else gather_or_raise(mine, self.group)
 
     def join(self, shards: list[Tensor]) -> Tensor:
         """The whole tensor, padding included, from shards in rank order."""

@@ -1,7 +1,8 @@
-"""What ranks send each other so that they raise together.
+"""Raising on all ranks when one fails, so that none is left waiting in a collective.
 
-Each rank sends one fixed-size `Record`, even if it has failed. If the records show a failure or a
-difference, a second exchange, of Python objects, works out the message.
+Around work on tensors, use `raise_on_all_ranks`. Each rank sends one small `Record`, even if it has failed.
+Only if the records show a failure or a difference does a second, slow exchange of `Report`s find the message.
+Around work on Python objects, where speed doesn't matter, use `gather_or_raise`.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,37 +23,58 @@ from .shard import Shard
 Facts = dict[str, Any]
 """What the ranks must agree on, by name: integer tensors, and other values, which are compared by `repr`."""
 
-PART = 1 << 18  # A longer tensor is hashed in parts, which bounds the scratch.
+PART = 1 << 18  # A longer tensor is hashed in parts, which bounds the temporary memory.
 
 
 class Record(NamedTuple):
     failed: int = 0
-    distrust: int = 0  # whether the backend failed its self-check
-    width: int = 0
-    start: int = 0
-    host_digest: int = 0
-    device_digest: int = 0
+    self_check_failed: int = 0
+    width: int = 0  # of this rank's logits
+    start: int = 0  # its vocab_start, if it was given
+    host_digest: int = 0  # a hash of the options
+    device_digest: int = 0  # a hash of the tensors, such as the targets
 
 
 class Report(NamedTuple):
     """What a rank sends in the second exchange."""
 
     problem: str | None
-    facts: dict[str, int]  # their digests
+    facts: dict[str, int]  # the digest of each
     details: Any = None
 
 
+def gather_or_raise(
+    outcome: Any,
+    group: dist.ProcessGroup | None,
+    cause: BaseException | None = None,
+    combine: Callable[[list[Exception]], Exception] = lambda errors: errors[0],
+) -> list[Any]:
+    """All-gathers each rank's `outcome`. If any is an exception, all ranks raise `combine` of those instead.
+
+    `cause` is the error behind this rank's outcome. Ctrl-C, an exit or a lack of memory is raised as it was.
+    """
+    outcomes: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(outcomes, outcome, group)
+    if isinstance(cause, KeyboardInterrupt | SystemExit | MemoryError | torch.OutOfMemoryError):
+        raise cause
+    if errors := [each for each in outcomes if isinstance(each, Exception)]:
+        raise combine(errors) from cause
+    return outcomes
+
+
 @contextlib.contextmanager
-def together(group: dist.ProcessGroup | None, kind: str, logits: Any, facts: Facts) -> Iterator[None]:
+def raise_on_all_ranks(
+    group: dist.ProcessGroup | None, kind: str, logits: Any, facts: Facts
+) -> Iterator[None]:
     """Ends its block with an exchange, so that the ranks of `group` all raise if one of them did.
 
-    They also raise if they disagree on `facts`, which the block may add to. Around a checked call, and for
-    the context-parallel group, it brings an error to every rank of both groups.
+    They also raise if they disagree on `facts`, which the block may add to. `kind` names the group in errors,
+    and `logits` gives the device.
     """
     if group is None:
         yield
         return
-    with reported(group, kind, logits):
+    with report_failure(group, kind, logits):
         yield
         text, tensors = split_facts(facts)
         record = pack(Record(host_digest=text_digest(text)), tensors, device_for(group, logits))
@@ -60,15 +82,18 @@ def together(group: dist.ProcessGroup | None, kind: str, logits: Any, facts: Fac
         compare(group, kind, Report(None, digests_of(facts)))
 
 
-class reported:
-    """Passes an error in its block on to the other ranks, in the exchange that the block leads up to.
+class report_failure:
+    """The first half of `raise_on_all_ranks`, for a block that is followed by an exchange of its caller's.
 
+    If the block raises, this rank joins that exchange with a record of `size` int64s that says it failed.
     Bad input becomes the same ValueError on every rank. Any other error, such as running out of memory,
     stays as it is on this rank, and the others raise a ValueError that names it.
     """
 
-    def __init__(self, group: dist.ProcessGroup | None, kind: str, logits: Any) -> None:
-        self.group, self.kind, self.logits = group, kind, logits
+    def __init__(
+        self, group: dist.ProcessGroup | None, kind: str, logits: Any, size: int = len(Record._fields)
+    ) -> None:
+        self.group, self.kind, self.logits, self.size = group, kind, logits, size
 
     def __enter__(self) -> None:
         pass
@@ -76,11 +101,13 @@ class reported:
     def __exit__(self, _type: Any, error: BaseException | None, _traceback: Any) -> None:
         if self.group is None or not isinstance(error, Exception):
             return
-        gather(self.group, torch.tensor(Record(failed=1), device=device_for(self.group, self.logits)))
+        gather(
+            self.group, torch.ones(self.size, dtype=torch.int64, device=device_for(self.group, self.logits))
+        )
         if isinstance(error, ValueError):
             compare(self.group, self.kind, Report(str(error), {}))
         else:
-            _gather_reports(self.group, Report(f"{type(error).__name__}: {error}", {}))
+            gather_or_raise(Report(f"{type(error).__name__}: {error}", {}), self.group)
 
 
 def pack(record: Record, tensors: Sequence[Tensor], device: torch.device) -> Tensor:
@@ -102,12 +129,12 @@ def unpack(numbers: list[int]) -> list[Record]:
 
 def alike(records: Sequence[Record]) -> bool:
     """Whether no rank has failed, and all have the same digests."""
-    return {(each.failed, *each[-2:]) for each in records} == {(0, *records[0][-2:])}
+    return not records[0].failed and len({(r.failed, r.host_digest, r.device_digest) for r in records}) == 1
 
 
 def compare(group: dist.ProcessGroup, kind: str, report: Report) -> list[Any]:
     """The second exchange. It raises for a problem or a fact that differs, or returns each rank's details."""
-    reports = _gather_reports(group, report)
+    reports = gather_or_raise(report, group)
     require_no_problem([each.problem for each in reports], kind)
     for name in report.facts:
         if len({each.facts.get(name) for each in reports}) > 1:
@@ -119,12 +146,6 @@ def compare(group: dist.ProcessGroup, kind: str, report: Report) -> list[Any]:
     return [each.details for each in reports]
 
 
-def _gather_reports(group: dist.ProcessGroup, report: Report) -> list[Report]:
-    reports = [report] * group.size()
-    dist.all_gather_object(reports, report, group)
-    return reports
-
-
 def require_no_problem(problems: Sequence[str | None], kind: str) -> None:
     for rank, problem in enumerate(problems):
         if problem is not None:
@@ -134,13 +155,13 @@ def require_no_problem(problems: Sequence[str | None], kind: str) -> None:
 
 
 def split_facts(facts: Facts) -> tuple[str, list[Tensor]]:
-    """What the host knows of them, as text, and the tensors."""
+    """The plain values and the tensors' shapes as one text, and the tensors."""
     known = [value.shape if isinstance(value, Tensor) else value for value in facts.values()]
     return repr(known), [value for value in facts.values() if isinstance(value, Tensor)]
 
 
 def digests_of(facts: Facts) -> dict[str, int]:
-    """One for each fact. It waits for the device."""
+    """A digest for each fact. It waits for the device."""
     return {
         name: text_digest(repr((value.shape, int(digest([value]))) if isinstance(value, Tensor) else value))
         for name, value in facts.items()
@@ -168,14 +189,14 @@ def digest(tensors: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
 
 @functools.cache
 def _multipliers(bits: int, device: torch.device) -> Tensor:
-    # Activation checkpointing, for one, would see operations that its second pass doesn't repeat.
+    # Hidden from dispatch modes: selective checkpointing expects the same operations when it recomputes.
     with _disable_current_modes():
         numbers = torch.empty(1 << bits, dtype=torch.int64, device="cpu")
         return numbers.random_(generator=torch.Generator().manual_seed(0)).bitwise_or_(1).to(device)
 
 
 def device_for(group: dist.ProcessGroup, logits: Any) -> torch.device:
-    """The logits' device, unless they are so wrong that the group can't communicate there."""
+    """The logits' device if the group can communicate there, or else one where it can."""
     served = [pair.split(":")[0] for pair in dist.get_backend_config(group).split(",")]
     if isinstance(logits, Tensor) and logits.device.type in served:
         return logits.device

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -53,6 +53,16 @@ class Shard(NamedTuple):
         all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its older name
         all_gather(out, tensor, self.group)
         return out.view(ranks, rows, columns)
+
+
+def checked_group(name: str, group: Any, mesh_dim: str) -> dist.ProcessGroup | None:
+    """A user's group, or None if it has only this rank."""
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise ValueError(
+            f"{name} is {group!r}. It must be None or a ProcessGroup that this rank belongs to, such as "
+            f"mesh.get_group({mesh_dim!r})."
+        )
+    return group if group is not None and group.size() > 1 else None
 
 
 def lay_out(

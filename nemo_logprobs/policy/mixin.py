@@ -19,7 +19,7 @@ from ..config.settings import refuse_misplaced_generation
 from ..config.tree import snapshot
 from ..config.watch import remembered
 from ..distributed.dtensor import Layout, is_dtensor
-from ..distributed.exchange import digest, reported, text_digest, together
+from ..distributed.exchange import digest, raise_on_all_ranks, report_failure, text_digest
 from ..edits import Editing, Edits
 from ..kept import KeptSets
 from ..ops.call import Head
@@ -110,8 +110,8 @@ class SamplingLogprobsMixin:
         tp, cp = vocabulary_group(group, layout), context_group(cp_group, logits)
         facts: dict[str, Any] = {}
 
-        with together(cp if check else None, "context-parallel", logits, facts):
-            with reported(tp if check else None, "vocabulary", logits):
+        with raise_on_all_ranks(cp if check else None, "context-parallel", logits, facts):
+            with report_failure(tp if check else None, "vocabulary", logits):
                 try:  # first, since these may take collectives
                     head = None if head is None else gather_head(head, layout)
                     rows = align(logits, input_ids, token_mask, cu_seqlens, cp_group, seq_index, check)
@@ -141,8 +141,19 @@ class SamplingLogprobsMixin:
                     )
                 given = Arguments(
                     "token_logprobs" if head is None else "linear_token_logprobs",
-                    *(logits, rows.targets(), chosen.sampling, group, vocab_start, vocab_size, backend),
-                    *(outside, entropy, unfiltered, sets, token_rank, inplace_backward),
+                    logits,
+                    rows.targets(),
+                    chosen.sampling,
+                    group=group,
+                    vocab_start=vocab_start,
+                    vocab_size=vocab_size,
+                    backend=backend,
+                    outside=outside,
+                    entropy=entropy,
+                    unfiltered=unfiltered,
+                    kept=sets,
+                    token_rank=token_rank,
+                    inplace_backward=inplace_backward,
                     head=head,
                     edits=editing,
                     rows=rows,

@@ -22,6 +22,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..distributed.dtensor import is_dtensor, moved
+from ..distributed.shard import checked_group
 from ..edits import History
 from ..kept import KeptSets, abridged, assemble
 from ..kernels.state import Results
@@ -180,12 +181,7 @@ def context_group(cp_group: Any, logits: Any) -> dist.ProcessGroup | None:
     """The ranks that share the sequences, if there are several. A DTensor split along them brings its own."""
     if dims := _sequence_dims(logits):
         return logits.device_mesh.get_group(dims[0])
-    if cp_group is not None and not isinstance(cp_group, dist.ProcessGroup):
-        raise ValueError(
-            f"cp_group is {cp_group!r}. It must be None or a ProcessGroup that this rank belongs to, such as "
-            "mesh.get_group('cp')."
-        )
-    return cp_group if cp_group is not None and cp_group.size() > 1 else None
+    return checked_group("cp_group", cp_group, "cp")
 
 
 def align(

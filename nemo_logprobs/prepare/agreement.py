@@ -6,9 +6,11 @@ and settings, and all reach the same verdict. So none is left waiting in a colle
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import torch
@@ -33,78 +35,90 @@ from .head import describe_head
 KIND = "vocabulary"
 
 
+@dataclasses.dataclass
+class _Summary:
+    """All that the host needs from the device. Each field is a flat tensor, and after the copy a list."""
+
+    records: Any = ()  # every rank's `Record`, end to end
+    cu_seqlens: Any = ()
+    bad_batch: Any = ()  # for each of the batch's `suspects`, whether any is True
+    bad_settings: Any = ()  # for each per-row setting, whether any row's is out of range
+    needs_search: Any = ()  # with `kept`, whether any scored row has no set
+    min_target: Any = ()
+    max_target: Any = ()
+    min_listed: Any = ()  # of `kept` or `ids`
+    max_listed: Any = ()
+
+
 def agree(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | None) -> Call:
-    """The call, with its place in the vocabulary and its backend settled."""
-    with exchange.reported(group, KIND, given.logits):
+    """Validates the call on all ranks, and settles its `vocab_start`, `vocab_size` and backend."""
+    with exchange.report_failure(group, KIND, given.logits):
         call = parse(given, layout, group)
         logits, start = call.logits, call.vocab_start
         call.backend = backend = kernels.choose(call.backend, logits.device.type, logits.dtype)
-        distrust = selfcheck.failure(backend, logits.device, logits.dtype, sharded=group is not None)
-        record = Record(distrust=distrust is not None, width=logits.shape[-1], start=start or 0)
-        wanted = _summaries(given, call)
+        failure = selfcheck.failure(backend, logits.device, logits.dtype, sharded=group is not None)
+        record = Record(self_check_failed=failure is not None, width=logits.shape[-1], start=start or 0)
+        summary = _summarise(given, call)
         if group is not None:
             options = _options(given, call)
             packed = _pack(record, given, call, options, exchange.device_for(group, logits))
     if group is not None:
-        wanted["records"] = exchange.gather(group, packed).to(logits.device)
+        summary.records = exchange.gather(group, packed).to(logits.device)
 
-    wait = _start_reading(wanted)
+    wait = _start_copy(summary)
     try:
-        if backend == "triton" and distrust is None:
+        if backend == "triton" and failure is None:
             _begin(call)
-    finally:  # whatever the kernels did, the other ranks may be about to ask for a report
-        found = wait()
-        records = [record] if group is None else exchange.unpack(found["records"])
+    finally:  # Even if that launch raised, the other ranks may need this one in the second exchange.
+        summary = wait()
+        records = [record] if group is None else exchange.unpack(summary.records)
         if group is not None and not exchange.alike(records):
             _reconcile(given, call, options, group)
 
-    if given.rows is not None and any(found.get("suspect", ())):
+    if given.rows is not None and any(summary.bad_batch):
         given.rows.verify()
-    if given.rows is not None and "cu_seqlens" in found:
-        given.rows.verify_bounds(found["cu_seqlens"])
-    if any(found.get("invalid", ())):
+    if given.rows is not None and summary.cu_seqlens:
+        given.rows.verify_bounds(summary.cu_seqlens)
+    if any(summary.bad_settings):
         raise ValueError(_invalid_setting(call))
-    starts, size = lay_out(
-        [each.width for each in records],
-        None if start is None else [each.start for each in records],
-        call.vocab_size,
-    )
-    _require_in_vocabulary(call, found, size)
-    if call.kept is not None and not found["recomputed"][0]:
+    starts = None if start is None else [each.start for each in records]
+    starts, size = lay_out([each.width for each in records], starts, call.vocab_size)
+    _require_in_vocabulary(call, summary, size)
+    if call.kept is not None and not any(summary.needs_search):
         call.plan = call.plan.without_filters()
-    for rank in [rank for rank, each in enumerate(records) if each.distrust][:1]:
-        reason = distrust or f"it failed its self-check on rank {rank} of the group"
+    if failed := [rank for rank, each in enumerate(records) if each.self_check_failed]:
+        reason = failure or f"it failed its self-check on rank {failed[0]} of the group"
         _warn_of_fallback(backend, logits.dtype, reason)
         call.backend = "torch"
     call.vocab_start, call.vocab_size = starts[_rank(group)], size
     return call
 
 
-def _summaries(given: Arguments, call: Call) -> dict[str, Tensor]:
-    """The few numbers that the host needs from the device to check this rank's tensors."""
-    wanted, rows, targets, listed = {}, given.rows, call.targets, None
+def _summarise(given: Arguments, call: Call) -> _Summary:
+    summary, rows, targets, listed = _Summary(), given.rows, call.targets, None
     if rows is not None and rows.bounds is not None:
-        wanted["cu_seqlens"] = rows.bounds
-    if rows is not None and rows.suspects and call.group is None:  # With a group, the digests tell.
-        wanted["suspect"] = torch.stack([each.any() for each in rows.suspects])
+        summary.cu_seqlens = rows.bounds
+    if rows is not None and rows.suspects and call.group is None:  # With a group, `_pack` covers these.
+        summary.bad_batch = torch.stack([each.any() for each in rows.suspects])
     if given.targets is not None and targets.numel():
         ids = targets.masked_fill(targets == IGNORE_INDEX, 0)
-        wanted["lowest"], wanted["highest"] = ids.aminmax(dim=0, keepdim=True)
+        summary.min_target, summary.max_target = ids.aminmax(dim=0, keepdim=True)
     if call.settings.table is not None:
-        wanted["invalid"] = _invalid(call).any(1)
+        summary.bad_settings = _invalid(call).any(1)
     if call.kept is not None:
         listed = call.kept.ids
-        wanted["recomputed"] = ((call.kept.counts == 0) & (targets != IGNORE_INDEX)).any(0, keepdim=True)
+        summary.needs_search = ((call.kept.counts == 0) & (targets != IGNORE_INDEX)).any(0, keepdim=True)
     elif call.ids is not None:
         listed = call.ids.masked_fill((call.ids == IGNORE_INDEX) | (call.ids == NO_TOKEN), 0).flatten()
     if listed is not None and listed.numel():
-        wanted["lowest listed"], wanted["highest listed"] = listed.aminmax(dim=0, keepdim=True)
-    return wanted
+        summary.min_listed, summary.max_listed = listed.aminmax(dim=0, keepdim=True)
+    return summary
 
 
 def _options(given: Arguments, call: Call) -> dict[str, Any]:
-    """What the ranks must agree on, of what the host knows."""
-    logits, backward = call.logits, given.operation == "log_softmax"  # which alone has a collective there
+    """The options that the ranks must agree on, under the names that an error gives them."""
+    logits = call.logits
+    backward_communicates = given.operation == "log_softmax"
     return {
         "operation": given.operation,
         "dtype": logits.dtype,
@@ -114,7 +128,7 @@ def _options(given: Arguments, call: Call) -> dict[str, Any]:
         "passing vocab_start": call.vocab_start is not None,
         "the number of ids in a row": call.n if call.ids is None else call.ids.shape[1],
         "the head": None if call.head is None else describe_head(call.head),
-        "requires_grad": backward and logits.requires_grad and torch.is_grad_enabled(),
+        "requires_grad": backward_communicates and logits.requires_grad and torch.is_grad_enabled(),
         "kind of device": logits.device.type,
     }
 
@@ -126,37 +140,41 @@ def _listed(call: Call) -> list[Tensor]:
 
 
 def _pack(record: Record, given: Arguments, call: Call, options: Facts, device: torch.device) -> Tensor:
-    (*numbers, table), (text, tensors) = call.settings, exchange.split_facts(given.facts or {})
+    """The record on the device, with its two digests."""
+    *numbers, table = call.settings
+    text, tensors = exchange.split_facts(given.facts or {})
     text += repr((*options.values(), *call.plan, *numbers, table is None, call.kept is None))
     tensors += [call.targets, *_listed(call), *([] if table is None else [table.view(torch.int32)])]
-    if given.rows is not None:  # Rank 0 hashes these twice, so the digests differ unless all are False.
-        tensors += given.rows.suspects * (1 if _rank(call.group) else 2)
+    if given.rows is not None:
+        # A True in `suspects` must make the digests differ, even if every rank has it: `_reconcile` then
+        # raises. So rank 0 hashes a second copy. False adds 0 to a digest, so good batches still match.
+        # This saves the launches of an `any()`.
+        tensors += given.rows.suspects * (2 if _rank(call.group) == 0 else 1)
     return exchange.pack(record._replace(host_digest=exchange.text_digest(text)), tensors, device)
 
 
-def _start_reading(wanted: dict[str, Tensor]) -> Callable[[], dict[str, list[int]]]:
-    """Starts one copy of these flat tensors to the host. The function that it returns waits for no more."""
-    if not wanted:
-        return dict
-    flat, copied = torch.cat(list(wanted.values())), None
+def _start_copy(summary: _Summary) -> Callable[[], _Summary]:
+    """Starts one copy to the host. Returns a function that waits for it, but not for later kernels."""
+    tensors = {name: value for name, value in vars(summary).items() if type(value) is not tuple}
+    if not tensors:
+        return _Summary
+    flat, copied = torch.cat(list(tensors.values())), None
     if flat.is_cuda:
         stream = torch.cuda.current_stream(flat.device)
         flat = flat.to("cpu", non_blocking=True)  # into pinned memory
         copied = stream.record_event()
 
-    def wait() -> dict[str, list[int]]:
+    def wait() -> _Summary:
         if copied is not None:
             copied.synchronize()
-        numbers, found, end = flat.tolist(), {}, 0
-        for name, tensor in wanted.items():
-            found[name] = numbers[end : (end := end + tensor.numel())]
-        return found
+        numbers = iter(flat.tolist())
+        return _Summary(**{name: list(islice(numbers, each.numel())) for name, each in tensors.items()})
 
     return wait
 
 
 def _begin(call: Call) -> None:
-    """Launches the first pass, if the call starts with one. Shards of unknown place are taken to be even."""
+    """Launches the first kernel before the wait. Without `vocab_start`, it guesses that shards are even."""
     searches = call.kept is None and call.head is None and call.edits is None and call.n is None
     width = call.logits.shape[-1]
     if call.vocab_start is None:
@@ -170,7 +188,7 @@ def _rank(group: dist.ProcessGroup | None) -> int:
 
 
 def _reconcile(given: Arguments, call: Call, options: Facts, group: dist.ProcessGroup) -> None:
-    """Finds out why the records differ, and raises unless the same values were given in other forms."""
+    """Raises an error that says why the records differ, unless only as top_k=5 and tensor(5) do."""
     problem, plan = None, call.plan._asdict()
     plan |= {name: "on" if plan[name] else "off" for name in ("top_k", "top_p", "min_p")}
     plan["include_outside"] = f"outside={given.outside!r}"
@@ -183,17 +201,14 @@ def _reconcile(given: Arguments, call: Call, options: Facts, group: dist.Process
     columns = (table.T + 0.0).contiguous().view(torch.int32)  # -0 becomes +0
     values = dict(zip(OFF, columns, strict=True)) | {"targets": call.targets}
     values["kept or ids"] = exchange.digest(_listed(call)) if _listed(call) else None
-    details = (
-        _invalid_setting(call),
-        {n: str(v) for n, v in (options | plan).items()},
-        exchange.digests_of(values),
-    )
+    texts = {name: str(value) for name, value in (options | plan).items()}
+    details = _invalid_setting(call), texts, exchange.digests_of(values)
 
     report = Report(problem, exchange.digests_of(given.facts or {}), details)
-    invalid, texts, digests = zip(*exchange.compare(group, KIND, report), strict=True)
+    invalid, all_texts, digests = zip(*exchange.compare(group, KIND, report), strict=True)
     exchange.require_no_problem(invalid, KIND)
-    for name in texts[0]:
-        if len(set(theirs := [each[name] for each in texts])) > 1:
+    for name in texts:
+        if len(set(theirs := [each[name] for each in all_texts])) > 1:
             raise ValueError(_disagreement(name, f"in rank order, {', '.join(theirs)}"))
     for name in values:
         for rank, each in enumerate(digests):
@@ -211,20 +226,19 @@ def _invalid(call: Call) -> Tensor:
 def _invalid_setting(call: Call) -> str | None:
     for column, row in _invalid(call).nonzero()[:1].tolist():
         name, value = list(OFF)[column], call.settings.per_row(call.targets)[row, column].item()
-        return (
-            f"{name} is {int(value) if name == 'top_k' else value} in row {row}. It must be {EXPECTED[name]}."
-        )
+        value = int(value) if name == "top_k" else value
+        return f"{name} is {value} in row {row}. It must be {EXPECTED[name]}."
     return None
 
 
-def _require_in_vocabulary(call: Call, found: dict[str, list[int]], size: int) -> None:
-    for target in found.get("lowest", []) + found.get("highest", []):
+def _require_in_vocabulary(call: Call, summary: _Summary, size: int) -> None:
+    for target in (*summary.min_target, *summary.max_target):
         if not 0 <= target < size:
             raise ValueError(
                 f"targets holds the id {target}, but the vocabulary has the ids 0 to {size - 1}. Use global "
                 f"ids, and {IGNORE_INDEX} for a row to ignore. If the logits are a shard, pass its group."
             )
-    for listed in found.get("lowest listed", []) + found.get("highest listed", []):
+    for listed in (*summary.min_listed, *summary.max_listed):
         if not 0 <= listed < size:
             raise ValueError(
                 f"{'ids' if call.kept is None else 'kept'} holds the id {listed}, but the vocabulary has the "

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..distributed.dtensor import Layout, broadcasts, is_dtensor
-from ..distributed.shard import lay_out, require_supported_size
+from ..distributed.shard import checked_group, lay_out, require_supported_size
 from ..edits import Editing
 from ..kept import KeptSets
 from ..kernels import BACKENDS
@@ -45,10 +45,10 @@ class Arguments(NamedTuple):
     logits: Any
     targets: Any
     sampling: Any
-    group: Any
-    vocab_start: Any
-    vocab_size: Any
-    backend: Any
+    group: Any = None
+    vocab_start: Any = None
+    vocab_size: Any = None
+    backend: Any = None
     outside: Any = "-inf"
     entropy: Any = False
     unfiltered: Any = False
@@ -57,7 +57,7 @@ class Arguments(NamedTuple):
     inplace_backward: Any = False
     ids: Any = None  # of gather_logprobs
     n: Any = None  # of top_logprobs
-    head: Head | None = None  # of linear_token_logprobs, whose `logits` only stand in
+    head: Head | None = None  # of linear_token_logprobs, whose `logits` are then `meta_logits(head)`
     edits: Editing | None = None
     rows: BatchChecks | None = None  # of the batch that the targets came from
     facts: dict[str, Any] | None = None  # what else the ranks must agree on
@@ -65,14 +65,7 @@ class Arguments(NamedTuple):
 
 def vocabulary_group(group: Any, layout: Layout | None) -> dist.ProcessGroup | None:
     """The ranks that share the vocabulary, if there are several."""
-    if layout is not None:
-        return layout.group
-    if group is not None and not isinstance(group, dist.ProcessGroup):
-        raise ValueError(
-            f"group is {group!r}. It must be None or a ProcessGroup that this rank belongs to, such as "
-            "mesh.get_group('tp')."
-        )
-    return group if group is not None and group.size() > 1 else None
+    return checked_group("group", group, "tp") if layout is None else layout.group
 
 
 def parse(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | None) -> Call:
@@ -131,20 +124,20 @@ def parse(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
         ids = _ids("ids", ids, logits, several=True).view(len(targets), given.ids.shape[-1])
         targets = targets.masked_fill((ids == IGNORE_INDEX).all(1), IGNORE_INDEX)
     return Call(
-        logits,
-        targets,
-        _table(values, logits) if settings is None else settings,
-        plan,
-        group,
-        start,
-        size,
-        given.backend,
-        inplace and may_overwrite(given.logits, logits),
-        None if given.kept is None else _kept(given.kept, logits, layout),
-        ids,
-        _top_count(given.n) if given.operation == "top_logprobs" else None,
-        head,
-        given.edits,
+        logits=logits,
+        targets=targets,
+        settings=_table(values, logits) if settings is None else settings,
+        plan=plan,
+        group=group,
+        vocab_start=start,
+        vocab_size=size,
+        backend=given.backend,
+        inplace_backward=inplace and may_overwrite(given.logits, logits),
+        kept=None if given.kept is None else _kept(given.kept, logits, layout),
+        ids=ids,
+        n=_top_count(given.n) if given.operation == "top_logprobs" else None,
+        head=head,
+        edits=given.edits,
     )
 
 

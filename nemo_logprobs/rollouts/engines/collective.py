@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
+from ...distributed.exchange import gather_or_raise
 from ..prompts import Prompt, checked
 from ..record import Rollout
 from ..request import read_arguments
@@ -62,31 +63,28 @@ class CollectiveEngine:
         progress = arguments.pop("progress", None)
         options = {name: arguments.pop(name) for name in ("logprobs", "batch_size") if name in arguments}
         rank, size = dist.get_rank(self._group), dist.get_world_size(self._group)
-        cause: BaseException | None = None
-        try:
+        with self._raising_everywhere(f"rank {rank}"):
             given = enumerate(as_list(prompts))
             prompts = [p if isinstance(p, Rollout) else checked(f"Prompt {at}", p) for at, p in given]
             params, counts = read_arguments(arguments, len(prompts))
             keywords = options | (params if method == "generate" else arguments)
-            call: Any = pickle.dumps(((method, keywords), prompts, counts))
-        except Exception as error:
-            cause, call = error, _portable(error, f"rank {rank}")
+            call = pickle.dumps(((method, keywords), prompts, counts))
         calls: Any = [None] * size if rank == self._src else None
         dist.gather_object(call, calls, group=self._group, group_dst=self._src)
-        results: Any = None
-        if rank == self._src:
-            try:
-                failure = next((call for call in calls if isinstance(call, Exception)), None)
-                results = [failure] * size if failure else self._run(list(map(pickle.loads, calls)), progress)
-            except BaseException as error:  # Ctrl-C and sys.exit too: the others are waiting
-                cause, results = error, [_portable(error, f"rank {rank}, with every rank's prompts")] * size
+        with self._raising_everywhere(f"rank {rank}, with every rank's prompts"):
+            results = self._run(list(map(pickle.loads, calls)), progress) if rank == self._src else None
         mine: list[Any] = [None]
         dist.scatter_object_list(mine, results, group=self._group, group_src=self._src)
-        if isinstance(cause, KeyboardInterrupt | SystemExit | MemoryError | torch.OutOfMemoryError):
-            raise cause
-        if isinstance(mine[0], Exception):
-            raise mine[0] from cause
         return mine[0]
+
+    @contextlib.contextmanager
+    def _raising_everywhere(self, where: str) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:  # Ctrl-C and sys.exit too: the others are waiting
+            gather_or_raise(_portable(error, where), self._group, cause=error)
+        else:
+            gather_or_raise(None, self._group)
 
     def _run(self, calls: list[Any], progress: Progress | None) -> list[list[Rollout]]:
         self._engine = self._engine or self._load()
