@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ from .result import TokenLogprobs, TopLogprobs, shaped
 from .sampling import Sampling
 
 Result = TypeVar("Result")
+Operation = Callable[[Arguments, Call, Layout | None], Result]
 
 
 def token_logprobs(
@@ -44,14 +45,14 @@ def token_logprobs(
 ) -> TokenLogprobs:
     """The targets' logprobs under the tempered, filtered distribution that a sampler draws from.
 
-    The results are the same on every rank of the group, and each rank's copy of a loss stands for the one
-    loss, as in Megatron. The backward pass takes no collective, and treats the kept set as constant.
-    A row with a NaN, a +inf or nothing but -inf gives NaN, in its gradient too, and doesn't raise.
+    The results are the same on every rank of the group, and gradients are not scaled by its size, as in
+    Megatron. The backward pass takes no collective, and treats the kept set as constant. A "broken" row,
+    with a NaN, a +inf or nothing but -inf, gives NaN, in its gradient too, and doesn't raise.
 
     Args:
         logits: [..., V]. A whole tensor, this rank's columns with `group`, or a DTensor.
         targets: [...] global token ids, one for each row, with no shift. -100 ignores a row. With DTensor
-            logits, DTensor targets give DTensor results, and plain ones stand for this rank's rows.
+            logits, DTensor targets give DTensor results, and plain ones are those of this rank's rows.
         sampling: The sampler's settings.
         group: The ranks that share the vocabulary. A DTensor brings its own.
         vocab_start: This rank's first id. By default the shards lie in rank order.
@@ -62,7 +63,7 @@ def token_logprobs(
         unfiltered: Also return the results for the temperature alone.
         kept: The sampler's own sets, one for each row. A set replaces the filters for its row, and only
             its logits are read. The temperature still applies. An empty set leaves its row to `sampling`.
-        token_rank: Also return each target's place in its row.
+        token_rank: Also return each target's rank in its row: 1 for the likeliest token.
         inplace_backward: Write the gradient over the logits. Autograd raises if it needs them afterwards.
         check: Validate the tensors' values, and that the ranks agree. False saves a collective and the
             only wait for the device. Then plain shards need `vocab_start`, and a bad id gives NaN.
@@ -114,8 +115,8 @@ def linear_token_logprobs(
 ) -> TokenLogprobs:
     """`token_logprobs(linear(hidden, weight, bias), ...)`, without ever holding the logits.
 
-    It projects only the scored rows, a chunk at a time. The backward pass is exact, and multiplies only the
-    kept tokens unless they are many. With `kept`, so does the forward pass. It waits for the device.
+    It computes logits only for the scored rows, a chunk at a time. Backward is exact, and reads only the kept
+    tokens' rows of the weight unless they are many. With `kept`, so does forward. It waits for the device.
 
     Args:
         hidden: [..., H], the same on every rank of the group. A DTensor is gathered over it if need be.
@@ -168,8 +169,8 @@ def log_softmax(
     terms, so the backward pass all-reduces one number a row, and every rank has to run it. Upstream
     gradient on dropped tokens is ignored.
 
-    `targets` are optional: each survives first where a tie is cut, and -100 makes a row all 0. The other
-    arguments are those of `token_logprobs`.
+    `targets` are optional. If only some tied tokens can be kept, the target is kept first, and -100 makes a
+    row all 0. The other arguments are those of `token_logprobs`.
     """
     given = Arguments("log_softmax", logits, targets, sampling, group, vocab_start, vocab_size, backend)
     return run(_log_softmax, given, check)
@@ -188,8 +189,8 @@ def kept_sets(
 ) -> KeptSets:
     """The ids that the filters keep in each row, in ascending order, the same on every rank of the group.
 
-    Pass them as `kept=` to score later logits against the same sets. Give the `targets` too, so that each
-    survives a cut tie as it does in `token_logprobs`. An outside target is not added. An ignored or broken
+    Pass them as `kept=` to score later logits against the same sets. Give the `targets` too, so that ties
+    break in their favour as in `token_logprobs`. An outside target is not added. An ignored or broken
     row gets an empty set, and a row with no filter its whole vocabulary. It waits for the device.
     """
     given = Arguments("kept_sets", logits, targets, sampling, group, vocab_start, vocab_size, backend)
@@ -269,15 +270,8 @@ def score_tokens(given: Arguments, call: Call, layout: Layout | None) -> TokenLo
 
 
 def wrap(results: Results) -> TokenLogprobs:
-    return TokenLogprobs(
-        logprobs=results.logprobs,
-        in_support=results.in_support,
-        num_kept=results.num_kept,
-        entropy=results.entropy,
-        unfiltered_logprobs=results.unfiltered_logprobs,
-        unfiltered_entropy=results.unfiltered_entropy,
-        token_rank=results.token_rank,
-    )
+    fields: dict[str, Any] = dict(zip(Results._fields, results, strict=True))
+    return TokenLogprobs(**fields)
 
 
 def _top_logprobs(given: Arguments, call: Call, layout: Layout | None) -> TopLogprobs:
@@ -296,9 +290,7 @@ def _log_softmax(given: Arguments, call: Call, layout: Layout | None) -> Tensor:
     return layout.like_logits(local) if layout else local
 
 
-def _run(
-    operation: Callable[[Arguments, Call, Layout | None], Result], given: Arguments, check: bool
-) -> Result:
+def _run(operation: Operation[Result], given: Arguments, check: bool) -> Result:
     layout = Layout(given.logits) if is_dtensor(given.logits) else None
     group = vocabulary_group(given.group, layout)
     if check:
@@ -312,13 +304,11 @@ def _run(
 _run_eagerly = torch._disable_dynamo(_run)
 
 
-def run(
-    operation: Callable[[Arguments, Call, Layout | None], Result], given: Arguments, check: bool
-) -> Result:
+def run(operation: Operation[Result], given: Arguments, check: bool) -> Result:
     """Prepares the `Call`, and applies `operation` to it.
 
-    A compiled graph can't read a check's verdict, overwrite its inputs or hold lists of ids, so such calls
-    break it.
+    Under torch.compile, a call that reads values on the host, overwrites its logits, or has kept sets or
+    logits processors runs eagerly, in a graph break.
     """
     if check not in (True, False):
         raise ValueError(f"check is {check!r}. It must be True or False.")

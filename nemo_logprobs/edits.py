@@ -1,4 +1,4 @@
-"""What vLLM does to a row of logits before the temperature and the filters."""
+"""Logits processors: the penalties, bias and masks that vLLM applies before the temperature and filters."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Index = tuple[Tensor, ...]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Edits:
-    """A request's edits to the logits, under vLLM's names. It is falsy when it changes nothing.
+    """A request's logits processors, under vLLM's names. It is falsy when it changes nothing.
 
     Attributes:
         repetition_penalty: For each token in the prompt or the output so far, divides a positive logit and
@@ -55,7 +55,7 @@ class Edits:
 class History(NamedTuple):
     """What precedes each row: its prompt is ids[prompt:output], and its output so far ids[output:end].
 
-    Sequences don't overlap: no row's `prompt` lies inside another's history, except at its start.
+    Rows of one sequence have the same `prompt`, and different sequences don't overlap in `ids`.
     """
 
     ids: Tensor  # [tokens]. A negative id is padding.
@@ -68,7 +68,7 @@ class History(NamedTuple):
 
 
 class Editing(NamedTuple):
-    """The edits of one call."""
+    """The logits processors of one call, and what they need to know."""
 
     edits: Edits
     history: History  # of every row. An unscored row's may be anything
@@ -76,7 +76,7 @@ class Editing(NamedTuple):
 
 
 def validate(edits: Edits, vocab_size: int) -> None:
-    """Like `Sampling`, edits are validated by the call, so that a bad one raises on every rank together."""
+    """The call runs this, not the constructor, so that a bad value raises on every rank."""
 
     def require(name: str, valid: bool, expected: str) -> None:
         if not valid:

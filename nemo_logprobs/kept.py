@@ -1,4 +1,4 @@
-"""Kept sets written out as ids, and the formats in which samplers and trainers hold them."""
+"""The ids that a sampler's filters kept in each row, and the formats in which trainers hold them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import itertools
 import math
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
 import torch
 import torch.distributed as dist
@@ -27,8 +27,8 @@ class KeptSets:
 
     Make one with a `from_` method. Each copies its input, and keeps the ids' order and repeats.
 
-    Malformed input raises a ValueError: at once in a single process, and otherwise when the sets are first
-    read. It survives indexing, `cat`, `to` and pickling, so that a call raises it on all its ranks together.
+    Malformed input raises a ValueError at once in a single process. With several ranks the error is stored,
+    through indexing, `cat`, `to` and pickling, until the sets are read. A call then raises it on all ranks.
     """
 
     _parts: tuple[Tensor, Tensor] | str  # the ids and the offsets, or what was wrong with them
@@ -73,12 +73,12 @@ class KeptSets:
     @property
     def ids(self) -> Tensor:
         """int32: all the sets, end to end."""
-        return self._sound()[0]
+        return self._tensors()[0]
 
     @property
     def offsets(self) -> Tensor:
         """int64 [rows + 1]: where each set starts in `ids`, and where the last one ends."""
-        return self._sound()[1]
+        return self._tensors()[1]
 
     @property
     def counts(self) -> Tensor:
@@ -99,7 +99,7 @@ class KeptSets:
         if not isinstance(device, torch.device | str | int):
             raise ValueError(f"device is {device!r}. It must be a device, such as 'cuda'.")
         ids, offsets = (part.to(device, non_blocking=non_blocking) for part in self._parts)
-        return _holding((ids, offsets))
+        return from_parts((ids, offsets))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -124,13 +124,13 @@ class KeptSets:
         rows = rows.flatten() if rows.dtype == torch.bool else rows if rows.numel() else rows.long()
         if not rows.dim():
             return self.ids[self.offsets[:-1][rows] : self.offsets[1:][rows]]
-        return gather(lists_of(self), rows)
+        return gather(self, rows)
 
     def __eq__(self, other: object) -> bool:
         """The same ids in the same order, on any device."""
         if not isinstance(other, KeptSets):
             return NotImplemented
-        return all(map(torch.equal, self._sound(), other.to(self.device)._sound()))
+        return all(map(torch.equal, self._tensors(), other.to(self.device)._tensors()))
 
     def __getstate__(self) -> dict[str, Any]:
         if isinstance(self._parts, str):  # so that a broadcast ends, and the call raises on every rank
@@ -149,34 +149,23 @@ class KeptSets:
             return f"<malformed KeptSets: {self._parts}>"
         return f"<KeptSets: {len(self):,} rows, {len(self.ids):,} ids, on {self.device}>"
 
-    def _sound(self) -> tuple[Tensor, Tensor]:
+    def _tensors(self) -> tuple[Tensor, Tensor]:
         if isinstance(self._parts, str):
             raise ValueError(self._parts)
         return self._parts
 
 
-class Lists(NamedTuple):
-    """The tensors of some KeptSets."""
-
-    ids: Tensor
-    offsets: Tensor
-
-
-def lists_of(kept: KeptSets) -> Lists:
-    return Lists(kept.ids, kept.offsets)
-
-
-def gather(lists: Lists, rows: Tensor | slice, size: int | None = None) -> KeptSets:
-    """The sets of some rows. Given the number of their ids, it doesn't wait for the device."""
-    starts = lists.offsets[:-1][rows]
-    counts = lists.offsets[1:][rows] - starts
+def gather(kept: KeptSets, rows: Tensor | slice, size: int | None = None) -> KeptSets:
+    """The sets of some rows. Given `size`, their total number of ids, it doesn't wait for the device."""
+    starts = kept.offsets[:-1][rows]
+    counts = kept.offsets[1:][rows] - starts
     skipped = (starts - (counts.cumsum(0) - counts)).repeat_interleave(counts, output_size=size)
-    return assemble(lists.ids[skipped + torch.arange(len(skipped), device=skipped.device)], counts)
+    return assemble(kept.ids[skipped + torch.arange(len(skipped), device=skipped.device)], counts)
 
 
 def assemble(ids: Tensor, counts: Tensor) -> KeptSets:
-    """From parts that are known to be sound."""
-    return _holding((ids.int(), torch.nn.functional.pad(counts.cumsum(0), (1, 0))))
+    """From each row's count of ids, with no validation."""
+    return from_parts((ids.int(), torch.nn.functional.pad(counts.cumsum(0), (1, 0))))
 
 
 def rows_of(kept: KeptSets) -> Tensor:
@@ -190,7 +179,8 @@ def abridged(values: Tensor) -> str:
     return f"[{', '.join(map(str, items))}]"
 
 
-def _holding(parts: tuple[Tensor, Tensor] | str) -> KeptSets:
+def from_parts(parts: tuple[Tensor, Tensor] | str) -> KeptSets:
+    """From the ids and the offsets, or from an error's message."""
     kept = object.__new__(KeptSets)
     kept._parts = parts
     return kept
@@ -207,7 +197,7 @@ def _checked(convert: Callable[..., tuple[Tensor, Tensor]], *given: Any) -> Kept
                 )
     except ValueError as error:
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-            return _holding(str(error))
+            return from_parts(str(error))
         raise
     return assemble(ids, counts.to(ids.device))
 

@@ -129,9 +129,8 @@ def _gather(own: dict, group: ProcessGroup | None, like: Tensor) -> dict[str, Te
     device = torch.device("cpu") if group is None else exchange.device_for(group, like)
     row = torch.stack([torch.as_tensor(own.get(n, 0), dtype=torch.float64, device=device) for n in _TOTALS])
     bits = row.view(torch.int64)  # the dtype that a failed rank sends
-    bits = (
-        (bits if group is None else exchange.gather(group, bits)).view(-1, len(_TOTALS)).T.contiguous().cpu()
-    )
+    bits = bits if group is None else exchange.gather(group, bits)
+    bits = bits.view(-1, len(_TOTALS)).T.contiguous().cpu()
     if failed := bits[0].nonzero().flatten().tolist():
         problem = exchange.gather_or_raise(exchange.Report(None, {}), group)[failed[0]].problem
         raise ValueError(f"mismatch_metrics failed on ranks {failed}: {problem}")

@@ -14,15 +14,15 @@ Result = TypeVar("Result")
 
 
 def shaped(flat: Tensor, shape: Sequence[int]) -> Tensor:
-    """Numbers that nothing else holds, reshaped with no copy and as no view.
+    """Reshapes a tensor that nothing else refers to, with no copy. Autograd doesn't see the result as a view.
 
-    FSDP hooks a module's outputs, and a view loses its hooks when the user masks it in place.
+    FSDP puts hooks on a module's outputs, and a view would lose them if the user masked it in place.
     """
     return torch.ops.aten._unsafe_view(flat, list(shape))
 
 
 def _pytree(cls: type[Result]) -> type[Result]:
-    """FSDP finds the tensors in a module's output this way."""
+    """Registers the class as a pytree, which is how FSDP finds the tensors in a module's output."""
     register_pytree_node(
         cls,
         lambda result: (list(vars(result).values()), list(vars(result))),

@@ -19,7 +19,7 @@ MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-30, 1e30
 """Within these, 1 / temperature is an ordinary float32."""
 
 OFF = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
-"""The numeric settings, in the order of a settings table, each with the value that does nothing."""
+"""The numeric settings, in the order of a settings table, each with the value that turns it off."""
 
 FLAGS = ("keep_top_k_ties", "keep_top_p_ties", "min_p_last")
 
@@ -73,7 +73,7 @@ def _same(a: object, b: object) -> bool:
 
 
 def in_range(name: str, value: Any) -> Any:
-    """Whether a setting may take this value: a bool for a number, a mask for a tensor. NaN never may."""
+    """Whether a setting may take this value: a bool for a number, a mask for a tensor. NaN is invalid."""
     if name == "temperature":
         return (value == 0) | ((value >= MIN_TEMPERATURE) & (value <= MAX_TEMPERATURE))
     if name == "top_k":
@@ -86,7 +86,7 @@ def is_integer(dtype: torch.dtype) -> bool:
 
 
 def setting(sampling: Sampling, name: str) -> float | Tensor:
-    """One numeric setting, with every spelling of "off" made the same. No tensor is read."""
+    """One numeric setting, validated. None, and a top_k of -1, become its `OFF` value. No tensor is read."""
     return checked_setting(name, getattr(sampling, name))
 
 

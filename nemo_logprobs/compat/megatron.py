@@ -42,7 +42,7 @@ def vocab_parallel_cross_entropy(
     if not label_smoothing:
         return -out.logprobs
 
-    # Megatron averages over each rank's own columns, so that its ranks disagree. This takes them all.
+    # Megatron averages over each rank's own columns, so its ranks disagree. This averages over all.
     local = log_softmax(logits, sampling, targets=target, group=group).sum(-1)
     totals = torch.stack([local.detach(), torch.full_like(local, logits.shape[-1])])
     if group is not None:

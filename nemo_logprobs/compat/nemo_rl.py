@@ -11,6 +11,7 @@ is no vocabulary-sized temporary to bound.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -162,10 +163,7 @@ def dtensor_from_parallel_logits_to_logprobs(
     shard = _Shard(vocab_parallel_logits, vocab_start_index, vocab_end_index, tp_group, inference_only)
     mesh = getattr(target, "device_mesh", None)
     cp = context_group(mesh.get_group("cp"), None) if mesh and "cp" in (mesh.mesh_dim_names or ()) else None
-
-    def arrange() -> tuple[Alignment, Tensor]:
-        return _shifted(shard.logits, target, cp_group=cp, seq_index=seq_index)
-
+    arrange = functools.partial(_shifted, shard.logits, target, cp_group=cp, seq_index=seq_index)
     return _logprobs(shard, cp, arrange, (sampling_params, top_k, top_p))[:, 1:]
 
 
@@ -242,7 +240,7 @@ class _Shard:
         return vocabulary_group(self.group, None)
 
     def length(self, cp: ProcessGroup | None) -> int:
-        """Of the sequence over all context-parallel ranks, or 0 for logits that `align` will refuse."""
+        """The sequence's length over all context-parallel ranks, or 0 for logits that `align` will refuse."""
         rows = self.logits.shape[1] if isinstance(self.logits, Tensor) and self.logits.dim() == 3 else 0
         return rows * (1 if cp is None else cp.size())
 
@@ -256,9 +254,8 @@ class _Shard:
 
     @property
     def scored(self) -> Tensor:
-        return (
-            self.logits.detach() if self.inference_only and isinstance(self.logits, Tensor) else self.logits
-        )
+        detach = self.inference_only and isinstance(self.logits, Tensor)
+        return self.logits.detach() if detach else self.logits
 
 
 def _logprobs(

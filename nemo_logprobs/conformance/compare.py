@@ -1,4 +1,4 @@
-"""Holds whole results, on the CPU, against `reference.py` and the documented accuracy."""
+"""Compares gathered results, on the CPU, with `reference.py` and the documented accuracy."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ def _expect_values(name: str, actual: Tensor, wanted: Tensor, logits_dtype: torc
     dtype = torch.promote_types(logits_dtype, torch.float32)
     if actual.dtype != dtype:
         raise Mismatch(f"{name} is {actual.dtype}, expected {dtype}")
-    wanted = wanted.clamp(min=torch.finfo(dtype).min).where(wanted.isfinite(), wanted)  # Saturation.
+    wanted = wanted.clamp(min=torch.finfo(dtype).min).where(wanted.isfinite(), wanted)  # Overflow saturates.
     absolute, relative = (1e-7, 1e-7) if dtype == torch.float64 else (1e-5, 1e-6)
     expect(name, actual, wanted, absolute + relative * wanted.abs())
 

@@ -59,7 +59,7 @@ def check_case(
 
     def check_scores(bare: bool) -> None:
         upstream = {name: random(targets.shape) for name in ("logprobs", *(() if bare else OPTIONAL_OUTPUTS))}
-        if bare and case.answers:  # A worked gradient is that of the sum.
+        if bare and case.answers:  # The worked answers give the gradient of logprobs.sum().
             upstream["logprobs"].fill_(1)
         logits = fresh_logits()
         options: dict[str, Any] = dict(keywords, outside=case.outside, inplace_backward=inplace_backward)

@@ -21,7 +21,7 @@ def is_dtensor(value: object) -> bool:
 
 
 def moved(value: Any, placements: Any) -> Any:
-    """A DTensor, redistributed. On a grid, torch 2.7's backward fails if there was nothing to move."""
+    """`redistribute`, unless it is a no-op, whose backward fails on a 2-D mesh in torch 2.7."""
     return value if value.placements == tuple(placements) else value.redistribute(placements=placements)
 
 
@@ -56,7 +56,7 @@ class Layout:
             self.start = min(chunk * self.group.rank(), logits.shape[-1])
 
     def local_rows(self, name: str, value: Any) -> Any:
-        """This rank's rows of a per-row DTensor. Anything else describes them already."""
+        """This rank's rows of a per-row DTensor. Any other value is taken to be local already."""
         if not is_dtensor(value):
             return value
         rows = self.logits.shape[:-1] + (value.shape[-1:] if name == "ids" else ())
@@ -73,7 +73,7 @@ class Layout:
         return value.expand(rows).redistribute(self.mesh, self.row_placements).to_local()
 
     def row_numbers(self) -> Tensor:
-        """Which of all the rows this rank holds. It takes no collective."""
+        """The global, row-major numbers of this rank's rows. It takes no collective."""
         from torch.distributed.tensor import Replicate
 
         rows = self.logits.shape[:-1]

@@ -101,9 +101,8 @@ class report_failure:
     def __exit__(self, _type: Any, error: BaseException | None, _traceback: Any) -> None:
         if self.group is None or not isinstance(error, Exception):
             return
-        gather(
-            self.group, torch.ones(self.size, dtype=torch.int64, device=device_for(self.group, self.logits))
-        )
+        failed = torch.ones(self.size, dtype=torch.int64, device=device_for(self.group, self.logits))
+        gather(self.group, failed)
         if isinstance(error, ValueError):
             compare(self.group, self.kind, Report(str(error), {}))
         else:

@@ -30,7 +30,7 @@ def restore(ctx: Any, tensors: Sequence[Tensor | None]) -> Any:
 
 
 def may_overwrite(given: Tensor, local: Tensor) -> bool:
-    """Whether backward may write over `local`, the given logits' memory. If so, autograd will notice."""
+    """Whether backward may write over `local`, the memory of `given`, with autograd able to detect it."""
     if not (local.requires_grad and torch.is_grad_enabled()):
         return False
     try:
@@ -43,7 +43,7 @@ def may_overwrite(given: Tensor, local: Tensor) -> bool:
             stacklevel=2,
         )
         return False
-    if given is not local:  # a DTensor counts its versions apart from its shard's
+    if given is not local:  # A DTensor has its own version counter, which must be bumped too.
         held = [given]
         local.register_hook(lambda _: torch.autograd.graph.increment_version(held.pop()) if held else None)
     return True
@@ -62,9 +62,9 @@ class _Undifferentiable(torch.autograd.Function):
 
 
 def first_order(backward: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple[Any, ...]]:
-    """For a Function's backward, which then gets the saved tensors after `ctx`.
+    """Decorates `backward(ctx, saved_tensors, *grads)`, so that a second derivative raises.
 
-    torch's `once_differentiable` objects only if the upstream gradient needs a gradient, not the logits.
+    `once_differentiable` raises only if the upstream gradient requires grad. Otherwise it drops the term.
     """
 
     @functools.wraps(backward)
@@ -80,6 +80,6 @@ def first_order(backward: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple
 
 
 def _plain(tensor: Tensor | None) -> Tensor | None:
-    """Kernels read memory, which a lazy tensor, such as a pending collective's, hasn't filled yet."""
+    """Materialises a lazy tensor, such as a pending collective's result, since kernels read raw memory."""
     lazy = tensor is not None and (type(tensor) is not Tensor or tensor._is_zerotensor() or tensor.is_neg())
     return tensor.clone() if tensor is not None and lazy else tensor

@@ -28,7 +28,7 @@ class Head:
 
 
 class Begun(NamedTuple):
-    """A first pass that was launched before the ranks had agreed on the call."""
+    """The first pass over the logits, launched early to overlap with the opening exchange."""
 
     kernels: Kernels
     query: Query
@@ -66,9 +66,7 @@ class Call:
         columns = width if self.vocab_size is None else min(max(self.vocab_size - self.vocab_start, 0), width)
         return Shard(self.vocab_start, columns, self.group)
 
-    def select(self, rows: Tensor) -> Call:
-        """With the targets, settings and sets of some rows, by their numbers. `logits` stays as it is."""
-        kept = None if self.kept is None else self.kept[rows]
-        return dataclasses.replace(
-            self, targets=self.targets[rows], settings=self.settings.select(rows), kept=kept, begun=None
-        )
+    def select(self, rows: Tensor | slice, kept: KeptSets | None) -> Call:
+        """With the targets and settings of some rows, and `kept` as their sets. `logits` stays as it is."""
+        settings = self.settings.select(rows)
+        return dataclasses.replace(self, targets=self.targets[rows], settings=settings, kept=kept, begun=None)

@@ -1,6 +1,6 @@
-"""From edits and histories to the tables of an `Editor`, with no wait for the device.
+"""Builds the tables that the logits processors' kernels read (an `Editor`), with no wait for the device.
 
-What depends on the edits alone is made once. The rest takes one sort of a call's ids.
+Tables that depend only on the config are made once. Those that depend on the batch take one sort of its ids.
 """
 
 from __future__ import annotations
@@ -18,11 +18,11 @@ from ..kernels.edits import Editor
 from ..kernels.keys import FORMATS
 from ..sampling import MAX_VOCAB
 
-STRIDE = 2 * MAX_VOCAB  # of a number that is joined to an id or a column, to make one key
+STRIDE = 2 * MAX_VOCAB  # packs a pair into one sort key: number * STRIDE + id
 
 
 class Place(NamedTuple):
-    """The logits that the edits are for."""
+    """The shard of logits that the tables are for."""
 
     start: int  # the first column's id
     width: int
@@ -32,7 +32,7 @@ class Place(NamedTuple):
 
 
 class Prepared:
-    """The edits that fall on one shard, by its own column numbers.
+    """The logits processors for one shard, with ids turned into its column numbers.
 
     Masks keep the logits' dtype. A bias or a penalty needs float32 or better, as in vLLM V1.
 
@@ -76,7 +76,7 @@ class Prepared:
         self.masked, self.edges, self.spans = (self._send(x, torch.int64) for x in (masked, edges, spans))
 
     def editor(self, backend: str, history: History, used: Tensor) -> Editor:
-        """For the rows that are `used`, a flat mask. It keeps nothing of `history`, which may then change."""
+        """The tables for the rows in `used`, a flat mask. They don't alias `history`, so it may change."""
         ids, edits = history.ids, self.edits
         prompt, output, end = torch.stack(history[1:]).view(3, -1) * used
         if self.penalises:
@@ -99,7 +99,7 @@ class Prepared:
         return torch.tensor(values, dtype=dtype, device="cpu").to(self.place.device, non_blocking=True)
 
     def _columns(self, ids: Iterable[int]) -> list[int]:
-        """Of those ids that this shard holds, each once."""
+        """The columns of those ids that this shard holds, without repeats."""
         columns = dict.fromkeys(int(token) - self.place.start for token in ids)
         return [column for column in columns if 0 <= column < self.place.width]
 
@@ -120,7 +120,7 @@ class Prepared:
         return tokens, (start[positions] << 32) + positions, pad(new.cumsum(0), (1, 0))
 
     def _bad_words(self, ids: Tensor, output: Tensor, end: Tensor) -> list[Tensor]:
-        """For each length of a word, the start and the stop of what each row masks."""
+        """Walks the trie. For each depth, the start and stop of the slice of `masked` for each row."""
         columns: list[Tensor] = []
         node: Tensor | int = 0
         for back in range(1, min(self.depth, len(ids)) + 1):

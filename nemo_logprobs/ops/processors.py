@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import kernels
 from ..edits import Edits, History, Index, validate
-from ..kept import KeptSets, gather, lists_of
+from ..kept import KeptSets, gather
 from ..kernels.edits import Editor
 from ..kernels.pages import prefer_huge_pages
 from ..kernels.state import Results, Upstream
@@ -29,15 +29,14 @@ from .processor_tables import Place, Prepared
 def edited_rows(logits: Tensor, rows: Index, edits: Edits, history: History, vocab_start: int = 0) -> Tensor:
     """An edited copy of `logits[rows]`, with no gradient. `history` is that of those rows."""
     given = logits.detach()[rows]
-    prepared = _prepared(
-        _Same(edits), Place(vocab_start, given.shape[1], given.dtype, given.device, 1.0), None
-    )
+    place = Place(vocab_start, given.shape[1], given.dtype, given.device, divided_by=1.0)
+    prepared = _prepared(_Same(edits), place, None)
     backend = kernels.choose(None, given.device.type, given.dtype)
     return prepared.editor(backend, history, torch.ones_like(history.end, dtype=torch.bool)).edit(given)
 
 
 def score_edited(call: Call) -> Results:
-    """Scores every row after `call.edits`. The unfiltered results are those of the unedited logits."""
+    """Scores each row after the logits processors. The unfiltered results are those of the raw logits."""
     assert call.edits is not None
     edits, history, divided_by = call.edits
     if call.vocab_size is None:
@@ -55,7 +54,7 @@ def score_edited(call: Call) -> Results:
 
     call = dataclasses.replace(call, plan=call.plan._replace(unfiltered=False), inplace_backward=False)
     raw = dataclasses.replace(call, plan=call.plan.without_filters()._replace(token_rank=False), kept=None)
-    # This comes first so that its backward runs last, when the edited rows are gone.
+    # This comes first so that its backward runs last, once the processed copy has been freed.
     unedited = scoring.score_targets(raw) if call.head is None else score_head(raw)
     edited = _score(call, editor)
     return edited._replace(unfiltered_logprobs=unedited.logprobs, unfiltered_entropy=unedited.entropy)
@@ -63,7 +62,7 @@ def score_edited(call: Call) -> Results:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Same:
-    """Edits as a cache's key, by identity. Comparing their values would read every id on every call."""
+    """A cache key that compares `Edits` by identity. By value, each call would read all their ids."""
 
     edits: Edits
 
@@ -89,12 +88,12 @@ def _score(call: Call, editor: Editor) -> Results:
 
 
 class _ScoreEdited(torch.autograd.Function):
-    """Runs the search on a few chunks of edited rows. Backward edits their kept blocks again."""
+    """Searches a processed copy of the rows, a chunk at a time. Backward remakes the blocks it needs."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, call: Call, editor: Editor) -> tuple[Tensor | None, ...]:
         backend, shard = kernels.load(editor.backend), call.shard
-        # The chunks share a buffer of half the logits' bytes. All ranks cut them alike.
+        # The chunks share a buffer of half the logits' bytes. All ranks use the same chunks.
         count = len(call.targets)
         size = max(math.ceil(count * logits.dtype.itemsize / editor.dtype.itemsize / 2), 1)
         spans = [slice(start, min(start + size, count)) for start in range(0, max(count, 1), size)]
@@ -135,10 +134,8 @@ def _parts(call: Call, spans: list[slice]) -> Iterator[Call]:
     """The call on each span of rows. With kept sets it waits for the device once."""
     sets: Iterable[KeptSets | None] = [None] * len(spans)
     if call.kept is not None:
-        lists = lists_of(call.kept)
-        sizes = torch.stack([lists.offsets[span.stop] - lists.offsets[span.start] for span in spans]).tolist()
-        sets = (gather(lists, span, size) for span, size in zip(spans, sizes, strict=True))
+        offsets = call.kept.offsets
+        sizes = torch.stack([offsets[span.stop] - offsets[span.start] for span in spans]).tolist()
+        sets = (gather(call.kept, span, size) for span, size in zip(spans, sizes, strict=True))
     for span, kept in zip(spans, sets, strict=True):
-        yield dataclasses.replace(
-            call, targets=call.targets[span], settings=call.settings.select(span), kept=kept
-        )
+        yield call.select(span, kept)

@@ -1,7 +1,7 @@
 """Scoring against kept sets that the caller gives, in place of a search for them.
 
-A replayed row is the ordinary, unfiltered computation on its listed tokens alone, relative to their own
-maximum. The other rows, and any result that needs a whole row, take the usual pass over the logits.
+A row with a set is "replayed": its result is a softmax over the listed tokens' logits alone. Rows with an
+empty set, and results that need a whole row (`unfiltered`, `token_rank`), take the usual search.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from ..kernels.state import BROKEN, Query, Results, Scores, Upstream, fields
 from ..sampling import IGNORE_INDEX
 from ..search import search
 from . import scoring
-from .autograd import first_order
+from .autograd import first_order, restore, save
 from .call import Call
 
 
@@ -30,7 +30,7 @@ class Replay(NamedTuple):
     """Kept sets, laid out for one rank."""
 
     listing: Listing  # with nothing in the rows that aren't replayed
-    targets: Tensor  # as `Listed` knows them, and ignored in those rows
+    targets: Tensor  # 0 if this rank holds the row's target, ELSEWHERE if not, and -100 if not replayed
     member: Tensor  # whether each row's set has its target
 
 
@@ -46,7 +46,7 @@ class SavedSets(NamedTuple):
 def list_sets(
     kept: KeptSets, targets: Tensor, replayed: Tensor, shard: Shard
 ) -> tuple[Listing, Tensor, Tensor]:
-    """This rank's part of the `replayed` rows' sets, and every set's rows and ids. It takes no collective."""
+    """This rank's part of the `replayed` rows' sets, without repeats; then each listed token's row and id."""
     row = rows_of(kept)
     ids = ((row << 32) + kept.ids).sort().values
     repeated = ids.diff(prepend=ids[:1] - 1) == 0
@@ -56,7 +56,7 @@ def list_sets(
 
 
 def lay_out_sets(call: Call) -> Replay:
-    """Needs no value on the host. A row whose set has an id beyond the vocabulary comes out as broken."""
+    """It doesn't wait for the device. A row whose set has an id beyond the vocabulary will give NaN."""
     kept, targets, shard = call.kept, call.targets, call.shard
     assert kept is not None
     replayed = (kept.counts > 0) & (targets != IGNORE_INDEX)
@@ -81,9 +81,8 @@ def score_sets(call: Call, replay: Replay, values: Tensor) -> Scores:
     listed = Listed(kernels.for_logits(call.backend, values), listing, values, call.shard)
     out, state = search(listed, Query(targets, call.settings, plan))
     added = out.in_support & ~member & (targets != IGNORE_INDEX)
-    return Scores(
-        out._replace(in_support=out.in_support & ~added, num_kept=out.num_kept - added.long()), state
-    )
+    out = out._replace(in_support=out.in_support & ~added, num_kept=out.num_kept - added.long())
+    return Scores(out, state)
 
 
 def forward(bound: Kernels, call: Call) -> tuple[Scores, SavedSets | None]:
@@ -117,7 +116,7 @@ def backward(
     if sets is None:
         return scoring.gradient(bound, state, upstream, inplace)
     listing, filtered = sets.listing, Upstream(upstream.logprobs, upstream.entropy)
-    # A listed token has a term from each pass. They may cancel, so they are rounded only once added.
+    # A listed token's filtered and unfiltered gradients may cancel, so they are added before rounding.
     values = sets.values.to(bound.format.compute) if upstream.unfiltered else sets.values
     listed = Listed(type(bound), listing, values, bound.shard)
     sparse = listed.gradient_of(sets.state, filtered)
@@ -136,10 +135,7 @@ class _Replayed(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, call: Call) -> tuple[Tensor | None, ...]:
         bound = scoring.bind(call.backend, call.shard, logits)
         (results, state), sets = forward(bound, call)
-        assert sets is not None
-        ctx.save_for_backward(
-            logits, bound.block_max, state, sets.state, sets.values, sets.replayed, *sets.listing
-        )
+        save(ctx, (logits, bound.block_max, state, sets))
         ctx.set_materialize_grads(False)
         ctx.backend, ctx.shard, ctx.inplace = type(bound), bound.shard, call.inplace_backward
         return tuple(results)
@@ -147,8 +143,7 @@ class _Replayed(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, saved: Sequence[Tensor], *grads: Tensor | None) -> tuple[Tensor, None]:
-        logits, block_max, state, sets_state, values, replayed, *listing = saved
-        sets = SavedSets(sets_state, Listing(*listing), values, replayed)
+        logits, block_max, state, sets = restore(ctx, saved)
         bound = ctx.backend(logits, ctx.shard, block_max)
         return backward(bound, state, sets, Upstream(*grads[:4]), ctx.inplace), None
 

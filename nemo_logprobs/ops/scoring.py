@@ -1,4 +1,4 @@
-"""The two differentiable operations, on plain tensors and a shard.
+"""`token_logprobs` and `log_softmax` with their gradients, on this rank's plain tensors.
 
 Eager calls go through autograd Functions. Under torch.compile the same code runs inside registered
 operators, which the compiler sees as opaque.
@@ -28,7 +28,7 @@ def bind(backend: str | None, shard: Shard, logits: Tensor, block_max: Tensor | 
 
 
 def begin(call: Call) -> Begun:
-    """Give the device work while the host waits for the opening exchange. Any ids and settings are safe."""
+    """Give the device work while the host waits for the opening exchange. Bad ids or settings do no harm."""
     bound = bind(call.backend, call.shard, call.logits)
     with torch.no_grad():
         return Begun(bound, call.query, first_pass(bound, call.query))
@@ -56,7 +56,7 @@ def gradient(bound: Kernels, state: Tensor, upstream: Upstream, inplace: bool = 
 
 
 def _dense_gradient(bound: Kernels, state: Tensor, dense: Tensor) -> Tensor:
-    """The same through `log_softmax`. It takes one all-reduce of a number a row."""
+    """The logits' gradient from that of `log_softmax`. It all-reduces one number for each row."""
     out = bound.new_like_logits(bound.logits.dtype)
     bound.dense_gradient(state, dense, bound.shard.sum(bound.sum_kept(state, dense)), out)
     return out
@@ -75,9 +75,8 @@ class _TokenLogprobs(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, saved: Sequence[Tensor], *grads: Tensor | None) -> tuple[Tensor, None]:
         logits, block_max, state = saved
-        return gradient(
-            ctx.backend(logits, ctx.shard, block_max), state, Upstream(*grads[:4]), ctx.inplace
-        ), None
+        bound = ctx.backend(logits, ctx.shard, block_max)
+        return gradient(bound, state, Upstream(*grads[:4]), ctx.inplace), None
 
 
 class _LogSoftmax(torch.autograd.Function):
@@ -96,16 +95,9 @@ class _LogSoftmax(torch.autograd.Function):
 
 
 def _asked_for(plan: Plan) -> list[bool]:
-    """For each field of `Results`. An operator can't return None, so it leaves the others out."""
-    return [
-        True,
-        plan.entropy,
-        plan.unfiltered,
-        plan.entropy and plan.unfiltered,
-        True,
-        True,
-        plan.token_rank,
-    ]
+    """Which fields of `Results` are not None. A custom op can't return None, so it returns only these."""
+    unfiltered_entropy = plan.entropy and plan.unfiltered
+    return [True, plan.entropy, plan.unfiltered, unfiltered_entropy, True, True, plan.token_rank]
 
 
 def _with_gaps(plan: Plan, tensors: Sequence[Tensor | None]) -> list[Any]:
@@ -116,7 +108,7 @@ def _with_gaps(plan: Plan, tensors: Sequence[Tensor | None]) -> list[Any]:
 def _bind(
     logits: Tensor, block_max: Tensor | None, start: int, columns: int, group: Any, name: str
 ) -> Kernels:
-    """An operator can't take a group, only its name."""
+    """`bind` from a custom op's arguments, which name the group and the backend by strings."""
     shard = Shard(start, columns, distributed_c10d._resolve_process_group(group) if group else None)
     return bind(name or None, shard, logits, block_max)
 
@@ -193,13 +185,9 @@ forward_op.register_autograd(_differentiate, setup_context=_save)
 
 
 def _traced(call: Call, dense: bool) -> list[Tensor]:
-    shard, (*numbers, table) = call.shard, call.settings
-    place = (
-        shard.start,
-        shard.columns,
-        "" if shard.group is None else shard.group.group_name,
-        call.backend or "",
-    )
+    *numbers, table = call.settings
+    group = "" if call.group is None else call.group.group_name
+    place = call.shard.start, call.shard.columns, group, call.backend or ""
     return forward_op(call.logits, call.targets, table, numbers, list(call.plan), dense, *place)
 
 

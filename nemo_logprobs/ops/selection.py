@@ -65,12 +65,9 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, call: Call, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The logprobs of [rows, n] ids, and their logits' keys."""
         bound, (_, state) = scoring.forward(call)
-        form, columns, row, stop = (
-            bound.format,
-            call.shard.columns_of(ids),
-            s.fields(state),
-            bound.locate(state),
-        )
+        form, row = bound.format, s.fields(state)
+        columns = call.shard.columns_of(ids)
+        stop = bound.locate(state)  # tokens tied at the cutoff are kept below this column
 
         keys = key_of(take(bound.logits, torch.arange(len(ids), device=ids.device), columns)).to(form.wire)
         keys.masked_fill_(columns < 0, form.missing)
@@ -84,7 +81,7 @@ class _Gather(torch.autograd.Function):
         unknown = (keys == form.missing) & (ids != NO_TOKEN)
         out.masked_fill_(unknown | (row.status == s.BROKEN)[:, None], math.nan)
 
-        row.logprob.zero_()  # with no target, any finite value lets the normaliser's gradient through
+        row.logprob.zero_()  # There is no target, and backward gives no gradient unless this is finite.
         ctx.save_for_backward(logits, bound.block_max, state, columns.where(held, -1), exact)
         ctx.backend, ctx.shard = type(bound), bound.shard
         return out.masked_fill_(ids == IGNORE_INDEX, 0), keys
@@ -98,12 +95,11 @@ class _Gather(torch.autograd.Function):
         total = grad.sum(1)
         out = scoring.gradient(bound, state, Upstream(total.to(bound.format.compute)))
 
-        # Each named token has its own terms too: one for each time that it was named.
+        # Besides the normaliser's term, a gathered token gets its own gradient, summed over repeats.
         columns, order = columns.sort(dim=1, stable=True)
         run = (columns.diff(dim=1, prepend=columns[:, :1]) != 0).cumsum(1)
         own = torch.zeros_like(grad).scatter_add_(1, run, grad.gather(1, order)).gather(1, run)
-        values = (own - total[:, None] * logprobs.gather(1, order).exp()) / s.fields(state).temperature[
-            :, None
-        ]
+        temperature = s.fields(state).temperature[:, None]
+        values = (own - total[:, None] * logprobs.gather(1, order).exp()) / temperature
         put(out, torch.arange(len(columns), device=columns.device), columns, values)
         return out, None, None

@@ -78,22 +78,23 @@ class SamplingLogprobsMixin:
 
         The results are shaped like `input_ids`, with 0 at each sequence's first token and wherever
         `token_mask` is off. Under context parallelism they are plain tensors in sequence order on every
-        rank, and backward takes this rank's slice, with no factor.
+        rank, and gradients are not scaled by the group's size.
 
         Args:
             logits: [B, S, V]: whole, a DTensor, or this rank's part. Packed ones are [1, T, V]. With
                 `weight`, the hidden states instead, [B, S, H].
             input_ids: [B, S] whole sequences, with no shift. -100 marks padding that was not in the prompt.
-            token_mask: [B, S], on at the sampled tokens. Edits need it: each run in it is one request.
+            token_mask: [B, S], on at the sampled tokens. Logits processors need it, and take each run of
+                ones to be one request's output.
             distribution: The one that the engine's logprobs describe, or the one that it draws from.
-            reference: That distribution without its filters, `kept` and edits, as `unfiltered_logprobs` is.
+            reference: That distribution with the temperature alone, as for `unfiltered_logprobs`.
             tempered: The logits are already divided by the config's temperature.
             cu_seqlens: The padded boundaries of packed sequences. `input_ids` then has a right-padded row
                 for each sequence, or is packed too.
             cp_group: The ranks that share the sequences, in Megatron's zigzag unless `seq_index` is given.
                 A DTensor split along the sequence brings its own.
             seq_index: The position of each row, for all those ranks in order.
-            weight: The LM head's. It scores through `linear_token_logprobs`, which holds no logits.
+            weight: The LM head's. With it, the logits never exist whole: see `linear_token_logprobs`.
             kept: The set that each token was drawn from, in row-major order: one for every token of
                 `input_ids`, or for every one that `token_mask` has on.
 
@@ -119,21 +120,18 @@ class SamplingLogprobsMixin:
                     _check_head_arguments(head, reduce_hidden_grad, bias, softcap, max_scratch_bytes)
                 replays = kept is not None and not reference
                 chosen = _distribution(self, distribution, reference, tempered, replays)
-                if chosen.edits is not None and token_mask is None:
+                edits = chosen.edits
+                if edits is not None and token_mask is None:
                     raise ValueError(
-                        f"The generation config edits the logits ({_changes(chosen.edits)}), which depends "
+                        f"The generation config edits the logits ({_changes(edits)}), which depends "
                         "on where each output starts. Pass token_mask, with 1 at the sampled tokens."
                     )
                 sets = rows.sets(kept, input_ids, logits) if replays else None
-                editing = (
-                    None if chosen.edits is None else Editing(chosen.edits, rows.history(), chosen.divided_by)
-                )
+                editing = None if edits is None else Editing(edits, rows.history(), chosen.divided_by)
                 if check and (tp is not None or cp is not None):
-                    facts.update(
-                        outside=outside, entropy=entropy, unfiltered=unfiltered, token_rank=token_rank
-                    )
-                    facts.update(inplace_backward=inplace_backward, vocab_size=vocab_size)
-                    facts |= {"passing kept": kept is not None, **rows.facts()}
+                    facts.update(outside=outside, entropy=entropy, unfiltered=unfiltered)
+                    facts.update(token_rank=token_rank, inplace_backward=inplace_backward)
+                    facts |= {"vocab_size": vocab_size, "passing kept": kept is not None, **rows.facts()}
                     facts |= {"the settings": chosen.digest, "dtype": logits.dtype}
                     facts["softcap and bias"] = softcap and float(softcap), bias is None
                     facts["kept"] = (
@@ -180,7 +178,7 @@ def _check_head_arguments(head: Head | None, reduce_hidden_grad: Any, *others: A
 
 
 class _Distribution(NamedTuple):
-    """What a call scores by."""
+    """The distribution that a call scores under."""
 
     sampling: Sampling  # for the logits as they were given
     edits: Edits | None = None
@@ -215,7 +213,8 @@ def _distribution(
             remembered(snapshot(cfg), refuse_misplaced_generation, cfg)
         return _RAW
 
-    chosen = _recall(generation, worker.sampling_overrides or {}, distribution, reference, tempered, replays)
+    overrides = worker.sampling_overrides or {}
+    chosen = _cached_choice(generation, overrides, distribution, reference, tempered, replays)
     if chosen.warning is not None and not worker._warned_of_raw_logprobs:
         worker._warned_of_raw_logprobs = True
         warnings.warn(chosen.warning, stacklevel=3)
@@ -223,7 +222,7 @@ def _distribution(
 
 
 @torch._disable_dynamo
-def _recall(*arguments: Any) -> _Distribution:
+def _cached_choice(*arguments: Any) -> _Distribution:
     return remembered(snapshot(arguments), _choose, *arguments)
 
 
@@ -253,7 +252,7 @@ def _choose(
 
 
 def _load(generation: Any, overrides: Any) -> Resolved:
-    """Every fault is a ValueError, which is what the ranks pass on to each other."""
+    """Turns every failure into a ValueError, so that all ranks raise the same one."""
     if not isinstance(overrides, Mapping) or not set(overrides) <= set(_KEYWORDS):
         raise ValueError(
             f"sampling_overrides is {overrides!r}. It must be a mapping with keys from {_KEYWORDS}."

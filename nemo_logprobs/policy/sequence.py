@@ -1,11 +1,11 @@
 """Which token each of a rank's rows predicts: the shift, packing and context parallelism.
 
-Only ids and per-token results move. The rows stay where they are, and are never read here.
+Only ids and per-token results move. The logits stay where they are, and are never read here.
 
-The context-parallel ranks share a stream of rows, [batch, total], in sequence order. Values go from the
-tokens to that stream, and from there to this rank's rows; results come back the same way. Nothing waits for
-the device, and no value in `cu_seqlens` or `seq_index` can take an index out of range: those values are
-checked later, in the opening exchange.
+There are three layouts. The tokens are [B, S], like `input_ids`. The "stream" is all the context-parallel
+ranks' rows of logits in sequence order, [batch, total]. This rank's rows are some of the stream's. Targets go
+from tokens to stream to rows, and results go back. Nothing waits for the device: a bad value in `cu_seqlens`
+or `seq_index` can't take an index out of range, and is reported later, by the opening exchange.
 """
 
 from __future__ import annotations
@@ -42,12 +42,12 @@ class Alignment:
     order: Tensor | None  # seq_index
     group: dist.ProcessGroup | None  # the context-parallel ranks, if there are several
     total: int  # the stream's length
-    multiple: int  # that each sequence's length must be
+    multiple: int  # each sequence's length must be a multiple of this
     wanted: Tensor | None = None  # bool [B, S]: the mask, without any tokens that have no row
     sources: Tensor | None = None  # [B, S]: each token's row in the stream, if only the stream is packed
     positions: Tensor | None = None  # of this rank's rows in the stream, unless they are the stream
     given_bounds: Tensor | None = None  # for errors, if `bounds` are not quite what the user passed
-    suspects: list[Tensor] = dataclasses.field(default_factory=list)  # all False, or `verify` will raise
+    suspects: list[Tensor] = dataclasses.field(default_factory=list)  # masks of bad values, for `verify`
 
     def targets(self) -> Tensor:
         return self.take(self.ids, IGNORE_INDEX)
@@ -70,7 +70,7 @@ class Alignment:
     def restore(self, results: Results) -> Results:
         """From results for the rows to [B, S], the same on every rank.
 
-        Context parallelism takes one all-reduce. Backward takes this rank's slice, with no collective.
+        Context parallelism takes one all-reduce. Backward only slices out this rank's rows.
         """
         if self.positions is not None:
             results = self._whole_stream(results, self.positions)
@@ -90,7 +90,7 @@ class Alignment:
         return Results._make([each if each is None else filled_in(each) for each in results])
 
     def _to_tokens(self, stream: Tensor) -> Tensor:
-        """A sequence's last row is never scored, so it has the results for a token with no row."""
+        """Shifts right. A first token gets the results of a last row, which is always an ignored one."""
         if self.sources is None:
             return (stream if self.total == self.ids.shape[1] else stream[:, : self.ids.shape[1]]).roll(1, 1)
         stream = stream if self.total else F.pad(stream, (0, 1), value=stream.dtype == torch.bool)
@@ -256,10 +256,11 @@ def like_ids(results: Results, input_ids: Any, logits: Any) -> Results:
 def _pack(ids: Tensor, mask: Tensor | None, bounds: Tensor, total: int, check: bool) -> tuple[Tensor, Tensor]:
     """For right-padded ids: which tokens are wanted, and the row of the stream that predicts each.
 
-    A token that isn't wanted gets the stream's last row, and a sequence's first the last row before it.
+    Other tokens point at rows that are never scored: a sequence's first token at the previous sequence's
+    last row, and an unwanted token at the stream's last row.
     """
     length = ids.shape[1]
-    if check and not torch.compiler.is_compiling():  # An unchecked call may be captured, so it keeps nothing.
+    if check and not torch.compiler.is_compiling():  # A CUDA graph's capture must not fill the cache.
         steps = _steps(length.bit_length(), ids.device)[: length + 1]
     else:
         steps = torch.arange(-1, length, device=ids.device)
@@ -271,7 +272,7 @@ def _pack(ids: Tensor, mask: Tensor | None, bounds: Tensor, total: int, check: b
 
 @functools.cache
 def _steps(bits: int, device: torch.device) -> Tensor:
-    # Activation checkpointing, for one, would see an operation that its second pass doesn't repeat.
+    # Hidden from dispatch modes: selective checkpointing expects the same operations when it recomputes.
     with _disable_current_modes():
         return torch.arange(-1, 1 << bits, device=device)
 
@@ -321,7 +322,7 @@ def _whole_sequences(value: Any, logits: Any) -> Any:
 
 
 def _in_sequence_order(name: str, whole: Tensor, given: Any, order: Tensor | None, ranks: int) -> Tensor:
-    """A DTensor that is split along the sequence is in the order of the logits' rows."""
+    """Undoes `seq_index` for a DTensor that is split along the sequence, and so ordered like the logits."""
     if not _sequence_dims(given) or (order is None and ranks == 1):
         return whole
     if order is None or len(order) != whole.shape[1]:
@@ -344,9 +345,7 @@ def _mask(mask: Any, ids: Tensor) -> Tensor:
             f"token_mask is {describe(mask)}. It must be shaped like input_ids, {tuple(ids.shape)}, with no "
             "shift: 1 at each token that was sampled."
         )
-    unsigned = (
-        is_integer(mask.dtype) and not mask.dtype.is_signed
-    )  # torch can compare few of these with bools
+    unsigned = is_integer(mask.dtype) and not mask.dtype.is_signed  # torch can't compare most to bools
     return mask.to(ids.device, torch.int64 if unsigned else mask.dtype)
 
 
@@ -382,7 +381,7 @@ def _require_packed(rows: Alignment, bounds: Tensor, batch: int) -> None:
     if batch != 1:
         raise ValueError(f"The logits have a batch of {batch}. With cu_seqlens they must be packed into one.")
     if sequences < 1 or (ids.shape[0] != sequences and ids.shape != (1, total)):
-        rows.verify()  # which may know a better reason
+        rows.verify()  # A bad cu_seqlens is the likelier cause.
         raise ValueError(
             f"input_ids has the shape {tuple(ids.shape)}, but cu_seqlens has {sequences} sequences of "
             f"{total} tokens in all. Pass them packed, as (1, {total}), or a right-padded row for each."

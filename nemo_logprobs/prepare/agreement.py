@@ -134,6 +134,7 @@ def _options(given: Arguments, call: Call) -> dict[str, Any]:
 
 
 def _listed(call: Call) -> list[Tensor]:
+    """The ids to hash. The 1 is added since zeros don't change a digest, and empty sets must."""
     if call.kept is not None:
         return [call.kept.offsets + 1, call.kept.ids]
     return [] if call.ids is None else [call.ids]

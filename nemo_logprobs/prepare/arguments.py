@@ -25,7 +25,7 @@ from ..sampling import FLAGS, IGNORE_INDEX, MAX_VOCAB, OFF, Sampling, checked_se
 from .head import gather_head, local_head
 from .validation import describe, is_dense, require_choice, whole_number
 
-_SIMPLE = frozenset({bool, int, float, str, type(None)})
+_CACHEABLE = frozenset({bool, int, float, str, type(None)})
 
 
 class BatchChecks(Protocol):
@@ -70,7 +70,7 @@ def vocabulary_group(group: Any, layout: Layout | None) -> dist.ProcessGroup | N
 
 def parse(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | None) -> Call:
     logits, targets, ids, sampling = given.logits, given.targets, given.ids, given.sampling
-    # These come first, since moving rows is a collective that no rank may miss.
+    # DTensors are redistributed before anything can raise, since no rank may miss those collectives.
     head = None if given.head is None else gather_head(given.head, layout)
     try:
         if layout is not None:
@@ -79,7 +79,7 @@ def parse(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
             if isinstance(sampling, Sampling):
                 local = {name: layout.local_rows(name, getattr(sampling, name)) for name in OFF}
                 sampling = dataclasses.replace(sampling, **local)
-    finally:  # a bad head is the cause of whatever is wrong with its logits
+    finally:  # If the head is bad too, raise its error: the logits' shape came from it.
         head = None if head is None else local_head(head, layout)
 
     if (
@@ -114,11 +114,11 @@ def parse(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
     elif group is None:
         start, size = 0, lay_out([logits.shape[-1]], [start or 0], size)[1]
 
-    asked: tuple[Any, ...] = (given.outside, given.entropy, given.unfiltered, given.token_rank, size)
-    asked += (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
-    asked += (sampling.keep_top_k_ties, sampling.keep_top_p_ties, sampling.min_p_last)
-    simple = not torch.compiler.is_compiling() and _SIMPLE.issuperset(map(type, asked))
-    plan, values, settings = (_remembered_plan if simple else _plan)(*asked)
+    key: tuple[Any, ...] = (given.outside, given.entropy, given.unfiltered, given.token_rank, size)
+    key += (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
+    key += (sampling.keep_top_k_ties, sampling.keep_top_p_ties, sampling.min_p_last)
+    cacheable = not torch.compiler.is_compiling() and _CACHEABLE.issuperset(map(type, key))
+    plan, values, settings = (_cached_plan if cacheable else _plan)(*key)
     targets = _targets(targets, logits, required=given.operation.endswith("token_logprobs"))
     if given.operation == "gather_logprobs":
         ids = _ids("ids", ids, logits, several=True).view(len(targets), given.ids.shape[-1])
@@ -163,11 +163,11 @@ def _plan(
     return plan, values, Settings._make([*map(float, values.values()), None])
 
 
-_remembered_plan = functools.lru_cache(maxsize=256, typed=True)(_plan)
+_cached_plan = functools.lru_cache(maxsize=256, typed=True)(_plan)
 
 
 def require_placed(call: Call) -> None:
-    """Without the opening exchange, a rank has to know its place by itself."""
+    """For check=False, where no exchange tells a rank where its shard starts."""
     if call.vocab_start is None:
         raise ValueError(
             "With check=False the ranks don't exchange their widths, so plain shards need vocab_start. "
@@ -189,7 +189,7 @@ def _targets(targets: Any, logits: Tensor, required: bool) -> Tensor:
 
 
 def _ids(name: str, ids: Any, logits: Tensor, several: bool) -> Tensor:
-    """One for each row, or `several`."""
+    """Validated, contiguous int64 ids: one for each row, or `several`."""
     rows = logits.shape[:-1]
     if not isinstance(ids, Tensor) or not is_integer(ids.dtype) or not is_dense(ids):
         raise ValueError(f"{name} is {describe(ids)}. It must be a tensor of integer token ids.")

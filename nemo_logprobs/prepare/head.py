@@ -1,4 +1,4 @@
-"""The fused head's own arguments: from plain tensors or DTensors to this rank's part."""
+"""Validates the fused head's arguments, and takes this rank's part of any DTensors."""
 
 from __future__ import annotations
 
@@ -18,22 +18,22 @@ from .validation import describe, is_dense, require_choice, whole_number
 
 @torch._disable_dynamo
 def meta_logits(head: Head) -> Tensor:
-    """A tensor of one element with the logits' shape, dtype and placements, for the checks to look at.
+    """One element, expanded to the logits' shape, dtype and placements, so that the usual checks apply.
 
-    Only a layout that no rank could use raises here. Any other fault waits for `validate_head`.
+    Only unusable placements raise here, as they do on every rank. Other faults wait for `validate_head`.
     """
     hidden, weight = head.hidden, head.weight
-    sound = all(_is_float(tensor) for tensor in (hidden, weight))
+    valid = all(_is_float(tensor) for tensor in (hidden, weight))
     if not is_dtensor(weight):
-        if not sound:
+        if not valid:
             return torch.empty(0, device=weight.device if isinstance(weight, Tensor) else None)
         one = torch.empty((), dtype=_dtype(hidden), device=hidden.device)
         return one.expand(*hidden.shape[:-1], len(weight))
 
     from torch.distributed.tensor import DTensor
 
-    mesh, placements = weight.device_mesh, _placements(hidden if sound else None, weight)
-    rows = hidden.shape[:-1] if sound else ()
+    mesh, placements = weight.device_mesh, _placements(hidden if valid else None, weight)
+    rows = hidden.shape[:-1] if valid else ()
     one = torch.empty((), dtype=_dtype(weight), device=weight.device)
     local, shape = [*rows, len(weight.to_local())], torch.Size([*rows, len(weight)])
     for dim, placement in enumerate(placements):
@@ -75,16 +75,15 @@ def validate_head(head: Head) -> None:
     if bias is not None and is_dtensor(weight) and not is_dtensor(bias):
         raise ValueError("weight is a DTensor, but bias is not. Distribute it as the weight is.")
     cap = head.softcap
-    if cap is not None and (
-        isinstance(cap, bool) or not isinstance(cap, numbers.Real) or not 0 < float(cap) < math.inf
-    ):
+    is_number = isinstance(cap, numbers.Real) and not isinstance(cap, bool)
+    if cap is not None and not (is_number and 0 < float(cap) < math.inf):
         raise ValueError(f"softcap is {cap!r}. It must be a positive number, or None for no cap.")
     whole_number("max_scratch_bytes", head.max_scratch_bytes, 1, bits=63)
     require_choice("reduce_hidden_grad", head.reduce_hidden_grad, (False, True))
 
 
 def gather_head(head: Head, layout: Layout | None) -> Head:
-    """With DTensors laid out as the logits need. These are collectives, so nothing raises before them."""
+    """Redistributes `hidden` and `bias` to match the logits. Call it before anything that may raise."""
     hidden, weight, bias = head.hidden, head.weight, head.bias
     if layout is not None and is_dtensor(hidden) and hidden.device_mesh == layout.mesh:
         hidden = moved(hidden, layout.row_placements)
@@ -130,14 +129,14 @@ def _is_float(value: Any) -> bool:
 
 
 def _dtype(tensor: Tensor) -> torch.dtype:
-    """The one in which `torch.nn.functional.linear` would use it."""
+    """The dtype that `linear` would compute in, given autocast."""
     device = tensor.device.type
     casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if casts and tensor.dtype != torch.float64 else tensor.dtype
 
 
 def _placements(hidden: Any, weight: Any) -> list[Any]:
-    """The logits': the vocabulary where the weight is split, and elsewhere the rows as `hidden` has them."""
+    """The logits' placements: Shard(-1) where the weight is sharded, and elsewhere those of `hidden`."""
     from torch.distributed.tensor import Replicate, Shard
 
     mesh, last = weight.device_mesh, 0 if hidden is None else hidden.dim() - 1
@@ -148,9 +147,8 @@ def _placements(hidden: Any, weight: Any) -> list[Any]:
             "tensor-parallel one, and Replicate() on the others. Redistribute it, or under FSDP make this "
             "call in the forward of the module that owns the weight, where it is gathered."
         )
-    given: Any = (
-        hidden.placements if is_dtensor(hidden) and hidden.device_mesh == mesh else [Replicate()] * mesh.ndim
-    )
+    on_mesh = is_dtensor(hidden) and hidden.device_mesh == mesh
+    given: Any = hidden.placements if on_mesh else [Replicate()] * mesh.ndim
     return [
         Shard(last) if own.is_shard() else rows if rows.is_shard() and rows.dim < last else Replicate()
         for own, rows in zip(weight.placements, given, strict=True)

@@ -30,10 +30,10 @@ PLAN = Plan(
 )
 CASES = (
     (PLAN._replace(entropy=True, unfiltered=True, token_rank=True), Settings(1.5, 40, 0.91)),
-    (PLAN, Settings(0.7, 12, 0.83)),  # this skips dead blocks,
-    (PLAN._replace(top_k=False), Settings(1.5, 0, 0.91)),  # and this weighs whole rows
+    (PLAN, Settings(0.7, 12, 0.83)),  # skips the blocks that hold no kept token
+    (PLAN._replace(top_k=False), Settings(1.5, 0, 0.91)),  # top-p alone sums the whole row's mass
 )
-GPU_WIDTH, CPU_WIDTH = 140_003, 2_501  # the first fills every warp of a program; a CPU only imitates them
+GPU_WIDTH, CPU_WIDTH = 140_003, 2_501  # on a GPU, wide enough to give every warp work
 
 Path = Callable[[Kernels, Query], Scores]
 
@@ -46,7 +46,7 @@ def failure(backend: str, device: torch.device, dtype: torch.dtype, sharded: boo
     """
     if not kernels.load(backend).checks_itself:
         return None
-    # Activation checkpointing, for one, would see operations that its second pass doesn't repeat.
+    # Hidden from dispatch modes: selective checkpointing expects the same operations when it recomputes.
     with _disable_current_modes(), torch.no_grad():
         for plan, settings in CASES:
             (logits, targets), reference = _rows(device, dtype), kernels.load("torch")
@@ -55,7 +55,7 @@ def failure(backend: str, device: torch.device, dtype: torch.dtype, sharded: boo
             for path in _paths(kernels.load(backend)(logits, _shard(logits)), query, sharded):
                 try:
                     found = _results(kernels.load(backend), path, logits, query)
-                except torch.OutOfMemoryError:  # no verdict on the kernels, so none may be cached
+                except torch.OutOfMemoryError:  # This says nothing of the kernels, so it must not be cached.
                     raise
                 except Exception as error:
                     return f"its kernels don't compile or run ({type(error).__name__}: {error})"
@@ -87,9 +87,9 @@ def _by_gathering(bound: Kernels, query: Query) -> Scores:
 
 
 def _rows(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Rows that start off a vector's boundary, with padding, -inf, cut ties and an outside target.
+    """Unaligned rows with padding, -inf, NaN, ties at the cutoff and a target outside the kept set.
 
-    The likely tokens are scattered among dead blocks. Each weighs so much that rounding can't move a cutoff.
+    The likely tokens are few and far apart. Each has so much mass that rounding can't move a cutoff.
     """
     generator, width = torch.Generator().manual_seed(0), CPU_WIDTH if device.type == "cpu" else GPU_WIDTH
     logits = (torch.randn((3, width), generator=generator, dtype=torch.float32, device="cpu") * 4).round() / 4

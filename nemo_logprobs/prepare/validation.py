@@ -16,9 +16,9 @@ def is_dense(tensor: Tensor) -> bool:
 def describe(value: Any) -> str:
     if not isinstance(value, Tensor):
         return f"of type {type(value).__name__}"
-    return (
-        f"a {value.dtype} tensor of shape {tuple(value.shape)}" if is_dense(value) else "not a dense tensor"
-    )
+    if not is_dense(value):
+        return "not a dense tensor"
+    return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
 
 
 def require_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:

@@ -1,11 +1,11 @@
 """The fused head's forward and backward passes, a chunk of rows at a time.
 
-Forward projects a chunk and runs the usual search on it, or projects only the tokens of replayed sets. It
-lists the kept tokens, and if they turn out to be few, backward is sparse. Otherwise backward projects the
-chunk again. Backward's choice is each rank's own, since its one collective comes at the end.
+Forward computes a chunk's logits and searches them, or computes only those of replayed sets. It lists the
+kept tokens. If they are few, backward is sparse: it uses only their rows of the weight. Otherwise backward
+recomputes the chunk's logits. Ranks may choose differently, since backward's one collective comes at the end.
 
-Forward waits for the device at most three times: to cut the rows, to size the replayed sets' products, and
-to learn which lists were long enough. Backward never waits.
+Forward waits for the device at most three times: to cut the rows into chunks, to count the replayed tokens,
+and to learn which lists of kept tokens overflowed. Backward never waits.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ... import kernels
 from ...distributed.shard import Shard
-from ...kept import KeptSets, Lists, gather, lists_of
+from ...kept import KeptSets, from_parts, gather
 from ...kernels.contract import Kernels
 from ...kernels.edits import Editor
 from ...kernels.listed import Listed, Listing, list_columns, take
@@ -32,13 +32,13 @@ from .schedule import Rows, cut, row_bytes
 
 
 class _Sparse(NamedTuple):
-    """The only tokens of a chunk that have a filtered gradient."""
+    """A chunk's kept tokens, which are the only ones with a gradient unless `unfiltered` is used."""
 
     state: Tensor
     listing: Listing
     values: Tensor  # their logits
     tokens: int = 0  # how many of the listing's slots hold one. Known after `_settle`
-    needed: Tensor | None = None  # until then, for a list of fixed length: the length that it should have had
+    needed: Tensor | None = None  # the true number of kept tokens, if the list's length was a guess
 
 
 class _Chunk(NamedTuple):
@@ -54,7 +54,7 @@ class _Saved(NamedTuple):
     inputs: tuple[Tensor, Tensor, Tensor | None]  # hidden, weight and bias
     chunks: list[_Chunk]
     broken: Tensor | None  # a mask of the rows, if any is broken
-    kept: Lists | None  # if backward may have to list them again
+    kept: tuple[Tensor, Tensor] | None  # the sets' ids and offsets, if backward may have to list them again
 
 
 def score_head(call: Call, editor: Editor | None = None) -> Results:
@@ -122,9 +122,10 @@ def _ignored(call: Call) -> Results:
     return results
 
 
-def _savable(kept: KeptSets) -> Lists:
-    """Autograd can't tell when a tensor from inference mode is overwritten, so it refuses to save one."""
-    return Lists._make(each.clone() if each.is_inference() else each for each in lists_of(kept))
+def _savable(kept: KeptSets) -> tuple[Tensor, Tensor]:
+    """Clones tensors that were made in inference mode, which autograd refuses to save."""
+    ids, offsets = (each.clone() if each.is_inference() else each for each in (kept.ids, kept.offsets))
+    return ids, offsets
 
 
 def _score(call: Call, head: Head, editor: Editor | None, trains: bool) -> Iterator[tuple[Results, _Chunk]]:
@@ -142,36 +143,33 @@ def _score(call: Call, head: Head, editor: Editor | None, trains: bool) -> Itera
 
 
 def _select(call: Call, rows: Rows, with_sets: bool) -> Call:
-    kept = (
-        gather(lists_of(call.kept), rows.numbers, rows.replayed)
-        if call.kept is not None and with_sets
-        else None
-    )
+    kept = None
+    if call.kept is not None and with_sets:
+        kept = gather(call.kept, rows.numbers, rows.replayed)
     plan = call.plan.without_filters() if rows.replayed else call.plan
-    return dataclasses.replace(
-        dataclasses.replace(call, kept=None).select(rows.numbers), kept=kept, plan=plan
-    )
+    return dataclasses.replace(call.select(rows.numbers, kept), plan=plan)
 
 
 def _score_logits(
     call: Call, projection: Projection, rows: Rows, editor: Editor | None, trains: bool
 ) -> tuple[Results, _Chunk]:
-    """One chunk, whose rows `call` has, from all its logits."""
+    """Scores one chunk from all its logits. `call` has only that chunk's rows."""
     logits = projection.dense(projection.rows(rows.numbers))
     if editor is not None:
         logits = editor.select(rows.numbers).edit(logits)
     bound = scoring.bind(call.backend, call.shard, logits)
     scores, sets = replay.forward(bound, call)
+    limit = rows.sparse_limit
     if sets is not None:
-        sparse = _Sparse(sets.state, sets.listing, sets.values) if rows.replayed <= rows.most else None
+        sparse = _Sparse(sets.state, sets.listing, sets.values) if rows.replayed <= limit else None
         return scores.results, _Chunk(rows, sparse, scores.state, (sets.state, call.targets))
     filtered = call.plan != call.plan.without_filters()
-    sparse = _list_kept(bound, scores, rows.most) if trains and filtered and rows.most else None
+    sparse = _list_kept(bound, scores, limit) if trains and filtered and limit else None
     return scores.results, _Chunk(rows, sparse, scores.state)
 
 
 def _list_kept(bound: Kernels, scores: Scores, length: int) -> _Sparse | None:
-    """This rank's kept tokens, if `length` is enough for all the ranks'. It doesn't wait to find out."""
+    """Lists this rank's kept tokens in `length` slots, with no wait. `_settle` finds out if they fitted."""
     sizes, state = scores.results.num_kept, scores.state
     ends = sizes.cumsum(0)
     if bound.free_to_read:
@@ -191,14 +189,13 @@ def _count(listing: Listing) -> Tensor:
 
 
 def _settle(chunks: list[_Chunk], broken: Tensor) -> Tensor | None:
-    """With one wait, drops the lists that were too short and trims the rest. Returns `broken`, if any is."""
+    """With one wait, drops the lists that overflowed and trims the rest. Returns `broken` if any row is."""
     lists = {i: chunk.sparse for i, chunk in enumerate(chunks) if chunk.sparse}
     facts = [torch.stack([broken.sum()] * 2)]
     for sparse in lists.values():
         count = _count(sparse.listing)
-        facts.append(
-            torch.stack([count, torch.zeros_like(count) if sparse.needed is None else sparse.needed])
-        )
+        needed = torch.zeros_like(count) if sparse.needed is None else sparse.needed
+        facts.append(torch.stack([count, needed]))
     (broken_rows, _), *sizes = torch.stack(facts).tolist()
 
     for i, (count, needed) in zip(list(lists), sizes, strict=True):
@@ -207,22 +204,20 @@ def _settle(chunks: list[_Chunk], broken: Tensor) -> Tensor | None:
             tiles = len(first) + count // BLOCK
             row, columns, values = (each[:tiles].clone() for each in (row, columns, values))
         sparse = _Sparse(state, Listing(first, row, columns), values, count)
-        chunks[i] = chunks[i]._replace(sparse=sparse if needed <= chunks[i].rows.most else None)
+        chunks[i] = chunks[i]._replace(sparse=sparse if needed <= chunks[i].rows.sparse_limit else None)
     return broken if broken_rows else None
 
 
 def _dense_rows(head: Head, columns: int, edited: bool, of_weight: bool) -> int:
     """How many rows backward may project at once, if that is more than a chunk.
 
-    Each product rewrites the weight's float32 sum, so fewer are faster. That sum is rounded into a new tensor
-    only at the end, and until then the logits can have this tensor's memory.
+    Each matmul rewrites the weight's float32 gradient, so fewer are faster. Its 16-bit copy is allocated only
+    at the end, so until then the logits can take that much memory without raising the peak.
     """
     if head.max_scratch_bytes is not None or head.weight.itemsize > 2 or not of_weight:
         return 0
-    besides = (
-        columns // BLOCK * 4 + 2 * head.weight.shape[1] * head.weight.itemsize
-    )  # block maxima, hidden rows
-    return head.weight.nbytes // (row_bytes(head, columns, edited) + besides)
+    block_max_bytes, hidden_bytes = columns // BLOCK * 4, 2 * head.weight.shape[1] * head.weight.itemsize
+    return head.weight.nbytes // (row_bytes(head, columns, edited) + block_max_bytes + hidden_bytes)
 
 
 def _joined(chunks: list[_Chunk], most: int) -> Iterator[_Chunk]:
@@ -231,14 +226,13 @@ def _joined(chunks: list[_Chunk], most: int) -> Iterator[_Chunk]:
     step = max(most // len(recomputed[0][0].numbers), 1) if recomputed else 1  # the first is the longest
     for start in range(0, len(recomputed), step):
         rows, states = zip(*recomputed[start : start + step], strict=True)
-        yield _Chunk(
-            rows[0]._replace(numbers=torch.cat([each.numbers for each in rows])), None, torch.cat(states)
-        )
+        numbers = torch.cat([each.numbers for each in rows])
+        yield _Chunk(rows[0]._replace(numbers=numbers), None, torch.cat(states))
     yield from (chunk for chunk in chunks if chunk.sets)
 
 
 class _Backward(NamedTuple):
-    """From a chunk to the gradient of its product with the weight."""
+    """Computes the gradient of a chunk's logits, before any softcap."""
 
     backend: type[Kernels]
     shard: Shard
@@ -253,24 +247,23 @@ class _Backward(NamedTuple):
         grad = self.projection.uncap(grad, sparse.values.take(slots))
         return Entries(rows.numbers, row.int(), column, grad, listed.tiles.free_to_read)
 
-    def dense(self, chunk: _Chunk, kept: Lists | None) -> tuple[Tensor, Tensor]:
-        """The chunk's hidden states too."""
+    def dense(self, chunk: _Chunk, kept: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor]:
+        """The chunk's hidden states, and the gradient of all its logits."""
         assert chunk.state is not None
         numbers, capped = chunk.rows.numbers, self.projection.softcap is not None
         hidden = self.projection.rows(numbers)
         logits = self.projection.dense(hidden)
         editor = None if self.editor is None else self.editor.select(numbers)
         bound, sets = self.backend(logits if editor is None else editor.edit(logits), self.shard), None
-        bound.find_block_max()  # which is cheaper to make again than to hold
-        if chunk.sets is not None and kept is not None:  # so are large sets' lists
-            (state, targets), every = chunk.sets, torch.ones_like(numbers, dtype=torch.bool)
-            listing = replay.list_sets(
-                gather(kept, numbers, chunk.rows.replayed), targets, every, self.shard
-            )[0]
+        bound.find_block_max()  # recomputed, to save memory
+        if chunk.sets is not None and kept is not None:  # as are the lists of large sets
+            state, targets = chunk.sets
+            every = torch.ones_like(numbers, dtype=torch.bool)
+            own = gather(from_parts(kept), numbers, chunk.rows.replayed)
+            listing = replay.list_sets(own, targets, every, self.shard)[0]
             sets = replay.SavedSets(state, listing, take(bound.logits, listing.row, listing.columns), every)
-        grad = replay.backward(
-            bound, chunk.state, sets, self._upstream(chunk.rows), editor is not None or not capped
-        )
+        inplace = editor is not None or not capped  # The softcap's gradient needs the logits.
+        grad = replay.backward(bound, chunk.state, sets, self._upstream(chunk.rows), inplace)
         if editor is not None:
             grad = editor.chain(grad, logits, torch.empty_like(logits) if capped else logits)
         return hidden, self.projection.uncap(grad, logits)

@@ -1,6 +1,6 @@
 """The head's products with the weight: dense for a chunk of rows, or sparse for listed tokens.
 
-Each sum is taken in an order that the inputs fix, so the results repeat bit for bit.
+No sum uses atomics, so the results are deterministic.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from ...kernels.listed import Listing, unravel
 from ...kernels.pages import prefer_huge_pages
 from ..call import Head
 
-CPU_SLAB, DEVICE_SLAB = 1 << 18, 1 << 22  # elements of a temporary that is shaped like part of the weight
+CPU_SLAB, DEVICE_SLAB = 1 << 18, 1 << 22  # the weight is processed in slabs of this many elements
 
 # Whether CUDA's addmm adds a 16-bit product to a float32 sum. torch 2.8 has `out_dtype`, but not for that.
 MIXED_ADDMM = torch.version.cuda is not None and torch.__version__ >= "2.11"
@@ -32,7 +32,7 @@ class Entries(NamedTuple):
     row: Tensor  # for each token, as are the rest: an index into `numbers`, ascending
     column: Tensor
     grad: Tensor
-    free_to_read: bool  # as the kernels have it
+    free_to_read: bool  # whether the host can read tensors without waiting for a device
 
 
 class Projection:
@@ -50,7 +50,7 @@ class Projection:
         return self.hidden[unravel(numbers, self.hidden)]
 
     def dense(self, hidden: Tensor) -> Tensor:
-        """[rows, columns], in memory that the next call uses again."""
+        """[rows, columns], in a buffer that the next call overwrites."""
         if len(hidden) > len(self._buffer):
             self._buffer = self.weight.new_empty((0, len(self.weight)))  # so that the two don't coexist
             stride = -(-len(self.weight) // 8) * 8  # cuBLAS's fast kernels need aligned rows
@@ -89,7 +89,7 @@ class Gradients:
     def __init__(
         self, head: Head, projection: Projection, needed: tuple[bool, ...], sparse: list[Entries]
     ) -> None:
-        """Starts from all the `sparse` chunks, whose sums for the weight are one product."""
+        """Starts with the `sparse` chunks, whose weight gradient is a single sparse product."""
         self.head, self.weight, self.slab = head, projection.weight, 4 * projection.slab
         self.compute, hidden = projection.compute, projection.hidden
         self.of_hidden = self.of_weight = self.of_bias = None
@@ -108,9 +108,8 @@ class Gradients:
         if needed[0]:
             self.of_hidden = _zeros(hidden, head.hidden.shape, hidden.dtype)
             for numbers, row, column, grad, _ in sparse if len(self.weight) else ():
-                starts = torch.searchsorted(
-                    row, torch.arange(len(numbers), dtype=row.dtype, device=row.device)
-                )
+                every_row = torch.arange(len(numbers), dtype=row.dtype, device=row.device)
+                starts = torch.searchsorted(row, every_row)
                 self.of_hidden.view(-1, hidden.shape[-1])[numbers] = _sums(self.weight, column, starts, grad)
 
     def widen(self) -> None:
@@ -132,10 +131,9 @@ class Gradients:
         grads = [self.of_hidden, self.of_weight, self.of_bias]
         grads = [grad if grad is None else _cast(grad, self.weight.dtype) for grad in grads]
         if broken is not None:
-            masks = broken[..., None], broken.any(), broken.any()
-            grads = [
-                g if g is None else g.masked_fill_(m, math.nan) for g, m in zip(grads, masks, strict=True)
-            ]
+            for grad, mask in zip(grads, (broken[..., None], broken.any(), broken.any()), strict=True):
+                if grad is not None:
+                    grad.masked_fill_(mask, math.nan)
         return grads
 
     def _add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -148,7 +146,7 @@ class Gradients:
                 some += part @ right
 
     def _sums_by_slabs(self, table: Tensor, index: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
-        """`_sums` into huge pages. On a CPU, faulting in its own result takes longer than the sums."""
+        """`_sums` into huge pages. On a CPU, page faults on an ordinary output take longer than the sums."""
         out = prefer_huge_pages(table.new_empty((len(starts), table.shape[1])))
         edges = itertools.pairwise([*starts[:: self.slab].tolist(), len(index)])
         for (first, last), (some, part) in zip(edges, self._slabs(starts, out), strict=False):

@@ -1,4 +1,4 @@
-"""Cutting the scored rows into chunks. All ranks cut them alike, since each chunk takes collectives."""
+"""Cuts the scored rows into chunks. All ranks get the same chunks, since each chunk takes collectives."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..call import Call, Head
 
 CHUNKS, FEWEST_ROWS = 32, 512  # by default, a chunk is a 32nd of the scored rows, or 512 of them
 SPARSE_SHARE, SPARSE_FLOOR = 128, 64  # a chunk is sparse if its rows average a 128th of a shard, or 64 tokens
-JOINED, LISTED_BYTES = 8, 64  # the most chunks that go as one; the scratch for a listed token
+JOINED, LISTED_BYTES = 8, 64  # the most chunks that are merged; the temporary bytes for a listed token
 
 
 class Rows(NamedTuple):
@@ -23,12 +23,12 @@ class Rows(NamedTuple):
 
     numbers: Tensor
     replayed: int  # how many ids their sets list
-    most: int  # tokens that they may keep, and be sparse. It is 0 with edits, which need whole rows
-    projected: bool  # whether forward needs all their logits
+    sparse_limit: int  # the most kept tokens for a sparse backward. 0 with logits processors
+    projected: bool  # whether forward computes all their logits, not just the listed tokens'
 
 
 def cut(call: Call, head: Head, edited: bool) -> list[Rows]:
-    """It waits for the device once."""
+    """The replayed rows' chunks, then the searched rows'. It waits for the device once."""
     scored = call.targets != IGNORE_INDEX
     counts = torch.zeros_like(call.targets) if call.kept is None else call.kept.counts * scored
     order = ((counts == 0).int() - scored.int()).argsort(stable=True)  # replayed, recomputed, then ignored
@@ -47,7 +47,7 @@ def cut(call: Call, head: Head, edited: bool) -> list[Rows]:
         return Rows(order[span.start : span.stop], ids, len(span) * each, not sparse)
 
     chunks: list[Rows] = []
-    # Rows that need no logits take far less memory, so several chunks of them may go as one.
+    # Rows that need no logits take far less memory, so several of their chunks may be merged.
     for span in _evenly(range(replayed_rows), size * JOINED):
         group = rows(span)
         scratch = len(span) * 6 * head.hidden.shape[-1] + (len(span) * BLOCK + group.replayed) * LISTED_BYTES
@@ -57,7 +57,7 @@ def cut(call: Call, head: Head, edited: bool) -> list[Rows]:
 
 
 def row_bytes(head: Head, columns: int, edited: bool) -> int:
-    """The scratch for one row's logits. A cap's gradient can't overwrite them, and edits work on a copy."""
+    """The temporary memory for one row's logits. A softcap and logits processors each need a copy."""
     each, compute = head.weight.itemsize, FORMATS[head.weight.dtype].compute.itemsize
     return max(columns, 1) * (each * (1 if head.softcap is None else 2) + edited * (each + compute))
 
@@ -75,7 +75,7 @@ def _chunk_rows(head: Head, scored: int, widest: int, edited: bool) -> int:
 
 
 def _evenly(span: range, most: int) -> list[range]:
-    """As few parts as have at `most` so many rows each."""
+    """Splits `span` into the fewest near-equal parts of at `most` rows each."""
     parts = -(-len(span) // most)
     size, longer = divmod(len(span), max(parts, 1))
     edges = [span.start + i * size + min(i, longer) for i in range(parts + 1)]
