@@ -76,7 +76,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..bench import cost, cost_report, head, head_report, report, runner
+    from ..bench import head, head_report, report, runner
+    from ..bench.cost_model import model
+    from ..bench.cost_model import report as cost_report
     from ..distributed import launch
 
     _check_flags(args)
@@ -85,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
     if args.head:
         found = launch.run(head.measure, plan, args.head, ranks=1, device=plan.device, threads=plan.threads)
     elif args.cost_model:
-        found = cost.build(plan, args.cost_model)
+        found = model.build(plan, args.cost_model)
     else:
         found = launch.run(runner.measure, plan, ranks=plan.ranks, device=plan.device, threads=plan.threads)
     if found is None:  # Under torchrun, rank 0 reports.

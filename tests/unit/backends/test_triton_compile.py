@@ -11,8 +11,8 @@ import torch
 import variants
 
 from nemo_logprobs import Sampling, log_softmax, token_logprobs
-from nemo_logprobs.bench import assembly
-from nemo_logprobs.bench.compiled import TARGETS, compiling_for, in_new_process
+from nemo_logprobs.bench.cost_model import assembly
+from nemo_logprobs.bench.cost_model.compiled import TARGETS, compiling_for, in_new_process
 from nemo_logprobs.distributed.shard import Shard
 from nemo_logprobs.edits import Edits, History
 from nemo_logprobs.kernels.state import Plan, Query, Settings

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 
 from nemo_logprobs import Sampling, token_logprobs
-from nemo_logprobs.bench import cost
-from nemo_logprobs.bench.compiled import in_new_process
-from nemo_logprobs.bench.counted import TORCH, Counts, counting
+from nemo_logprobs.bench.cost_model.model import Cost, HotLoop, Model, evaluate
+from nemo_logprobs.bench.cost_model.compiled import in_new_process
+from nemo_logprobs.bench.cost_model.counted import TORCH, Counts, counting
 from nemo_logprobs.bench.records import Case
 from nemo_logprobs.cli import main
 
@@ -80,10 +80,10 @@ def test_verdicts_follow_the_counts():
     def outcomes(kind, setting, shards):
         case = Case(logits=kind, dtype="bfloat16", rows=1, vocab_size=50, shard_bytes=100)
         half = Counts(launches=2, bytes_stored=round(50 * shards))
-        found = cost.Cost(
+        found = Cost(
             case=case, setting=setting, kernels={"a": half, "b": half}, checked_launches=31, passes={"f": 1}
         )
-        loop = cost.HotLoop(
+        loop = HotLoop(
             dtype="bfloat16",
             setting=setting,
             kernel="a",
@@ -94,8 +94,8 @@ def test_verdicts_follow_the_counts():
         )
         loops = [loop, dataclasses.replace(loop, instructions_per_logit=40, dtype="float32")]
         loops.append(dataclasses.replace(loop, instructions_per_logit=40, function="never_ran"))
-        model = cost.Model(triton="", target="", sampled_from=1, costs=[found], loops=loops, unavailable={})
-        return [verdict.outcome for verdict in cost.evaluate(model)]
+        model = Model(triton="", target="", sampled_from=1, costs=[found], loops=loops, unavailable={})
+        return [verdict.outcome for verdict in evaluate(model)]
 
     for kind, setting, bound in (("real", "top-p", 2.5), ("real", "both", 2.5), ("randn", "top-p", 8)):
         assert outcomes(kind, setting, bound) == ["met", "met", "met", "missed"]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 import json
 
-from . import cost
+from .model import Cost, Model, evaluate
 from .counted import Counts
-from .records import FORMAT_VERSION, SETTINGS
-from .report import table, verdict_table
+from ..records import FORMAT_VERSION, SETTINGS
+from ..report import table, verdict_table
 
 LABEL = "A cost model, not a measurement: the Triton kernels were counted, and nothing ran on a GPU."
 
@@ -21,25 +21,25 @@ atomics   atomic additions per logit, to a row's bins; operands is their size, w
 torch     torch's own operations, each taken as one launch"""
 
 
-def as_json(model: cost.Model) -> str:
+def as_json(model: Model) -> str:
     document = {
         "format_version": FORMAT_VERSION,
         "label": LABEL,
         "cost_model": dataclasses.asdict(model),
         "sampling": {name: dataclasses.asdict(sampling) for name, sampling in SETTINGS.items()},
-        "targets": [dataclasses.asdict(verdict) for verdict in cost.evaluate(model)],
+        "targets": [dataclasses.asdict(verdict) for verdict in evaluate(model)],
     }
     return json.dumps(document, indent=2, allow_nan=False) + "\n"
 
 
-def as_text(model: cost.Model) -> str:
+def as_text(model: Model) -> str:
     sections = [LABEL, *(_counts(each, model) for each in model.costs)]
     if model.costs:
-        sections += [LEGEND, _loops(model), verdict_table(cost.evaluate(model))]
+        sections += [LEGEND, _loops(model), verdict_table(evaluate(model))]
     return "\n\n".join([*sections, *(f"No {name}: {why}" for name, why in model.unavailable.items())])
 
 
-def _counts(found: cost.Cost, model: cost.Model) -> str:
+def _counts(found: Cost, model: Model) -> str:
     case = found.case
     total = Counts(*(found.total(field.name) for field in dataclasses.fields(Counts)))
     rows = [["kernel", "launches", "logits", "other", "stored", "bytes", "atomics", "operands"]]
@@ -55,7 +55,7 @@ def _counts(found: cost.Cost, model: cost.Model) -> str:
     return f"{title}\n{table(rows, left=1)}\nlogits loaded, by function: {passes}"
 
 
-def _loops(model: cost.Model) -> str:
+def _loops(model: Model) -> str:
     rows = [["dtype", "setting", "kernel", "function", "registers", "instructions per logit"]]
     for loop in model.loops:
         name = f"{loop.function}, misaligned" if loop.misaligned else loop.function

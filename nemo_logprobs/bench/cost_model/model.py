@@ -11,12 +11,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .. import token_logprobs
-from . import assembly, inputs, recorded
+from ... import token_logprobs
+from .. import inputs, recorded
+from . import assembly
 from .compiled import compiling_for, in_new_process
 from .counted import Counts, counting
-from .records import SETTINGS, Case, Plan
-from .targets import Verdict, outcome
+from ..records import SETTINGS, Case, Plan
+from ..targets import Verdict, outcome
 
 TARGET = "sm_90"
 

@@ -82,7 +82,7 @@ def _parse(listing: str) -> Iterator[_Instruction]:
 
 def _loops(code: list[_Instruction]) -> Iterator[Loop]:
     """The loops that load logits, except those around another, as a search's rounds are around its passes."""
-    from ..kernels.triton import tiles
+    from ...kernels.triton import tiles
 
     lines, first = inspect.getsourcelines(tiles.load_raw.fn)  # Every load of a tile comes from here.
     # Triton 3.9 numbers a load up to four lines late: one for each word that it fills first.

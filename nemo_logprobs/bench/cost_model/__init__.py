@@ -1,0 +1,1 @@
+"""`bench --cost-model`: the Triton kernels' work, counted without a GPU."""
