@@ -15,7 +15,7 @@ from torch.nn.functional import cross_entropy, linear
 
 from .. import KeptSets, Sampling, kept_sets, linear_token_logprobs, token_logprobs
 from . import environment, malloc, meters, recorded
-from .records import SETTINGS, Plan
+from .records import SETTINGS, BenchPlan
 from .team import Absent
 
 REPLAYED = Sampling(top_k=20)
@@ -84,7 +84,7 @@ class Case:
         return (held - self.hidden.nbytes - self.weight.nbytes) / logits
 
 
-def measure(device: torch.device, plan: Plan, memory_rows: int) -> Run:
+def measure(device: torch.device, plan: BenchPlan, memory_rows: int) -> Run:
     """Times at the plan's rows, then the fused head's memory at `memory_rows`. malloc can't be set back."""
     hidden, weight, targets = recorded.head_and_targets(max(*plan.rows, memory_rows))
     results: dict[tuple[str, int, str], Result] = {}

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import recorded
-from .records import Plan
+from .records import BenchPlan
 from .team import Team
 
 VOCAB_SIZES = {"synthetic": 151_936, "randn": 49_152}
@@ -21,7 +21,7 @@ KINDS = ("real", *VOCAB_SIZES)
 CHUNK_ROWS = 64
 
 
-def load(team: Team, device: torch.device, plan: Plan, kind: str) -> tuple[Tensor, Tensor, int]:
+def load(team: Team, device: torch.device, plan: BenchPlan, kind: str) -> tuple[Tensor, Tensor, int]:
     """This rank's float32 shard with the most rows that the plan needs, the targets, and the vocabulary."""
     rows = max(plan.rows)
     if kind == "real":

@@ -18,7 +18,7 @@ SETTINGS = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Plan:
+class BenchPlan:
     device: str
     ranks: int
     threads: int
@@ -110,7 +110,7 @@ class Result:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Run:
-    plan: Plan
+    plan: BenchPlan
     environment: dict[str, Any]
     results: list[Result]
     unavailable: dict[str, str]  # Logits and measurements that could not be had, each with its reason.

@@ -11,7 +11,7 @@ import torch
 
 from . import environment, inputs, malloc, meters
 from .contenders import CONTENDERS, OURS, SORTS
-from .records import Agreement, Case, Plan, Result, Run, Timing
+from .records import Agreement, BenchPlan, Case, Result, Run, Timing
 from .team import Failed, Team
 from .trial import Trial
 
@@ -23,7 +23,7 @@ TOLERANCE, RARE = 1e-4, 0.01
 of p, a sort in float32 can stop one token early or late."""
 
 
-def measure(device: torch.device, plan: Plan) -> Run:
+def measure(device: torch.device, plan: BenchPlan) -> Run:
     """Time under the default allocator, then under the warm one, then memory: malloc cannot be set back."""
     team, unavailable = Team(), dict[str, str]()
     cases = []
@@ -79,7 +79,7 @@ def measure(device: torch.device, plan: Plan) -> Run:
     return Run(plan=plan, environment=environment.describe(device), results=results, unavailable=unavailable)
 
 
-def _trials(team: Team, device: torch.device, plan: Plan, kind: str) -> list[list[Trial]]:
+def _trials(team: Team, device: torch.device, plan: BenchPlan, kind: str) -> list[list[Trial]]:
     """For each dtype, number of rows and size of group, the trials that share one shard."""
     shard, targets, vocab_size = inputs.load(team, device, plan, kind)
     filtered = [name for name in plan.contenders[kind] if CONTENDERS[name].filtered]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ..bench.records import Plan, Run
+    from ..bench.records import BenchPlan, Run
 
 # The library's own tables need torch. A test checks these names against them.
 BACKENDS = ("torch", "triton", "numba")
@@ -128,10 +128,10 @@ def exit_status(found: Run) -> int:
     return 0 if any(result.time for result in found.results) else 2
 
 
-def _plan(args: argparse.Namespace) -> Plan:
+def _plan(args: argparse.Namespace) -> BenchPlan:
     from ..bench import recorded
     from ..bench.contenders import SORTS
-    from ..bench.records import Plan
+    from ..bench.records import BenchPlan
 
     on_cpu = args.device == "cpu"
     allocators = args.allocators or (ALLOCATORS if on_cpu else ["default"])
@@ -156,7 +156,7 @@ def _plan(args: argparse.Namespace) -> Plan:
             return [name for name in CONTENDERS if name in args.contenders]
         return [name for name in CONTENDERS if kind == args.logits[0] or name not in SORTS]
 
-    return Plan(
+    return BenchPlan(
         device=args.device,
         ranks=ranks,
         threads=args.threads,

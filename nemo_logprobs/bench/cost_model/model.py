@@ -13,11 +13,11 @@ from torch import Tensor
 
 from ... import token_logprobs
 from .. import inputs, recorded
+from ..records import SETTINGS, BenchPlan, Case
+from ..targets import Verdict, outcome
 from . import assembly
 from .compiled import compiling_for, in_new_process
 from .counted import Counts, counting
-from ..records import SETTINGS, Case, Plan
-from ..targets import Verdict, outcome
 
 TARGET = "sm_90"
 
@@ -57,7 +57,7 @@ class Model:
     unavailable: dict[str, str]
 
 
-def build(plan: Plan, sample: int) -> Model:
+def build(plan: BenchPlan, sample: int) -> Model:
     costs, unavailable = in_new_process(_count, plan, sample, interpret=True)
     return Model(
         triton=importlib.metadata.version("triton"),
@@ -103,7 +103,7 @@ def _call(logits: Tensor, targets: Tensor, setting: str, check: bool) -> None:
     torch.autograd.grad(out.logprobs, leaf, upstream)
 
 
-def _sample(plan: Plan, kind: str, count: int) -> tuple[Tensor, Tensor]:
+def _sample(plan: BenchPlan, kind: str, count: int) -> tuple[Tensor, Tensor]:
     rows, device = max(plan.rows), torch.device("cpu")
     if kind != "real":  # These rows are independent, so any will do.
         vocab_size = plan.vocab_size or inputs.VOCAB_SIZES[kind]
@@ -116,7 +116,7 @@ def _sample(plan: Plan, kind: str, count: int) -> tuple[Tensor, Tensor]:
     return logits[picks], targets[picks]
 
 
-def _count(plan: Plan, sample: int) -> tuple[list[Cost], dict[str, str]]:
+def _count(plan: BenchPlan, sample: int) -> tuple[list[Cost], dict[str, str]]:
     costs, unavailable = [], {}
     for kind, settings in plan.settings.items():
         try:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 import json
 
-from .model import Cost, Model, evaluate
-from .counted import Counts
 from ..records import FORMAT_VERSION, SETTINGS
 from ..report import table, verdict_table
+from .counted import Counts
+from .model import Cost, Model, evaluate
 
 LABEL = "A cost model, not a measurement: the Triton kernels were counted, and nothing ran on a GPU."
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from nemo_logprobs import Sampling, reference
 from nemo_logprobs.bench import baselines, inputs, malloc, meters, recorded, report, runner, targets
 from nemo_logprobs.bench.contenders import CONTENDERS
-from nemo_logprobs.bench.records import SETTINGS, Case, Collectives, Plan, Result, Run, Timing
+from nemo_logprobs.bench.records import SETTINGS, BenchPlan, Case, Collectives, Result, Run, Timing
 from nemo_logprobs.bench.team import Failed, Team
 from nemo_logprobs.cli import main
 from nemo_logprobs.cli.bench import exit_status
@@ -22,7 +22,7 @@ from nemo_logprobs.distributed import launch
 
 CPU = torch.device("cpu")
 CASE = Case(logits="real", dtype="bfloat16", rows=10, vocab_size=100, shard_bytes=1000)
-PLAN = Plan(
+PLAN = BenchPlan(
     device="cpu",
     ranks=2,
     threads=1,

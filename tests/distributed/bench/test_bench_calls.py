@@ -14,13 +14,13 @@ from snippets import ROOT, blocks
 from nemo_logprobs import reference
 from nemo_logprobs.bench import inputs, meters, report, runner, targets
 from nemo_logprobs.bench.contenders import PENALTIES
-from nemo_logprobs.bench.records import SETTINGS, Case, Collectives, Host, Plan, Result, Run, Timing
+from nemo_logprobs.bench.records import SETTINGS, BenchPlan, Case, Collectives, Host, Result, Run, Timing
 from nemo_logprobs.bench.team import Team
 from nemo_logprobs.distributed import launch
 
 ROWS, VOCAB = 12, 1003
 CASE = Case(logits="real", dtype="bfloat16", rows=10, vocab_size=100, shard_bytes=1000)
-PLAN = Plan(
+PLAN = BenchPlan(
     device="cpu",
     ranks=1,
     threads=1,

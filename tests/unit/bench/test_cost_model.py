@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 
 from nemo_logprobs import Sampling, token_logprobs
-from nemo_logprobs.bench.cost_model.model import Cost, HotLoop, Model, evaluate
 from nemo_logprobs.bench.cost_model.compiled import in_new_process
 from nemo_logprobs.bench.cost_model.counted import TORCH, Counts, counting
+from nemo_logprobs.bench.cost_model.model import Cost, HotLoop, Model, evaluate
 from nemo_logprobs.bench.records import Case
 from nemo_logprobs.cli import main
 
