@@ -35,65 +35,65 @@ class _AllToAll(torch.autograd.Function):
         ranks, rank, width = group.size(), group.rank(), shard.shape[1]
         shares = [len(part) for part in targets.tensor_split(ranks)]
         mine = slice(sum(shares[:rank]), sum(shares[: rank + 1]))
-        pieces = shard.new_empty(ranks, shares[rank], width)
-        dist.all_to_all_single(pieces.flatten(0, 1), shard, [shares[rank]] * ranks, shares, group=group)
+        shards = shard.new_empty(ranks, shares[rank], width)
+        dist.all_to_all_single(shards.flatten(0, 1), shard, [shares[rank]] * ranks, shares, group=group)
 
         logprobs = shard.new_zeros(len(shard), dtype=torch.float32)
         wanted = slice(None) if ctx.needs_input_grad[0] else None
-        logprobs[mine], slopes = _score(pieces, targets[mine], sampling, wanted)
+        logprobs[mine], derivatives = _score(shards, targets[mine], sampling, wanted)
         dist.all_reduce(logprobs, group=group)
-        ctx.save_for_backward(slopes)
+        ctx.save_for_backward(derivatives)
         ctx.layout = group, shares, mine
         return logprobs
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
         group, shares, mine = ctx.layout
-        pieces = _times(ctx.saved_tensors[0], upstream[mine])
-        gradient = pieces.new_empty(len(upstream), pieces.shape[2])
-        sent = [pieces.shape[1]] * len(pieces)
-        dist.all_to_all_single(gradient, pieces.flatten(0, 1), shares, sent, group=group)
+        shards = _chain_rule(ctx.saved_tensors[0], upstream[mine])
+        gradient = shards.new_empty(len(upstream), shards.shape[2])
+        sent = [shards.shape[1]] * len(shards)
+        dist.all_to_all_single(gradient, shards.flatten(0, 1), shares, sent, group=group)
         return gradient, None, None, None
 
 
 class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shard: Tensor, targets: Tensor, sampling: Sampling, group: Any) -> Tensor:
-        pieces = shard.new_empty(group.size(), *shard.shape)
-        dist.all_gather(list(pieces), shard, group=group)
+        shards = shard.new_empty(group.size(), *shard.shape)
+        dist.all_gather(list(shards), shard, group=group)
         wanted = slice(group.rank(), group.rank() + 1) if ctx.needs_input_grad[0] else None
-        logprobs, slopes = _score(pieces, targets, sampling, wanted)
-        ctx.save_for_backward(slopes)
+        logprobs, derivatives = _score(shards, targets, sampling, wanted)
+        ctx.save_for_backward(derivatives)
         return logprobs
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
-        return _times(ctx.saved_tensors[0], upstream)[0], None, None, None
+        return _chain_rule(ctx.saved_tensors[0], upstream)[0], None, None, None
 
 
-def _times(slopes: Tensor, upstream: Tensor) -> Tensor:
-    return slopes * upstream.to(slopes.dtype)[:, None]
+def _chain_rule(derivatives: Tensor, upstream: Tensor) -> Tensor:
+    return derivatives * upstream.to(derivatives.dtype)[:, None]
 
 
 def _score(
-    pieces: Tensor, targets: Tensor, sampling: Sampling, wanted: slice | None
+    shards: Tensor, targets: Tensor, sampling: Sampling, wanted: slice | None
 ) -> tuple[Tensor, Tensor | None]:
     """Logprobs from [ranks, rows, width] logits, and their derivatives by the `wanted` ranks' columns."""
-    ranks, rows, width = pieces.shape
-    logprobs = pieces.new_empty(rows, dtype=torch.float32)
-    slopes = None if wanted is None else torch.empty_like(pieces[wanted])
+    ranks, rows, width = shards.shape
+    logprobs = shards.new_empty(rows, dtype=torch.float32)
+    derivatives = None if wanted is None else torch.empty_like(shards[wanted])
     for start in range(0, rows, CHUNK_ROWS):
         chunk = slice(start, start + CHUNK_ROWS)
-        logits, target = pieces[:, chunk].transpose(0, 1).flatten(1), targets[chunk, None]
+        logits, target = shards[:, chunk].transpose(0, 1).flatten(1), targets[chunk, None]
         dropped = _dropped(logits, target, sampling)
         z = logits.to(torch.float32, copy=True).div_(sampling.temperature).masked_fill_(dropped, -math.inf)
         z = z.log_softmax(1)
         picked = z.gather(1, target)
         logprobs[chunk] = picked[:, 0]
-        if slopes is not None:
-            slope = z.exp_().scatter_(1, target, picked.expm1()).div_(-sampling.temperature)
-            slopes[:, chunk] = slope.view(-1, ranks, width).transpose(0, 1)[wanted]
-    return logprobs, slopes
+        if derivatives is not None:
+            whole = z.exp_().scatter_(1, target, picked.expm1()).div_(-sampling.temperature)
+            derivatives[:, chunk] = whole.view(-1, ranks, width).transpose(0, 1)[wanted]
+    return logprobs, derivatives
 
 
 def _dropped(logits: Tensor, target: Tensor, sampling: Sampling) -> Tensor:

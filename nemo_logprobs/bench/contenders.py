@@ -31,14 +31,14 @@ class Job(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Contender:
-    load: Callable[[Job], Score]  # Runs off the clock.
+    load: Callable[[Job], Score]  # Not timed.
     filtered: bool = False  # Runs once per setting. The others ignore the setting and run once.
     differentiable: bool = True
     slow: bool = False  # Gets fewer repeats when a call takes long.
     compiled: bool = False  # Through torch.compile.
     graphed: bool = False  # Captured in a CUDA graph, whose replay is timed.
-    sequences: bool = False  # Takes [B, S] rows, and gives each token's value in the token's own place.
-    overwrites_float32: bool = False  # Gets a copy made off the clock, as it would get a head's output.
+    sequences: bool = False  # Takes [B, S, V] logits and shifts them itself, as the mixin does.
+    overwrites_float32: bool = False  # So each call gets a copy of the logits, which is not timed.
 
 
 def _ours(job: Job, check: bool = True) -> Score:

@@ -1,141 +1,99 @@
-"""The fused head's time and memory on one rank, beside a dense head's."""
+"""The trials of `bench --head`: the fused LM head on one rank, beside a dense head."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-import statistics
-import sys
-from collections.abc import Callable
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
 
 from .. import KeptSets, Sampling, kept_sets, linear_token_logprobs, token_logprobs
-from . import environment, malloc, meters, recorded
-from .records import SETTINGS, BenchPlan
-from .team import Absent
+from . import meters, recorded
+from .records import SETTINGS, BenchPlan, Case, Result
+from .team import Team
+from .trial import Trial
 
-REPLAYED = Sampling(top_k=20)
 MEMORY_ROWS = 16_384
 DENSE = ("dense", "dense-float32")
-UNFUSED = (*DENSE, "unfused-top-p")  # These hold the logits, so their memory is not measured.
+FUSED = {
+    "both": SETTINGS["both"],
+    "top-p": SETTINGS["top-p"],
+    "replayed": Sampling(top_k=20),
+    "flat": SETTINGS["top-p"],
+    "no-filter": SETTINGS["no-filter"],
+}
 
 
-@dataclasses.dataclass(kw_only=True)
-class Result:
-    """Forward plus backward, for the hidden states and the weight."""
+@dataclasses.dataclass
+class HeadTrial(Trial):
+    """From hidden states to logprobs, and back to the gradients of the hidden states and the weight."""
 
-    contender: str
-    dtype: str
-    rows: int
-    mean_kept: float | None = None
-    median_ms: dict[str, float] = dataclasses.field(default_factory=dict)  # By allocator.
-    peak: float | None = None  # Beyond the two gradients, in units of the logits' size.
+    hidden: Tensor
+    weight: Tensor
+    kept: KeptSets | None = None
 
+    def _load(self) -> None:
+        weight = self.weight.detach()
+        if self.result.contender == "replayed":
+            parts = zip(self.hidden.detach().split(512), self.targets.split(512), strict=True)
+            sets = (kept_sets(linear(h, weight), FUSED["replayed"], targets=t) for h, t in parts)
+            self.kept = KeptSets.cat(sets)
+        if self.result.contender == "flat":
+            # Noise that gives logits a standard deviation of about 1, so that top-p keeps most of each row.
+            noise = torch.randn(self.hidden.shape, generator=torch.Generator().manual_seed(0)).to(weight)
+            self.hidden = (noise / weight.float().var(0).sum().sqrt()).requires_grad_()
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Run:
-    environment: dict[str, Any]
-    threads: int
-    repeats: int
-    weight_shape: tuple[int, ...]
-    results: list[Result]
-    unavailable: dict[str, str]
+    def memory(self) -> None:
+        if peaks := self._each(self._measure, meters.peak_bytes, True):
+            self.result.peak_bytes = peaks[0] - self.hidden.nbytes - self.weight.nbytes
 
+    def _call(self, gradient: bool) -> Callable[[], object]:
+        return lambda: torch.autograd.grad(self._forward().sum(), (self.hidden, self.weight))
 
-class Case:
-    """The contenders on one number of rows, in one dtype."""
-
-    def __init__(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> None:
-        self.hidden, self.weight, self.targets = hidden.requires_grad_(), weight.requires_grad_(), targets
-        # Noise that gives logits a standard deviation of about 1, so that top-p keeps most of each row.
-        noise = torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0)).to(hidden)
-        self.flat = (noise / weight.detach().float().var(0).sum().sqrt()).requires_grad_()
-        parts = zip(hidden.detach().split(512), targets.split(512), strict=True)
-        kept = KeptSets.cat(kept_sets(linear(h, weight.detach()), REPLAYED, targets=t) for h, t in parts)
-
-        def fused(sampling: Sampling, **options: Any) -> Callable[[Tensor], Any]:
-            return lambda h: linear_token_logprobs(h, weight, targets, sampling, **options)
-
-        self.contenders: dict[str, Callable[[Tensor], Any]] = {
-            "dense": lambda h: cross_entropy(linear(h, weight), targets, reduction="none"),
-            "dense-float32": lambda h: cross_entropy(linear(h, weight).float(), targets, reduction="none"),
-            "unfused-top-p": lambda h: token_logprobs(linear(h, weight), targets, SETTINGS["top-p"]),
-            "both": fused(SETTINGS["both"]),
-            "top-p": fused(SETTINGS["top-p"]),
-            "replayed": fused(REPLAYED, kept=kept),
-            "flat": fused(SETTINGS["top-p"]),
-            "no-filter": fused(Sampling()),
-        }
-
-    def call(self, result: Result) -> None:
-        hidden = self.flat if result.contender == "flat" else self.hidden
-        out = self.contenders[result.contender](hidden)
-        torch.autograd.grad((out if isinstance(out, Tensor) else out.logprobs).sum(), (hidden, self.weight))
-        if result.mean_kept is None and not isinstance(out, Tensor):
-            result.mean_kept = float(out.num_kept.double().mean())
-
-    def peak(self, result: Result) -> float:
-        held = meters.peak_bytes(lambda: self.call(result), self.weight.device)
-        logits = len(self.hidden) * len(self.weight) * self.weight.itemsize
-        return (held - self.hidden.nbytes - self.weight.nbytes) / logits
+    def _forward(self) -> Tensor:
+        name, hidden, weight = self.result.contender, self.hidden, self.weight
+        if name == "dense":
+            return cross_entropy(linear(hidden, weight), self.targets, reduction="none")
+        if name == "dense-float32":
+            return cross_entropy(linear(hidden, weight).float(), self.targets, reduction="none")
+        if name == "unfused-top-p":
+            out = token_logprobs(linear(hidden, weight), self.targets, SETTINGS["top-p"])
+        else:
+            out = linear_token_logprobs(hidden, weight, self.targets, FUSED[name], kept=self.kept)
+        if self.result.mean_kept is None:
+            self.result.mean_kept = float(out.num_kept.double().mean())
+        return out.logprobs
 
 
-def measure(device: torch.device, plan: BenchPlan, memory_rows: int) -> Run:
-    """Times at the plan's rows, then the fused head's memory at `memory_rows`. malloc can't be set back."""
-    hidden, weight, targets = recorded.head_and_targets(max(*plan.rows, memory_rows))
-    results: dict[tuple[str, int, str], Result] = {}
-    unavailable = {}
-
-    def prepare(dtype: str, rows: int, activity: str) -> tuple[Case, list[Result]]:
-        print(f"{activity}: {dtype}, {rows:,} rows", file=sys.stderr, flush=True)
-        picks, kind = torch.arange(rows) % len(hidden), getattr(torch, dtype)  # Start over if it is short.
+def trials(team: Team, device: torch.device, plan: BenchPlan, memory_rows: int) -> Iterator[list[Trial]]:
+    """Every head is timed at the plan's rows. The fused head's memory is measured at `memory_rows`."""
+    all_hidden, weight, all_targets = recorded.head_and_targets(max(*plan.rows, memory_rows))
+    weights = {name: weight.to(device, getattr(torch, name), copy=True) for name in plan.dtypes}
+    for dtype, rows in itertools.product(plan.dtypes, dict.fromkeys([*plan.rows, memory_rows])):
+        weight = weights[dtype].requires_grad_()
+        picks = torch.arange(rows) % len(all_hidden)  # A short recording repeats.
+        hidden, targets = all_hidden[picks].to(weight).requires_grad_(), all_targets[picks].to(device)
         case = Case(
-            hidden[picks].to(device, kind), weight.to(device, kind, copy=True), targets[picks].to(device)
+            logits="real",
+            dtype=dtype,
+            rows=rows,
+            vocab_size=len(weight),
+            shard_bytes=rows * len(weight) * weight.itemsize,
+            hidden_size=weight.shape[1],
         )
-        for name in case.contenders:
-            results.setdefault((dtype, rows, name), Result(contender=name, dtype=dtype, rows=rows))
-        return case, [results[dtype, rows, name] for name in case.contenders]
-
-    for allocator in plan.allocators:
-        try:
-            if allocator == "warm":
-                malloc.keep_warm()
-        except Absent as reason:
-            unavailable["warm allocator"] = str(reason)
-            continue
-        for dtype in plan.dtypes:
-            for rows in plan.rows:
-                _time(
-                    *prepare(dtype, rows, f"Timing with the {allocator} allocator"), allocator, plan.repeats
-                )
-    try:
-        meters.check_peak_bytes(device)
-        for dtype in plan.dtypes:
-            case, entries = prepare(dtype, memory_rows, "Measuring memory")
-            for result in entries:
-                if result.contender not in UNFUSED:
-                    result.peak = case.peak(result)
-    except Absent as reason:
-        unavailable["peak memory"] = str(reason)
-    return Run(
-        environment=environment.describe(device),
-        threads=plan.threads,
-        repeats=plan.repeats,
-        weight_shape=tuple(weight.shape),
-        results=[result for result in results.values() if result.median_ms or result.peak is not None],
-        unavailable=unavailable,
-    )
-
-
-def _time(case: Case, results: list[Result], allocator: str, repeats: int) -> None:
-    """The contenders take turns, so that a drift in speed touches them alike. The first turn warms up."""
-    turns = [
-        [meters.milliseconds(functools.partial(case.call, result), case.weight.device) for result in results]
-        for _ in range(1 + repeats)
-    ]
-    for result, times in zip(results, zip(*turns[1:], strict=True), strict=True):
-        result.median_ms[allocator] = statistics.median(times)
+        timed = rows in plan.rows
+        yield [
+            HeadTrial(
+                team,
+                Result(case=case, setting=None, contender=name),
+                targets,
+                hidden,
+                weight,
+                timed=timed,
+                measures_memory=rows == memory_rows and name in FUSED,
+            )
+            for name in ((*DENSE, "unfused-top-p", *FUSED) if timed else FUSED)
+        ]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -27,7 +26,7 @@ def load(team: Team, device: torch.device, plan: BenchPlan, kind: str) -> tuple[
     if kind == "real":
         logits, targets = _from_rank_zero(team, rows, plan.logits_cache)
         vocab_size = logits.shape[1]
-        picks = (torch.arange(rows) % len(logits)).split(CHUNK_ROWS)  # Start over if the recording is short.
+        picks = (torch.arange(rows) % len(logits)).split(CHUNK_ROWS)  # A short recording repeats.
         chunks: Iterator[tuple[Tensor, Tensor]] = ((logits[pick], targets[pick]) for pick in picks)
     else:
         vocab_size = plan.vocab_size or VOCAB_SIZES[kind]
@@ -76,12 +75,12 @@ def generate(kind: str, rows: int, vocab_size: int, device: torch.device) -> Ite
 
 
 def _from_rank_zero(team: Team, rows: int, cache: str | None) -> list[Tensor]:
-    """The model runs on one rank. If it cannot, all of them hear why."""
+    """The model runs on one rank. If that fails, every rank raises."""
     tensors: list[Tensor] = []
 
     def read() -> list[torch.Size]:
         if team.rank == 0:
-            tensors.extend(recorded.logits_and_targets(rows, Path(cache) if cache else None))
+            tensors.extend(recorded.logits_and_targets(rows, cache))
         return [tensor.shape for tensor in tensors]
 
     shapes = team.each(read)[0]

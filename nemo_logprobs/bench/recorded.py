@@ -13,21 +13,23 @@ from ..rollouts.reader import read_rollouts
 RECORDING = Path(__file__).parent.parent / "data" / "v0_float32.jsonl"
 
 
-def logits_and_targets(rows: int, cache: Path | None) -> tuple[Tensor, Tensor]:
+def logits_and_targets(rows: int, cache: str | Path | None) -> tuple[Tensor, Tensor]:
     """The first `rows` positions, or all that there are. A cache that holds too few is written again."""
     targets = _targets(rows)
-    logits = read_cache(cache) if cache and cache.exists() else None
+    logits = read_cache(cache)
     if logits is None or len(logits) < len(targets):
         hidden, weight, _ = head_and_targets(rows)
         logits = hidden @ weight.T
         if cache:
-            partial = cache.with_name(f"{cache.name}.partial")  # An interrupted write leaves no broken cache.
+            partial = Path(f"{cache}.partial")  # An interrupted write leaves no broken cache.
             torch.save({RECORDING.name: logits}, partial)
             partial.replace(cache)
     return logits[: len(targets)], targets
 
 
-def read_cache(cache: Path) -> Tensor:
+def read_cache(cache: str | Path | None) -> Tensor | None:
+    if not cache or not Path(cache).exists():
+        return None
     with contextlib.suppress(Exception):  # torch.load has no one error for a file of another kind.
         logits = torch.load(cache, mmap=True, weights_only=True)[RECORDING.name]
         if logits.ndim == 2 and logits.dtype == torch.float32:

@@ -32,6 +32,7 @@ class BenchPlan:
     logits_cache: str | None
     shard_of: tuple[int, ...] = (1,)
     backend: str | None = None
+    head: int | None = None  # With --head, the rows at which memory is measured.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,6 +45,11 @@ class Case:
     vocab_size: int
     shard_bytes: int
     shard_of: int = 1  # Above 1: rank 0 of so many, alone on its device, with recorded collectives.
+    hidden_size: int | None = None  # With --head.
+
+    def __str__(self) -> str:
+        alone = f", rank 0 of {self.shard_of} alone" if self.shard_of > 1 else ""
+        return f"{self.logits} logits, {self.dtype}, {self.rows:,} x {self.vocab_size:,}{alone}"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,11 +65,11 @@ class Timing:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Host:
-    """The time until forward plus backward return, from an idle device. It includes any wait for that."""
+    """The time until forward plus backward return, from an idle device, with any wait for the device."""
 
     ms: float
     launch_ms: float  # Of a trivial Triton launch, timed in turn with the call.
-    launches: float  # The median, over the turns, of the one in units of the other.
+    launches: float  # The median of each repeat's ms / launch_ms.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -98,7 +104,7 @@ class Result:
     status: str = "ok"  # Or "absent" or "failed", with a reason.
     reason: str | None = None
     time: dict[str, Timing] = dataclasses.field(default_factory=dict)  # By allocator.
-    peak_bytes: int | None = None
+    peak_bytes: int | None = None  # With --head, beyond the two gradients.
     no_grad_peak_bytes: int | None = None
     forward: Collectives | None = None
     backward: Collectives | None = None
@@ -106,6 +112,7 @@ class Result:
     host: Host | None = None
     kernels: dict[str, Kernel] = dataclasses.field(default_factory=dict)  # On rank 0, the slowest first.
     device_ms: float | None = None  # Their sum, without the gaps between them.
+    mean_kept: float | None = None  # With --head.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,11 @@
-"""A run as text for a person, and as JSON for a program. Each is a list of independent sections."""
+"""A run as text for a person, and as JSON for a program."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from . import targets
@@ -27,53 +27,94 @@ SHARD_LEGEND = """\
 A rank that runs alone gets each collective's recorded result by a copy. Its kernels do their real work,
 but communication and waiting for the other ranks are left out."""
 
+HEAD_LEGEND = """\
+dense           linear and unfiltered cross_entropy; dense-float32 casts first, as transformers does
+unfused-top-p   linear and token_logprobs. The rest are linear_token_logprobs
+replayed        is given the kept sets of k=20; flat is top-p on noise
+ms              median of forward plus backward; speed-up is over the faster of the two dense heads
+peak            memory beyond the two gradients, in units of the logits' size"""
+
 KERNELS_SHOWN, LONGEST_NAME = 6, 24  # The JSON has them all, in full.
 
 
 def as_json(run: Run) -> str:
-    document = {
-        "format_version": FORMAT_VERSION,
-        **dataclasses.asdict(run),
-        "sampling": {name: dataclasses.asdict(sampling) for name, sampling in SETTINGS.items()},
-        "targets": [dataclasses.asdict(verdict) for verdict in targets.evaluate(run.results)],
+    body = {"head": _head_json(run)} if run.plan.head else dataclasses.asdict(run)
+    return document(body, targets.evaluate(run.results))
+
+
+def document(body: dict[str, Any], verdicts: Iterable[targets.Verdict]) -> str:
+    fields = {"format_version": FORMAT_VERSION, **body, "sampling": SETTINGS, "targets": list(verdicts)}
+    return json.dumps(fields, indent=2, allow_nan=False, default=dataclasses.asdict) + "\n"
+
+
+def _head_json(run: Run) -> dict[str, Any]:
+    return {
+        "environment": run.environment,
+        "threads": run.plan.threads,
+        "repeats": run.plan.repeats,
+        "weight_shape": (run.results[0].case.vocab_size, run.results[0].case.hidden_size),
+        "results": [
+            {
+                "contender": result.contender,
+                "dtype": result.case.dtype,
+                "rows": result.case.rows,
+                "mean_kept": result.mean_kept,
+                "median_ms": {allocator: timing.median_ms for allocator, timing in result.time.items()},
+                "peak": targets.ratio(result.peak_bytes, result.case.shard_bytes),
+            }
+            for result in run.results
+            if result.time or result.peak_bytes is not None
+        ],
+        "unavailable": run.unavailable | {r.contender: r.reason for r in run.results if r.reason},
     }
-    return json.dumps(document, indent=2, allow_nan=False) + "\n"
 
 
 def as_text(run: Run) -> str:
-    legends = [LEGEND]
+    legends = [HEAD_LEGEND if run.plan.head else LEGEND]
     legends += [HOST_LEGEND] * any(result.host for result in run.results)
     legends += [SHARD_LEGEND] * (max(run.plan.shard_of) > 1)
-    sections = [_heading(run), *_cases(run), "\n".join(legends), _targets(run), _problems(run)]
+    sections = [_heading(run)]
+    for _, group in itertools.groupby(run.results, lambda result: result.case):
+        results = list(group)
+        sections += [(_head_table if run.plan.head else _table)(results, run), _host_and_device(results)]
+    sections += ["\n".join(legends), _targets(run), _problems(run)]
     return "\n\n".join(section for section in sections if section)
 
 
-def hardware(found: dict[str, Any], ranks: int, threads: int) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in found["versions"].items() if version)
-    return f"{found['gpu'] or found['cpu']}; ranks: {ranks}; threads per rank: {threads}\n{versions}"
-
-
 def _heading(run: Run) -> str:
+    hardware = run.environment["gpu"] or run.environment["cpu"]
+    versions = ", ".join(f"{name} {number}" for name, number in run.environment["versions"].items() if number)
     settings = "; ".join(
         f"{name}: T={s.temperature}, k={s.top_k or 'off'}, p={s.top_p or 'off'}"
         for name, s in SETTINGS.items()
     )
-    return f"{hardware(run.environment, run.plan.ranks, run.plan.threads)}\n{settings}"
+    return (
+        f"{hardware}; ranks: {run.plan.ranks}; threads per rank: {run.plan.threads}\n{versions}\n{settings}"
+    )
 
 
-def _cases(run: Run) -> Iterator[str]:
-    header = ["setting", "contender"]
+def _table(results: list[Result], run: Run) -> str:
+    case, header = results[0].case, ["setting", "contender"]
     for allocator in run.plan.allocators:
         header += ["ms" if allocator == "default" else f"{allocator} ms", "n", "x clone", "GB/s"]
     header += ["peak", "no_grad", "forward", "backward", "error"]
-    for case, group in itertools.groupby(run.results, lambda result: result.case):
-        results = list(group)
-        title = f"{case.logits} logits, {case.dtype}, {case.rows:,} x {case.vocab_size:,}"
-        if case.shard_of > 1:
-            title += f", rank 0 of {case.shard_of} alone"
-        rows = table([header, *(_row(result, run) for result in results)], left=2)
-        yield f"{title}; a shard is {case.shard_bytes / 1e6:,.1f} MB\n{rows}"
-        yield _host_and_device(results)
+    rows = table([header, *(_row(result, run) for result in results)], left=2)
+    return f"{case}; a shard is {case.shard_bytes / 1e6:,.1f} MB\n{rows}"
+
+
+def _head_table(results: list[Result], run: Run) -> str:
+    case, header = results[0].case, ["contender", "mean kept"]
+    for allocator in run.plan.allocators:
+        header += ["ms" if allocator == "default" else f"{allocator} ms", "speed-up"]
+    rows = [[*header, "peak"]]
+    for result in results:
+        cells = [result.contender, number(result.mean_kept)]
+        for allocator in run.plan.allocators:
+            ms = result.time[allocator].median_ms if allocator in result.time else None
+            cells += [number(ms), number(targets.head_speed_up(result, results, allocator))]
+        rows.append([*cells, number(targets.ratio(result.peak_bytes, case.shard_bytes), ".3f")])
+    title = f"{case.dtype}, {case.rows:,} rows, a weight of {case.vocab_size:,} x {case.hidden_size:,}"
+    return f"{title}\n{table(rows, left=1)}"
 
 
 def _host_and_device(results: list[Result]) -> str:
@@ -108,20 +149,16 @@ def _row(result: Result, run: Run) -> list[str]:
 
 
 def _targets(run: Run) -> str:
-    verdicts = targets.evaluate(run.results)
-    return f"{targets.CONDITIONS}\n{verdict_table(verdicts)}" if verdicts else ""
+    conditions = "" if run.plan.head else f"{targets.CONDITIONS}\n"
+    verdicts = list(targets.evaluate(run.results))
+    return conditions + verdict_table(verdicts) if verdicts else ""
 
 
 def verdict_table(verdicts: Iterable[targets.Verdict]) -> str:
     rows = []
     for v in sorted(verdicts, key=lambda verdict: verdict.target):
-        where = [
-            v.logits,
-            v.dtype,
-            v.setting or "",
-            f"{v.rows:,}",
-            f"1/{v.shard_of}" if v.shard_of > 1 else "",
-        ]
+        shard = f"1/{v.shard_of}" if v.shard_of > 1 else ""
+        where = [v.logits, v.dtype, v.setting or "", f"{v.rows:,}", shard]
         rows.append([v.target, *where, number(v.value), f"{v.relation} {v.bound:,g}", v.outcome])
     header = ["target", "logits", "dtype", "setting", "rows", "shard", "found", "bound", "outcome"]
     return table([header, *rows], left=4)

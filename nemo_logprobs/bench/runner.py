@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import statistics
 from collections.abc import Callable, Iterator
+from typing import cast
 
 import torch
 
-from . import environment, inputs, malloc, meters
+from . import environment, head, inputs, malloc, meters
 from .contenders import CONTENDERS, OURS, SORTS
 from .records import Agreement, BenchPlan, Case, Result, Run, Timing
 from .team import Failed, Team
-from .trial import Trial
+from .trial import LogitsTrial, Trial
 
 BUDGET_MS = 200
-"""Per repeat asked for. A slow contender that takes longer gets fewer repeats, down to one."""
+"""A slow contender stops once it has run for BUDGET_MS * repeats, so it may be timed only once."""
 
 TOLERANCE, RARE = 1e-4, 0.01
 """Logprobs agree within TOLERANCE, but for a RARE share of rows. Where a prefix's mass is within rounding
@@ -24,62 +26,60 @@ of p, a sort in float32 can stop one token early or late."""
 
 
 def measure(device: torch.device, plan: BenchPlan) -> Run:
-    """Time under the default allocator, then under the warm one, then memory: malloc cannot be set back."""
+    """The default allocator comes first, then the warm one, then memory: malloc cannot be reset."""
     team, unavailable = Team(), dict[str, str]()
-    cases = []
-    for kind in plan.settings:
-        team.say(f"Preparing {kind} logits")
-        try:
-            cases += _trials(team, device, plan, kind)
-        except Failed as failure:
-            unavailable[f"{kind} logits"] = str(failure)
+    cases = list(head.trials(team, device, plan, plan.head)) if plan.head else []
 
-    def possible(name: str, step: Callable[..., None], *args: object) -> bool:
+    @contextlib.contextmanager
+    def optional(name: str) -> Iterator[None]:
         try:
-            team.each(step, *args)
+            yield
         except Failed as failure:
             unavailable[name] = str(failure)
-        return name not in unavailable
 
-    def each_case(activity: str) -> Iterator[list[Trial]]:
+    def each_case(activity: str, wanted: Callable[[Trial], bool]) -> Iterator[list[Trial]]:
         for trials in cases:
-            case = trials[0].result.case
-            part = f", rank 0 of {case.shard_of}" if case.shard_of > 1 else ""
-            team.say(f"{activity}: {case.logits}, {case.dtype}, {case.rows:,} rows{part}")
-            yield trials
+            if chosen := [trial for trial in trials if wanted(trial)]:
+                team.say(f"{activity}: {chosen[0].result.case}")
+                yield chosen
 
-    def triton_trials(activity: str) -> Iterator[Trial]:
+    def triton_trials(activity: str) -> Iterator[LogitsTrial]:
         if device.type == "cuda" or plan.backend == "triton":
-            for trials in each_case(activity):
-                yield from (t for t in trials if t.result.contender in OURS and not t.contender.slow)
+            for trials in each_case(activity, lambda t: t.result.contender in OURS and not t.slow):
+                yield from cast(list[LogitsTrial], trials)
 
+    for kind in plan.settings:
+        team.say(f"Preparing {kind} logits")
+        with optional(f"{kind} logits"):
+            cases += _trials(team, device, plan, kind)
     # Compiled contenders get kernels specialised to each shape, as they would in a training job.
     with torch._dynamo.config.patch(automatic_dynamic_shapes=False, recompile_limit=256):
-        for trials in each_case("Checking"):
+        for trials in each_case("Checking", lambda t: True):
             for trial in trials:
-                trial.first_call()
+                trial.prepare()
             compare(trials)
         for allocator in plan.allocators:
-            if allocator == "default" or possible("warm allocator", malloc.keep_warm):
-                for trials in each_case(f"Timing with the {allocator} allocator"):
+            with optional(f"{allocator} allocator"):
+                if allocator == "warm":
+                    team.each(malloc.keep_warm)
+                for trials in each_case(f"Timing with the {allocator} allocator", lambda t: t.timed):
                     _time(trials, allocator, plan.repeats)
-        for trial in triton_trials("Timing the host"):
-            trial.host(plan.repeats)
-        if possible("peak memory", meters.check_peak_bytes, device):
-            for trials in each_case("Measuring memory"):
+        for ours in triton_trials("Timing the host"):
+            ours.host(plan.repeats)
+        with optional("peak memory"):
+            team.each(meters.check_peak_bytes, device)
+            for trials in each_case("Measuring memory", lambda t: t.measures_memory):
                 for trial in trials:
                     trial.memory()
-        try:  # Last, since the profiler slows every later launch.
-            for trial in triton_trials("Timing each kernel"):
-                trial.kernels()
-        except Failed as failure:
-            unavailable["kernel times"] = str(failure)
+        with optional("kernel times"):  # Last, since the profiler slows every later launch.
+            for ours in triton_trials("Timing each kernel"):
+                ours.kernels()
 
     results = [trial.result for trials in cases for trial in trials]
     return Run(plan=plan, environment=environment.describe(device), results=results, unavailable=unavailable)
 
 
-def _trials(team: Team, device: torch.device, plan: BenchPlan, kind: str) -> list[list[Trial]]:
+def _trials(team: Team, device: torch.device, plan: BenchPlan, kind: str) -> Iterator[list[Trial]]:
     """For each dtype, number of rows and size of group, the trials that share one shard."""
     shard, targets, vocab_size = inputs.load(team, device, plan, kind)
     filtered = [name for name in plan.contenders[kind] if CONTENDERS[name].filtered]
@@ -89,31 +89,22 @@ def _trials(team: Team, device: torch.device, plan: BenchPlan, kind: str) -> lis
         if setting != "no-filter" or name not in SORTS
     ]
     entries += [(None, name) for name in plan.contenders[kind] if name not in filtered]
-    cases = []
     for dtype, rows, ranks in itertools.product(plan.dtypes, plan.rows, plan.shard_of):
         shards = inputs.split(shard[:rows], ranks, getattr(torch, dtype))
         size = shards[0].nbytes
         case = Case(
             logits=kind, dtype=dtype, rows=rows, vocab_size=vocab_size, shard_bytes=size, shard_of=ranks
         )
-        cases.append(
-            [
-                Trial(
-                    team,
-                    shards,
-                    targets[:rows],
-                    Result(case=case, setting=setting, contender=name),
-                    plan.backend,
-                )
-                for setting, name in entries
-                if ranks == 1 or name in (*OURS, "clone")
-            ]
-        )
-    return [trials for trials in cases if trials]
+        results = [
+            Result(case=case, setting=setting, contender=name)
+            for setting, name in entries
+            if ranks == 1 or name in (*OURS, "clone")
+        ]
+        yield [LogitsTrial(team, result, targets[:rows], shards, plan.backend) for result in results]
 
 
 def compare(trials: list[Trial]) -> None:
-    """Hold each filtered contender's logprobs against the first one's under the same setting."""
+    """Compare each filtered contender's logprobs with the first one's under the same setting."""
     firsts: dict[str | None, tuple[str, torch.Tensor]] = {}
     for trial in trials:
         if trial.values is None:
@@ -131,13 +122,13 @@ def compare(trials: list[Trial]) -> None:
 
 
 def _time(trials: list[Trial], allocator: str, repeats: int) -> None:
-    """The contenders take turns, so that a drift in the machine's speed touches all of them alike."""
+    """The contenders take turns, so that a drift in the machine's speed affects them equally."""
     # A slow contender that has had its repeats cut under one allocator is not timed under the next.
     trials = [t for t in trials if all(timing.repeats == repeats for timing in t.result.time.values())]
     samples: list[list[float]] = [[] for _ in trials]
     for _ in range(1 + repeats):
         for trial, times in zip(trials, samples, strict=True):
-            spent = trial.contender.slow and sum(times) > BUDGET_MS * repeats
+            spent = trial.slow and sum(times) > BUDGET_MS * repeats
             if not spent and (elapsed := trial.time()) is not None:
                 times.append(elapsed)
     for trial, times in zip(trials, samples, strict=True):

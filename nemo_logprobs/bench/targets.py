@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from .records import Result
+from .head import DENSE, MEMORY_ROWS
+from .records import Case, Result
 
 CONDITIONS = (
     "Host time has its targets on any device. The rest are set for a CPU: 2 ranks of one thread, 1,024 rows."
 )
 
+Target = tuple[str, float | None, str, float]
+"""The name, the value found, "<=" or ">=", and the bound."""
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+
+@dataclasses.dataclass(frozen=True)
 class Verdict:
     target: str
     logits: str
@@ -23,34 +27,26 @@ class Verdict:
     relation: str
     bound: float
     outcome: str  # "met", "missed" or "not measured".
-    shard_of: int = 1
+    shard_of: int
 
 
-def evaluate(results: list[Result]) -> list[Verdict]:
-    verdicts = []
+def evaluate(results: list[Result]) -> Iterator[Verdict]:
     for result in results:
-        for target, value, relation, bound in _targets(result, results):
-            verdicts.append(
-                Verdict(
-                    target=target,
-                    logits=result.case.logits,
-                    dtype=result.case.dtype,
-                    rows=result.case.rows,
-                    setting=result.setting,
-                    value=value,
-                    relation=relation,
-                    bound=bound,
-                    outcome=outcome(value, relation, bound),
-                    shard_of=result.case.shard_of,
-                )
-            )
-    return verdicts
+        if result.case.hidden_size:
+            case = dataclasses.replace(result.case, logits="flat" if result.contender == "flat" else "real")
+            yield from judge(case, result.contender, _head_targets(result, results))
+        else:
+            yield from judge(result.case, result.setting, _targets(result, results))
 
 
-def outcome(value: float | None, relation: str, bound: float) -> str:
-    if value is None:
-        return "not measured"
-    return "met" if (value <= bound if relation == "<=" else value >= bound) else "missed"
+def judge(case: Case, setting: str | None, targets: Iterable[Target]) -> Iterator[Verdict]:
+    for name, value, relation, bound in targets:
+        outcome = "not measured"
+        if value is not None:
+            outcome = "met" if (value <= bound if relation == "<=" else value >= bound) else "missed"
+        yield Verdict(
+            name, case.logits, case.dtype, case.rows, setting, value, relation, bound, outcome, case.shard_of
+        )
 
 
 def rival(result: Result, contender: str, results: list[Result]) -> Result | None:
@@ -69,8 +65,23 @@ def ratio(a: float | None, b: float | None) -> float | None:
     return a / b if a is not None and b else None
 
 
-def _targets(result: Result, results: list[Result]) -> Iterator[tuple[str, float | None, str, float]]:
-    """The targets that apply to a result: the name, the value found, and the bound."""
+def head_speed_up(result: Result, results: list[Result], allocator: str = "default") -> float | None:
+    """Over the faster of the two dense heads."""
+    ratios = [time_ratio(rival(result, name, results), result, allocator) for name in DENSE]
+    return min(filter(None, ratios)) if all(ratios) else None
+
+
+def _head_targets(result: Result, results: list[Result]) -> Iterator[Target]:
+    if speed_up := head_speed_up(result, results):
+        if least := {"both": 2.5, "top-p": 2, "replayed": 15}.get(result.contender):
+            yield "dense / fused, time", speed_up, ">=", least
+        if result.contender in ("flat", "no-filter"):
+            yield "fused / dense, time", 1 / speed_up, "<=", 1.4
+    if result.peak_bytes is not None and result.case.rows >= MEMORY_ROWS:
+        yield "peak memory / logits", result.peak_bytes / result.case.shard_bytes, "<=", 0.1
+
+
+def _targets(result: Result, results: list[Result]) -> Iterator[Target]:
     case, top_p = result.case, result.setting == "top-p"
     if top_p and result.host and result.forward and result.contender in ("ours-unchecked", "ours-mixin"):
         alone = result.contender == "ours-unchecked" and not result.forward.count
@@ -81,12 +92,8 @@ def _targets(result: Result, results: list[Result]) -> Iterator[tuple[str, float
         unedited = rival(result, "ours-mixin", results)
         yield "ours-penalties / ours-mixin, warm time", time_ratio(result, unedited, "warm"), "<=", 3
     if result.contender == "ours-torch" and case.logits == "real" and top_p:
-        yield (
-            "all-to-all / ours-torch, time",
-            time_ratio(rival(result, "all-to-all", results), result),
-            ">=",
-            5,
-        )
+        sort = rival(result, "all-to-all", results)
+        yield "all-to-all / ours-torch, time", time_ratio(sort, result), ">=", 5
     if result.contender != "ours":
         return
 

@@ -1,7 +1,8 @@
-"""One contender on one shard under one setting, and each thing that is measured of it."""
+"""One contender on one input, and each thing that is measured of it."""
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import functools
 import statistics
@@ -24,20 +25,65 @@ SEQUENCE_LENGTH = 1024
 
 
 @dataclasses.dataclass
-class Trial:
+class Trial(abc.ABC):
     """Every rank calls the same methods in the same order. After a failure they do nothing."""
 
     team: Team
-    shards: Sequence[Tensor]  # This rank's, then those of any ranks whose collectives are to be recorded.
-    targets: Tensor
     result: Result
+    targets: Tensor
+    _: dataclasses.KW_ONLY
+    timed: bool = True
+    measures_memory: bool = True
+    slow: bool = False  # Gets fewer repeats when a call takes long.
+    values: Tensor | None = None  # Logprobs, to compare with the other contenders'.
+
+    def prepare(self) -> None:
+        self._each(self._load)
+
+    def time(self) -> float | None:
+        """Milliseconds for one forward and backward on the slowest rank."""
+        return max(self._each(self._measure, meters.milliseconds, True), default=None)
+
+    @abc.abstractmethod
+    def memory(self) -> None: ...
+
+    @abc.abstractmethod
+    def _load(self) -> None:
+        """The work that is done once, and not measured."""
+
+    @abc.abstractmethod
+    def _call(self, gradient: bool) -> Callable[[], object]:
+        """A function that runs forward once, and backward if `gradient` is set."""
+
+    def _each(self, step: Callable[..., T], *args: Any) -> list[T]:
+        if self.result.status == "ok":
+            try:
+                return self.team.each(step, *args)
+            except Failed as failure:
+                self.result.status, self.result.reason = failure.status, str(failure)
+        return []
+
+    def _measure(self, meter: Callable[[Callable[[], object], torch.device], T], gradient: bool) -> T:
+        try:
+            call = self._call(gradient)
+        finally:  # A rank that runs out of memory here must still reach the barrier.
+            self.team.meet()
+        return meter(call, self.targets.device)
+
+
+@dataclasses.dataclass
+class LogitsTrial(Trial):
+    """From a shard of logits to logprobs, and back to the shard's gradient."""
+
+    shards: Sequence[Tensor]  # This rank's, then with --shard-of the other ranks'.
     backend: str | None = None
-    values: Tensor | None = None  # A filtered contender's logprobs.
     recorded: shard_of.RecordedGroup | None = None
     graph: torch.cuda.CUDAGraph | None = None
 
     def __post_init__(self) -> None:
         self.contender, self.device = CONTENDERS[self.result.contender], self.targets.device
+        self.slow = self.contender.slow
+        self.measures_memory = not self.contender.graphed  # A graph's replay allocates nothing.
         if self.contender.sequences:
             rows = len(self.targets)
             self.targets = self.targets.view(-1, rows if rows % SEQUENCE_LENGTH else SEQUENCE_LENGTH)
@@ -45,9 +91,9 @@ class Trial:
         upstream = torch.linspace(0.5, 1.5, self.targets.numel(), device=self.device)
         self.upstream = upstream.view_as(self.targets)
 
-    def first_call(self) -> None:
+    def prepare(self) -> None:
         """Count the collectives and keep the values. This is also where kernels get compiled."""
-        self._each(self._load)
+        super().prepare()
         counts = self._each(self._count)
         if counts:
             self.result.forward, self.result.backward = (
@@ -59,12 +105,8 @@ class Trial:
         if self.contender.compiled:
             self.time()
 
-    def time(self) -> float | None:
-        """Milliseconds for one forward and backward on the slowest rank."""
-        return max(self._each(self._measure, meters.milliseconds, True), default=None)
-
     def host(self, repeats: int) -> None:
-        """The host's part of that time, in turn with trivial launches."""
+        """The host's time for a call. Each repeat also times a trivial launch, as the unit."""
         turns = [max(times) for _ in range(repeats) if (times := self._each(self._host_turn))]
         if turns:
             ms, launch_ms = map(statistics.median, zip(*turns, strict=True))
@@ -78,20 +120,10 @@ class Trial:
             self.result.device_ms = sum(kernel.ms for kernel in self.result.kernels.values())
 
     def memory(self) -> None:
-        if self.contender.graphed:  # A replay allocates nothing.
-            return
         if self.contender.compiled:  # Without gradients it compiles again, which must not be counted.
             self._each(self._measure, meters.milliseconds, False)
         peaks = [max(self._each(self._measure, meters.peak_bytes, on), default=None) for on in (True, False)]
         self.result.peak_bytes, self.result.no_grad_peak_bytes = peaks
-
-    def _each(self, step: Callable[..., T], *args: Any) -> list[T]:
-        if self.result.status == "ok":
-            try:
-                return self.team.each(step, *args)
-            except Failed as failure:
-                self.result.status, self.result.reason = failure.status, str(failure)
-        return []
 
     def _load(self) -> None:
         job = Job(self.targets, SETTINGS[self.result.setting or "no-filter"], self.backend)
@@ -132,17 +164,14 @@ class Trial:
         launches = functools.partial(trivial.launch_many, self.targets.new_empty(1))
         return call, meters.host_milliseconds(launches, self.device) / trivial.LAUNCHES
 
-    def _measure(self, meter: Callable[[Callable[[], object], torch.device], T], gradient: bool) -> T:
-        try:
-            logits = self._logits(gradient)
-        finally:  # A rank that cannot afford the copy must still let the others through.
-            self.team.meet()
-        return meter(self.graph.replay if self.graph else lambda: self._step(logits), self.device)
+    def _call(self, gradient: bool) -> Callable[[], object]:
+        logits = self._logits(gradient)
+        return self.graph.replay if self.graph else lambda: self._step(logits)
 
     def _logits(self, gradient: bool) -> Tensor:
         shard = self.shards[0]
-        spoiled = self.contender.overwrites_float32 and shard.dtype == torch.float32
-        logits = shard.clone() if spoiled else shard.detach()
+        overwritten = self.contender.overwrites_float32 and shard.dtype == torch.float32
+        logits = shard.clone() if overwritten else shard.detach()
         return logits.requires_grad_(gradient and self.contender.differentiable)
 
     def _step(self, logits: Tensor) -> Tensor:

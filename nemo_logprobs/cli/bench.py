@@ -6,6 +6,7 @@ import argparse
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -76,29 +77,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..bench import head, head_report, report, runner
+    from ..bench import report, runner
     from ..bench.cost_model import model
     from ..bench.cost_model import report as cost_report
     from ..distributed import launch
 
+    def write(writer: ModuleType, found: object) -> None:
+        print(writer.as_text(found))
+        if args.json:
+            Path(args.json).write_text(writer.as_json(found))
+
     _check_flags(args)
     plan = _plan(args)
-    found: Any
-    if args.head:
-        found = launch.run(head.measure, plan, args.head, ranks=1, device=plan.device, threads=plan.threads)
-    elif args.cost_model:
-        found = model.build(plan, args.cost_model)
-    else:
-        found = launch.run(runner.measure, plan, ranks=plan.ranks, device=plan.device, threads=plan.threads)
+    if args.cost_model:
+        counted = model.build(plan, args.cost_model)
+        write(cost_report, counted)
+        return 0 if counted.costs else 2
+    found = launch.run(runner.measure, plan, ranks=plan.ranks, device=plan.device, threads=plan.threads)
     if found is None:  # Under torchrun, rank 0 reports.
         return 0
-    writer: Any = head_report if args.head else cost_report if args.cost_model else report
-    print(writer.as_text(found))
-    if args.json:
-        Path(args.json).write_text(writer.as_json(found))
-    if args.cost_model:
-        return 0 if found.costs else 2
-    return 0 if args.head else exit_status(found)
+    write(report, found)
+    return exit_status(found)
 
 
 def _check_flags(args: argparse.Namespace) -> None:
@@ -122,7 +121,7 @@ def exit_status(found: Run) -> int:
     from ..bench.contenders import OURS
 
     for result in found.results:
-        ours_failed = result.contender in OURS and result.status == "failed"
+        ours_failed = result.status == "failed" and (found.plan.head or result.contender in OURS)
         if ours_failed or (result.agreement and not result.agreement.agrees):
             return 1
     return 0 if any(result.time for result in found.results) else 2
@@ -145,8 +144,7 @@ def _plan(args: argparse.Namespace) -> BenchPlan:
     for flag, name in (("--json", args.json), ("--logits-cache", args.logits_cache)):
         if name is not None and (Path(name).is_dir() or not Path(name).parent.is_dir()):
             raise ValueError(f"{flag} is {name!r}. It must name a file in a folder that exists.")
-    if args.logits_cache and Path(args.logits_cache).exists():
-        recorded.read_cache(Path(args.logits_cache))
+    recorded.read_cache(args.logits_cache)  # Refuses a file of another kind, before any work.
 
     def settings(kind: str) -> list[str]:
         return [*dict.fromkeys(args.settings or (SETTINGS if kind == "real" else ["top-p"]))]
@@ -156,20 +154,22 @@ def _plan(args: argparse.Namespace) -> BenchPlan:
             return [name for name in CONTENDERS if name in args.contenders]
         return [name for name in CONTENDERS if kind == args.logits[0] or name not in SORTS]
 
+    kinds = () if args.head else args.logits
     return BenchPlan(
         device=args.device,
-        ranks=ranks,
+        ranks=1 if args.head else ranks,
         threads=args.threads,
         rows=sorted(set(args.rows)),
         vocab_size=args.vocab_size,
         dtypes=[*dict.fromkeys(args.dtypes)],
-        settings={kind: settings(kind) for kind in args.logits},
-        contenders={kind: contenders(kind) for kind in args.logits},
+        settings={kind: settings(kind) for kind in kinds},
+        contenders={kind: contenders(kind) for kind in kinds},
         allocators=[name for name in ALLOCATORS if name in allocators],
         repeats=args.repeats,
         logits_cache=args.logits_cache,
         shard_of=tuple(sorted(set(args.shard_of or [1]))),
         backend=args.backend,
+        head=args.head,
     )
 
 

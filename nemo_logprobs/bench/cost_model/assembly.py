@@ -81,7 +81,7 @@ def _parse(listing: str) -> Iterator[_Instruction]:
 
 
 def _loops(code: list[_Instruction]) -> Iterator[Loop]:
-    """The loops that load logits, except those around another, as a search's rounds are around its passes."""
+    """The innermost loops that load logits: each pass over a row, but not the loop over radix rounds."""
     from ...kernels.triton import tiles
 
     lines, first = inspect.getsourcelines(tiles.load_raw.fn)  # Every load of a tile comes from here.

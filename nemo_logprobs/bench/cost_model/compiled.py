@@ -13,7 +13,7 @@ from unittest import mock
 
 from ... import kernels
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 TARGETS = {
     "sm_80": ("cuda", 80, 32),
@@ -23,7 +23,7 @@ TARGETS = {
 }
 
 
-def in_new_process(function: Callable[..., Result], *arguments: Any, interpret: bool) -> Result:
+def in_new_process(function: Callable[..., T], *arguments: Any, interpret: bool) -> T:
     """Triton chooses between compiling and interpreting when it is imported."""
     with (
         mock.patch.dict(os.environ, TRITON_INTERPRET=str(int(interpret)), TRITON_DISABLE_LINE_INFO="0"),
@@ -48,12 +48,12 @@ def compiling_for(target: str) -> Iterator[list[Any]]:
     def compile_only(compiled: Any, _grid: Any) -> Callable[..., None]:
         return lambda *_, **__: launches.append(compiled)
 
-    stand_in = SimpleNamespace(
+    fake_driver = SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget(*TARGETS[target]),
     )
-    driver.set_active(stand_in)
+    driver.set_active(fake_driver)
     with (
         mock.patch.object(CompiledKernel, "__getitem__", compile_only),
         mock.patch.object(kernels.load("triton"), "require_device"),

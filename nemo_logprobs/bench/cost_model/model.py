@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import importlib.metadata
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from torch import Tensor
 from ... import token_logprobs
 from .. import inputs, recorded
 from ..records import SETTINGS, BenchPlan, Case
-from ..targets import Verdict, outcome
+from ..targets import Verdict, judge
 from . import assembly
 from .compiled import compiling_for, in_new_process
 from .counted import Counts, counting
@@ -76,29 +75,19 @@ def evaluate(model: Model) -> Iterator[Verdict]:
         run = (loop for loop in loops if loop.function in cost.passes and not loop.misaligned)
         longest = max((loop.instructions_per_logit for loop in run), default=None)
         most_bytes = None if cost.setting == "no-filter" else {"real": 2.5, "randn": 8}.get(case.logits)
-        for target, value, bound in (
+        limits = [
             ("bytes / shard", cost.total("bytes") / case.shard_bytes, most_bytes),
             ("instructions per logit", longest, 25),
             ("launches, check=False", cost.total("launches"), 4),
             ("launches, check=True", cost.checked_launches, 30),
-        ):
-            if bound is not None:
-                yield Verdict(
-                    target=target,
-                    logits=case.logits,
-                    dtype=case.dtype,
-                    rows=case.rows,
-                    setting=cost.setting,
-                    value=value,
-                    relation="<=",
-                    bound=bound,
-                    outcome=outcome(value, "<=", bound),
-                )
+        ]
+        targets = [(name, value, "<=", bound) for name, value, bound in limits if bound]
+        yield from judge(case, cost.setting, targets)
 
 
 def _call(logits: Tensor, targets: Tensor, setting: str, check: bool) -> None:
     leaf, upstream = logits.detach().requires_grad_(), torch.empty(len(logits))
-    upstream.numpy().fill(1)  # The caller's work, which is not counted.
+    upstream.numpy().fill(1)  # Through NumPy, so that it isn't counted as a launch.
     out = token_logprobs(leaf, targets, SETTINGS[setting], check=check, backend="triton")
     torch.autograd.grad(out.logprobs, leaf, upstream)
 
@@ -109,8 +98,7 @@ def _sample(plan: BenchPlan, kind: str, count: int) -> tuple[Tensor, Tensor]:
         vocab_size = plan.vocab_size or inputs.VOCAB_SIZES[kind]
         chunks = list(inputs.generate(kind, min(count, rows), vocab_size, device))
         return torch.cat([chunk[0] for chunk in chunks]), torch.cat([chunk[1] for chunk in chunks])
-    cache = Path(plan.logits_cache) if plan.logits_cache else None
-    logits, targets = recorded.logits_and_targets(rows, cache)
+    logits, targets = recorded.logits_and_targets(rows, plan.logits_cache)
     count = min(count, len(logits))
     picks = (2 * torch.arange(count) + 1) * len(logits) // (2 * count)
     return logits[picks], targets[picks]
@@ -128,26 +116,21 @@ def _count(plan: BenchPlan, sample: int) -> tuple[list[Cost], dict[str, str]]:
             logits = whole.to(getattr(torch, dtype))
             rows, width = logits.shape
             case = Case(logits=kind, dtype=dtype, rows=rows, vocab_size=width, shard_bytes=logits.nbytes)
-            # Launches don't depend on the logits, so a small row serves for the checked call.
-            small = logits[:1, :256], torch.zeros(1, dtype=torch.int64)
-            token_logprobs(*small, backend="triton")  # The first checked call also runs the self-check.
-            for setting in settings:
-                passes: dict[str, int] = {}
-                with counting(logits, passes) as counts:
-                    _call(logits, targets, setting, check=False)
-                with counting(logits) as checked:
-                    _call(*small, setting, check=True)
-                launches = sum(each.launches for each in checked.values())
-                costs.append(
-                    Cost(
-                        case=case,
-                        setting=setting,
-                        kernels={**counts},
-                        checked_launches=launches,
-                        passes=passes,
-                    )
-                )
+            costs += [_cost(case, setting, logits, targets) for setting in settings]
     return costs, unavailable
+
+
+def _cost(case: Case, setting: str, logits: Tensor, targets: Tensor) -> Cost:
+    # Launches don't depend on the logits, so a small row serves for the checked call.
+    small = logits[:1, :256], torch.zeros(1, dtype=torch.int64)
+    token_logprobs(*small, backend="triton")  # The first checked call also runs the self-check.
+    passes: dict[str, int] = {}
+    with counting(logits, passes) as counts:
+        _call(logits, targets, setting, check=False)
+    with counting(logits) as checked:
+        _call(*small, setting, check=True)
+    launches = sum(each.launches for each in checked.values())
+    return Cost(case=case, setting=setting, kernels={**counts}, checked_launches=launches, passes=passes)
 
 
 def _hot_loops(costs: list[Cost]) -> list[HotLoop]:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 
-from ..records import FORMAT_VERSION, SETTINGS
-from ..report import table, verdict_table
+from ..report import document, table, verdict_table
 from .counted import Counts
 from .model import Cost, Model, evaluate
 
@@ -22,14 +20,7 @@ torch     torch's own operations, each taken as one launch"""
 
 
 def as_json(model: Model) -> str:
-    document = {
-        "format_version": FORMAT_VERSION,
-        "label": LABEL,
-        "cost_model": dataclasses.asdict(model),
-        "sampling": {name: dataclasses.asdict(sampling) for name, sampling in SETTINGS.items()},
-        "targets": [dataclasses.asdict(verdict) for verdict in evaluate(model)],
-    }
-    return json.dumps(document, indent=2, allow_nan=False) + "\n"
+    return document({"label": LABEL, "cost_model": model}, evaluate(model))
 
 
 def as_text(model: Model) -> str:
@@ -59,16 +50,8 @@ def _loops(model: Model) -> str:
     rows = [["dtype", "setting", "kernel", "function", "registers", "instructions per logit"]]
     for loop in model.loops:
         name = f"{loop.function}, misaligned" if loop.misaligned else loop.function
-        rows.append(
-            [
-                loop.dtype,
-                loop.setting,
-                loop.kernel,
-                name,
-                str(loop.registers),
-                f"{loop.instructions_per_logit:.1f}",
-            ]
-        )
+        figures = str(loop.registers), f"{loop.instructions_per_logit:.1f}"
+        rows.append([loop.dtype, loop.setting, loop.kernel, name, *figures])
     return (
         f"The loops of those functions, in the {model.target} code of Triton {model.triton}. Some have a "
         "copy for each option,\nand the longest is judged. A misaligned one runs only for logits "

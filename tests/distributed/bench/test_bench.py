@@ -6,13 +6,14 @@ import datetime
 import json
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from nemo_logprobs import Sampling, reference
-from nemo_logprobs.bench import baselines, inputs, malloc, meters, recorded, report, runner, targets
+from nemo_logprobs.bench import baselines, head, inputs, malloc, meters, recorded, report, runner, targets
 from nemo_logprobs.bench.contenders import CONTENDERS
 from nemo_logprobs.bench.records import SETTINGS, BenchPlan, Case, Collectives, Result, Run, Timing
 from nemo_logprobs.bench.team import Failed, Team
@@ -219,7 +220,7 @@ def check_logits_survive(device):
     )
     [[trial]] = runner._trials(Team(), device, plan, "randn")
     before = trial.shards[0].clone()
-    trial.first_call()
+    trial.prepare()
     assert trial.time() is not None, trial.result.reason
     assert torch.equal(trial.shards[0], before)
 
@@ -250,6 +251,27 @@ def test_report_of_the_fused_head(tmp_path, capsys):
     assert results[24, "both"]["mean_kept"] < 20 <= results[24, "replayed"]["mean_kept"] < 30
     assert results[24, "flat"]["mean_kept"] > 30_000 and results[24, "flat"]["peak"] > 0
     assert "a weight of 49,152 x 576" in capsys.readouterr().out
+
+
+def check_a_small_head(device):
+    generator = torch.Generator().manual_seed(0)
+    hidden, weight = (torch.randn(rows, 16, generator=generator) for rows in (5, 300))
+    plan = dataclasses.replace(PLAN, ranks=1, rows=[4, 8], settings={}, contenders={}, head=8)
+    with mock.patch.object(recorded, "head_and_targets", return_value=(hidden, weight, torch.arange(5))):
+        whole = runner.measure(device, plan)
+        with mock.patch.object(head, "linear_token_logprobs", side_effect=MemoryError("no room")):
+            return whole, runner.measure(device, plan)
+
+
+@pytest.mark.slow
+def test_the_heads_memory_is_measured_at_its_own_rows_and_a_failure_is_reported():
+    whole, broken = launch.run(check_a_small_head, ranks=1, threads=1)
+    results = json.loads(report.as_json(whole))["head"]["results"]
+    assert exit_status(whole) == 0 and len(results) == 16 and all(r["median_ms"] for r in results)
+    measured = {(r["rows"], r["contender"]) for r in results if r["peak"] is not None}
+    assert measured == {(8, name) for name in head.FUSED}
+    assert exit_status(broken) == 1 and "both: failed. MemoryError: no room" in report.as_text(broken)
+    assert json.loads(report.as_json(broken))["head"]["unavailable"].keys() == head.FUSED.keys()
 
 
 @pytest.mark.slow

@@ -50,7 +50,7 @@ def check_every_call(device):
     whole, shard = runner._trials(Team(), device, PLAN, "synthetic")
     assert {trial.shards[0].shape[-1] for trial in shard} == {126}
     for trial in (*whole, *shard):
-        trial.first_call()
+        trial.prepare()
         result, scored = trial.result, ROWS - trial.contender.sequences
         assert result.status == "ok", result.reason
         assert (result.forward.count > 0) == (result.case.shard_of == 8) and result.backward.count == 0
