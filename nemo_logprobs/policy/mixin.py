@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import os
 import warnings
@@ -247,8 +248,14 @@ def _choose(
     if reference or sampling.temperature == 0:
         sampling = Sampling(temperature=sampling.temperature or 1.0)
     sampling = dataclasses.replace(sampling, temperature=sampling.temperature / divided_by)
-    chosen = sampling, edits if edits and not reference else None, float(divided_by)
+    chosen = sampling, _interned(edits) if edits and not reference else None, float(divided_by)
     return _Distribution(*chosen, text_digest(repr(chosen)), warning)
+
+
+@functools.lru_cache(maxsize=16)
+def _interned(edits: Edits) -> Edits:
+    """The first of several equal ones. Their tables are cached by identity, and a parse makes a new object."""
+    return edits
 
 
 def _load(generation: Any, overrides: Any) -> Resolved:

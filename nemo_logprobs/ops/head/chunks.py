@@ -48,6 +48,7 @@ class _Chunk(NamedTuple):
     sparse: _Sparse | None
     state: Tensor | None = None  # of the pass over the logits
     sets: tuple[Tensor, Tensor] | None = None  # if that pass replayed sets: their state, and the targets
+    sizes: list[int] | None = None  # of the forward pass's chunks, if it joins several
 
 
 class _Saved(NamedTuple):
@@ -227,7 +228,7 @@ def _joined(chunks: list[_Chunk], most: int) -> Iterator[_Chunk]:
     for start in range(0, len(recomputed), step):
         rows, states = zip(*recomputed[start : start + step], strict=True)
         numbers = torch.cat([each.numbers for each in rows])
-        yield _Chunk(rows[0]._replace(numbers=numbers), None, torch.cat(states))
+        yield _Chunk(rows[0]._replace(numbers=numbers), None, torch.cat(states), None, list(map(len, states)))
     yield from (chunk for chunk in chunks if chunk.sets)
 
 
@@ -252,7 +253,7 @@ class _Backward(NamedTuple):
         assert chunk.state is not None
         numbers, capped = chunk.rows.numbers, self.projection.softcap is not None
         hidden = self.projection.rows(numbers)
-        logits = self.projection.dense(hidden)
+        logits = self.projection.dense(hidden, chunk.sizes)
         editor = None if self.editor is None else self.editor.select(numbers)
         bound, sets = self.backend(logits if editor is None else editor.edit(logits), self.shard), None
         bound.find_block_max()  # recomputed, to save memory

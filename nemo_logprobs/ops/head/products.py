@@ -5,6 +5,7 @@ No sum uses atomics, so the results are deterministic.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -49,16 +50,20 @@ class Projection:
     def rows(self, numbers: Tensor) -> Tensor:
         return self.hidden[unravel(numbers, self.hidden)]
 
-    def dense(self, hidden: Tensor) -> Tensor:
-        """[rows, columns], in a buffer that the next call overwrites."""
+    def dense(self, hidden: Tensor, sizes: list[int] | None = None) -> Tensor:
+        """[rows, columns], in a buffer that the next call overwrites.
+
+        A product's last bit can depend on its shape. So backward gives the `sizes` that forward used.
+        """
         if len(hidden) > len(self._buffer):
             self._buffer = self.weight.new_empty((0, len(self.weight)))  # so that the two don't coexist
             stride = -(-len(self.weight) // 8) * 8  # cuBLAS's fast kernels need aligned rows
             self._buffer = prefer_huge_pages(self.weight.new_empty((len(hidden), stride)))
         out = self._buffer[: len(hidden), : len(self.weight)]
-        if self.bias is None:
-            return self._cap(torch.mm(hidden, self.weight.T, out=out))
-        return self._cap(torch.addmm(self.bias, hidden, self.weight.T, out=out))
+        product = torch.mm if self.bias is None else functools.partial(torch.addmm, self.bias)
+        for rows, part in zip(hidden.split(sizes or len(out)), out.split(sizes or len(out)), strict=True):
+            product(rows, self.weight.T, out=part)
+        return self._cap(out)
 
     def sparse(self, hidden: Tensor, listing: Listing, count: int) -> Tensor:
         """The logits of the `count` listed tokens, with -inf in the empty slots."""

@@ -178,7 +178,11 @@ def test_a_dense_backward_joins_chunks_up_to_a_16_bit_weights_size():
     hidden, weight, _, targets = make_head((20,))
     assert products(hidden, weight.clone(), targets, Sampling()) == [[4] * 5] * 2
     hidden, joined, apart = hidden.bfloat16(), weight.bfloat16(), weight.bfloat16()
-    assert products(hidden, joined, targets, Sampling()) == [[4] * 5, [8, 8, 4]]
+    assert products(hidden, joined, targets, Sampling()) == [[4] * 5] * 2  # So the logits have the same bits.
+    out = linear_token_logprobs(hidden.clone().requires_grad_(), joined.detach().requires_grad_(), targets)
+    with Products() as shapes:
+        out.logprobs.sum().backward()
+    assert [rows for rows, columns in shapes if columns != VOCAB and rows <= len(hidden)] == [8, 8, 4]
     assert products(hidden, apart, targets, Sampling(), max_scratch_bytes=4 * VOCAB * 2) == [[4] * 5] * 2
     torch.testing.assert_close(joined.grad, apart.grad, rtol=0, atol=2**-7 * apart.grad.abs().max())
 
