@@ -11,7 +11,7 @@ import functools
 import torch
 from torch import Tensor
 
-from .kernels.contract import Counted, FusedKernels, Kernels, Scans
+from .kernels.contract import BasicKernels, Counted, FusedKernels, Kernels
 from .kernels.state import MAX_CANDIDATES, SEARCH_COLUMNS, Query, Round, Scores
 
 MAX_GATHERED_K = 128
@@ -25,14 +25,14 @@ def schedule(key_bits: int, by_mass: bool) -> tuple[Round, ...]:
     return tuple(Round(by_mass, number, count) for number, count in enumerate(bins))
 
 
-def gathers(kernels: Scans, query: Query) -> bool:
+def gathers(kernels: BasicKernels, query: Query) -> bool:
     """Whether each rank sends its k greatest logits, among which the whole kept set must lie."""
     settings, k = query.settings, query.settings.top_k
     few = settings.table is None and k <= MAX_GATHERED_K and k * kernels.shard.ranks <= MAX_CANDIDATES
     return query.plan.top_k and few and isinstance(kernels, FusedKernels)
 
 
-def first_pass(kernels: Scans, query: Query) -> Scores | Tensor:
+def first_pass(kernels: BasicKernels, query: Query) -> Scores | Tensor:
     """The work before the first collective. With no group that is all of it, if the backend is fused."""
     if not isinstance(kernels, FusedKernels):
         return kernels.row_stats(query)
@@ -41,7 +41,7 @@ def first_pass(kernels: Scans, query: Query) -> Scores | Tensor:
     return kernels.candidates(query) if gathers(kernels, query) else kernels.row_stats(query)
 
 
-def search(kernels: Scans, query: Query, first: Scores | Tensor | None = None) -> Scores:
+def search(kernels: BasicKernels, query: Query, first: Scores | Tensor | None = None) -> Scores:
     """Find the kept sets, and score the targets. `first` is the result of `first_pass`, if that has run."""
     first = first_pass(kernels, query) if first is None else first
     if isinstance(first, Scores):
@@ -51,7 +51,7 @@ def search(kernels: Scans, query: Query, first: Scores | Tensor | None = None) -
     )
 
 
-def by_gathering(kernels: Scans, query: Query, candidates: Tensor) -> Scores:
+def by_gathering(kernels: BasicKernels, query: Query, candidates: Tensor) -> Scores:
     """One all-gather. Results that depend on dropped tokens take an all-reduce too."""
     assert isinstance(kernels, FusedKernels)
     shard, state = kernels.shard, kernels.new(torch.int64, SEARCH_COLUMNS)
@@ -61,7 +61,7 @@ def by_gathering(kernels: Scans, query: Query, candidates: Tensor) -> Scores:
     return kernels.finish(query, stats, state, shard.sum(kernels.sums(query, stats, state, None)))
 
 
-def by_rounds(kernels: Scans, query: Query, stats: Tensor) -> Scores:
+def by_rounds(kernels: BasicKernels, query: Query, stats: Tensor) -> Scores:
     """One all-reduce for the statistics, one for each round, and one for the sums."""
     shard, plan = kernels.shard, query.plan
     stats, state = shard.max(stats), None

@@ -22,7 +22,7 @@ Counted = tuple[Round, Tensor]
 NO_PLAN = Plan(*[False] * len(Plan._fields))
 
 
-class Scans(abc.ABC):
+class BasicKernels(abc.ABC):
     """The kernels that it takes to score rows with no filter, and to differentiate any."""
 
     logits: Tensor
@@ -53,7 +53,7 @@ class Scans(abc.ABC):
         """Write the gradient to `out`, which may be the logits: 0 in ignored rows, NaN in broken ones."""
 
 
-class Kernels(Scans):
+class Kernels(BasicKernels):
     """All the kernels of one backend, bound to one shard of logits: [..., width], with any strides."""
 
     dtypes: tuple[torch.dtype, ...] = tuple(FORMATS)  # logits of any other go to the torch backend

@@ -17,7 +17,7 @@ from .. import kernels
 from ..distributed.shard import Shard
 from ..kept import KeptSets, rows_of
 from ..kernels.contract import Kernels
-from ..kernels.listed import ELSEWHERE, Listed, Listing, list_columns, put, take
+from ..kernels.ragged import ELSEWHERE, Listing, RaggedKernels, list_columns, put, take
 from ..kernels.state import BROKEN, Query, Results, Scores, Upstream, fields
 from ..sampling import IGNORE_INDEX
 from ..search import search
@@ -78,7 +78,7 @@ def score_sets(call: Call, replay: Replay, values: Tensor) -> Scores:
         values = values.clone()
         values[listing.first, 0] = values[listing.first, 0].where(member, -math.inf)
     plan = call.plan.without_filters()._replace(unfiltered=False, token_rank=False)
-    listed = Listed(kernels.for_logits(call.backend, values), listing, values, call.shard)
+    listed = RaggedKernels(kernels.for_logits(call.backend, values), listing, values, call.shard)
     out, state = search(listed, Query(targets, call.settings, plan))
     added = out.in_support & ~member & (targets != IGNORE_INDEX)
     out = out._replace(in_support=out.in_support & ~added, num_kept=out.num_kept - added.long())
@@ -118,7 +118,7 @@ def backward(
     listing, filtered = sets.listing, Upstream(upstream.logprobs, upstream.entropy)
     # A listed token's filtered and unfiltered gradients may cancel, so they are added before rounding.
     values = sets.values.to(bound.format.compute) if upstream.unfiltered else sets.values
-    listed = Listed(type(bound), listing, values, bound.shard)
+    listed = RaggedKernels(type(bound), listing, values, bound.shard)
     sparse = listed.gradient_of(sets.state, filtered)
     if upstream.unfiltered:
         sparse += listed.gradient_of(state, upstream._replace(logprobs=None, entropy=None))

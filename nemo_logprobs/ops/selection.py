@@ -16,7 +16,7 @@ from torch import Tensor
 from ..kept import NO_TOKEN, KeptSets, assemble
 from ..kernels import state as s
 from ..kernels.keys import key_of, z_of
-from ..kernels.listed import find_kept, put, take
+from ..kernels.ragged import find_kept, put, take
 from ..kernels.state import Settings, Upstream
 from ..sampling import IGNORE_INDEX
 from . import scoring

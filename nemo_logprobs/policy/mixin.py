@@ -254,7 +254,7 @@ def _choose(
 
 @functools.lru_cache(maxsize=16)
 def _interned(edits: Edits) -> Edits:
-    """The first of several equal ones. Their tables are cached by identity, and a parse makes a new object."""
+    """The first of several equal ones: their tables are cached by identity, and each parse makes another."""
     return edits
 
 

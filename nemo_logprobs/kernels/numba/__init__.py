@@ -19,7 +19,7 @@ from .compiler import Kernel, converts_float16
 from .floats import Span
 from .forward import Search
 from .passes import Grid, Source
-from .steps import KeyFormat, Outputs, Request
+from .row_ops import KeyFormat, Outputs, Request
 
 __all__: list[str] = []
 

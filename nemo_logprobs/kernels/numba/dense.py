@@ -12,7 +12,7 @@ from .compiler import Kernel, function, inline
 from .floats import LN2, Span, doubles, load, round_like, store, values
 from .lanes import bits, lowest_one, ramp, repeat, save, where
 from .passes import Grid, Source, Vector, list_blocks, locate_stop, mass_of, row_of, value_at, visit
-from .steps import Array, grad_coeffs, load_state
+from .row_ops import Array, grad_coeffs, load_state
 
 
 @inline

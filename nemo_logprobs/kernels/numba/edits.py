@@ -15,7 +15,7 @@ from .compiler import Kernel, inline
 from .floats import Span, load, store, values
 from .lanes import lane, repeat, where
 from .passes import Grid, row_of, visit
-from .steps import Array
+from .row_ops import Array
 
 
 class Tables(NamedTuple):

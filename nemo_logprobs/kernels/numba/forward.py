@@ -25,7 +25,7 @@ from .passes import (
     span_of,
     sum_row,
 )
-from .steps import (
+from .row_ops import (
     Array,
     Outputs,
     Request,

@@ -27,7 +27,7 @@ from .floats import (
     widen,
 )
 from .lanes import bits, count_ones, greatest, lane, lowest_one, ramp, repeat, save, truncate, where
-from .steps import Array, Request, Task, bin_shift, compress, key_below, settings_of, terms_of
+from .row_ops import Array, Request, Task, bin_shift, compress, key_below, settings_of, terms_of
 
 Vector = Any  # Lanes, a block wide unless it says otherwise
 AHEAD = 12  # live blocks that are on their way to the cache

@@ -14,7 +14,7 @@ from .. import state as s
 from ..contract import Counted, Kernels
 from ..keys import compress, key_of, value_of
 from ..state import BLOCK, Bracket, Cutoff, Query, Round, Row, RowState, Scores, Upstream
-from .steps import GradCoeffs, Steps, grad_coeffs
+from .row_ops import GradCoeffs, RowOps, grad_coeffs
 
 __all__: list[str] = []
 
@@ -77,14 +77,18 @@ class TorchKernels(Kernels):
     def histogram(
         self, query: Query, stats: Tensor, search: Tensor, last: Counted | None, step: Round
     ) -> Tensor:
-        steps = Steps(self.logits.dtype, self.shard, query, stats)
-        bracket, cutoff = _advance(steps, None if last is None else search, last)
+        row_ops = RowOps(self.logits.dtype, self.shard, query, stats)
+        bracket, cutoff = _advance(row_ops, None if last is None else search, last)
         if step.first:
-            bracket = steps.open_top_p(cutoff) if step.by_mass else steps.open_top_k(cutoff)
+            bracket = row_ops.open_top_p(cutoff) if step.by_mass else row_ops.open_top_k(cutoff)
         torch.stack([*bracket, *cutoff], 1, out=search)
 
-        histogram, rows, with_total = self.new_histogram(step).zero_(), steps.row, step.by_mass and step.first
-        live, shift = bracket.low <= bracket.high, steps.bin_shift(bracket, step.bins)
+        histogram, rows, with_total = (
+            self.new_histogram(step).zero_(),
+            row_ops.row,
+            step.by_mass and step.first,
+        )
+        live, shift = bracket.low <= bracket.high, row_ops.bin_shift(bracket, step.bins)
         low, high = self._value(bracket.low), self._value(bracket.high)
         top_bin = compress(bracket.high, bracket.zero_band, self.format) >> shift
         for blocks in self._blocks(live, bracket.low):
@@ -104,18 +108,18 @@ class TorchKernels(Kernels):
             histogram.view(-1).index_add_(0, row * histogram.shape[1] + slot * inside, weight)
         if with_total:
             above = self._value(cutoff.key)
-            for blocks in self._blocks(live, torch.maximum(cutoff.key, steps.massless()) + 1):
+            for blocks in self._blocks(live, torch.maximum(cutoff.key, row_ops.massless()) + 1):
                 mass = self._z(rows, blocks.row[:, None], blocks.values).clamp_(min=s.MASSLESS * 2).exp_()
                 mass *= _ones_where(torch.gt, blocks.values, blocks.of(above))
                 _add(histogram[:, -1], blocks, mass.mul_(s.ONE).round_())
         return histogram
 
     def sums(self, query: Query, stats: Tensor, search: Tensor | None, last: Counted | None) -> Tensor:
-        steps = Steps(self.logits.dtype, self.shard, query, stats)
-        bracket, cutoff = _advance(steps, search, last)
+        row_ops = RowOps(self.logits.dtype, self.shard, query, stats)
+        bracket, cutoff = _advance(row_ops, search, last)
         if search is not None:
             torch.stack([*bracket, *cutoff], 1, out=search)
-        rows, key, entropy, unfiltered = steps.row, cutoff.key, query.plan.entropy, query.plan.unfiltered
+        rows, key, entropy, unfiltered = row_ops.row, cutoff.key, query.plan.entropy, query.plan.unfiltered
         sums, own = self.new_sums().zero_(), s.TIES + self.shard.rank
         edge = self._value(key)
         for blocks in self._blocks(rows.status == s.SCORED, None if unfiltered else key):
@@ -134,8 +138,8 @@ class TorchKernels(Kernels):
                     if len(sums) > 1:
                         real = real * s.ONE - whole
         if query.plan.token_rank:
-            target = self._value(steps.target_key)
-            for blocks in self._blocks(rows.status == s.SCORED, steps.target_key):
+            target = self._value(row_ops.target_key)
+            for blocks in self._blocks(rows.status == s.SCORED, row_ops.target_key):
                 _add(
                     sums[0, :, s.ABOVE_TARGET],
                     blocks,
@@ -147,8 +151,8 @@ class TorchKernels(Kernels):
         return sums
 
     def finish(self, query: Query, stats: Tensor, search: Tensor | None, sums: Tensor) -> Scores:
-        steps, scores = Steps(self.logits.dtype, self.shard, query, stats), self.new_scores(query.plan)
-        results, state = steps.finish(_advance(steps, search, None)[1], sums)
+        row_ops, scores = RowOps(self.logits.dtype, self.shard, query, stats), self.new_scores(query.plan)
+        results, state = row_ops.finish(_advance(row_ops, search, None)[1], sums)
         for out, value in zip((*scores.results, *s.fields(scores.state)), (*results, *state), strict=True):
             if out is not None and value is not None:
                 out.copy_(value.view(out.shape))
@@ -338,10 +342,10 @@ def _places(blocks: Blocks, mask: Tensor, row_count: int) -> Tensor:
     return ahead[:, None] + mask.cumsum(1)
 
 
-def _advance(steps: Steps, search: Tensor | None, last: Counted | None) -> tuple[Bracket, Cutoff]:
+def _advance(row_ops: RowOps, search: Tensor | None, last: Counted | None) -> tuple[Bracket, Cutoff]:
     """The search as it stands after the `last` round."""
     if search is None:
-        cutoff = steps.first_cutoff()
+        cutoff = row_ops.first_cutoff()
         return Bracket(cutoff.limit + 1, cutoff.limit, cutoff.limit, cutoff.limit), cutoff
     columns = search.T.clone(memory_format=torch.contiguous_format).unbind()
     bracket, cutoff = Bracket(*columns[:4]), Cutoff(*columns[4:])
@@ -349,5 +353,5 @@ def _advance(steps: Steps, search: Tensor | None, last: Counted | None) -> tuple
         return bracket, cutoff
     step, histogram = last
     if step.by_mass and step.first:
-        bracket, cutoff = steps.set_top_p_target(bracket, cutoff, histogram[:, -1])
-    return steps.select_bin(bracket, cutoff, histogram[:, : step.bins], step.by_mass)
+        bracket, cutoff = row_ops.set_top_p_target(bracket, cutoff, histogram[:, -1])
+    return row_ops.select_bin(bracket, cutoff, histogram[:, : step.bins], step.by_mass)

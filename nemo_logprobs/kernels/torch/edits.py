@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..edits import END, FIRST, LAST, OUTPUT, SPANS, Editor
-from ..listed import unravel
+from ..ragged import unravel
 from . import CPU_CHUNK, DEVICE_CHUNK
 
 

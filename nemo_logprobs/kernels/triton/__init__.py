@@ -17,8 +17,8 @@ from ..state import Plan, Query, Round, Scores, Upstream
 from . import dense, sharded, whole
 from .dense import PerRow
 from .launch import Kernel, serves
+from .row_ops import Outputs, Request
 from .sharded import Histogram, Search
-from .steps import Outputs, Request
 from .tiles import Grid, Source
 
 __all__: list[str] = []
@@ -76,7 +76,7 @@ class TritonKernels(FusedKernels):
     def finish(self, query: Query, stats: Tensor, search: Tensor | None, sums: Tensor) -> Scores:
         scores, so_far = self.new_scores(query.plan), Search(stats, search, search is not None, NO_HISTOGRAM)
         place = self.shard.ranks, self.shard.start, self.shard.columns
-        self._run_steps(
+        self._run_row_ops(
             sharded.finish, _request(query), so_far, sums, *place, Outputs(*scores.results, scores.state)
         )
         return scores
@@ -93,7 +93,7 @@ class TritonKernels(FusedKernels):
     def merge(self, query: Query, candidates: Tensor, search: Tensor) -> tuple[Tensor, Scores]:
         stats, scores = self.new(torch.int32, 4), self.new_scores(query.plan)
         given = candidates, int(query.settings.top_k), len(candidates), self.shard.start, self.shard.columns
-        self._run_steps(
+        self._run_row_ops(
             sharded.merge, _request(query), *given, stats, search, Outputs(*scores.results, scores.state)
         )
         return stats, scores
@@ -136,7 +136,7 @@ class TritonKernels(FusedKernels):
         variant = mantissa, contiguous, len(source.logits.sizes)
         kernel(self.logits.device, variant, self.row_count, source, *arguments, mantissa, contiguous)
 
-    def _run_steps(self, kernel: Kernel, *arguments: Any) -> None:
+    def _run_row_ops(self, kernel: Kernel, *arguments: Any) -> None:
         kernel(self.logits.device, self.format.mantissa, self.row_count, *arguments, self.format.mantissa)
 
 

@@ -9,7 +9,7 @@ from .floats import FLOAT32, INF, LN2, decode, double, encode, power, scale_of
 from .launch import Float32s, Float64s, Int32, Int32s, Int64, Int64s, Kernel, inline, with_registers
 from .names import BROKEN, SCORED
 from .passes import Edge, collect, is_kept, locate_edge
-from .steps import LOWEST, grad_coeffs, load_state
+from .row_ops import LOWEST, grad_coeffs, load_state
 from .tiles import (
     BLOCK,
     TILE,

@@ -27,7 +27,7 @@ from .floats import (
 )
 from .launch import inline
 from .names import IGNORE_INDEX, MASSLESS, MAX_BINS, SCORED
-from .steps import LOWEST, Asked, Task, bin_shift
+from .row_ops import LOWEST, Asked, Task, bin_shift
 from .tiles import (
     BLOCK,
     TILE,

@@ -28,8 +28,7 @@ from .names import (
     TOP,
 )
 from .passes import collect_above, fill_histogram, find_block_max, local_stats, read_histogram, sum_row
-from .shortlist import Shortlist, search_shortlist, sum_shortlist
-from .steps import (
+from .row_ops import (
     Outputs,
     Request,
     Task,
@@ -44,6 +43,7 @@ from .steps import (
     start,
     store_all,
 )
+from .shortlist import Shortlist, search_shortlist, sum_shortlist
 from .tiles import Source, open_logits, row_number
 from .whole import close_bracket
 

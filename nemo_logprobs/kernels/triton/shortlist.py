@@ -7,7 +7,7 @@ import triton.language as tl
 from ..state import Bracket, Cutoff, Sums
 from .floats import infinity, mass_of, moment_of, value_of
 from .launch import inline
-from .steps import Task, first_cutoff, open_top_k, open_top_p, reachable, set_top_p_target, settle
+from .row_ops import Task, first_cutoff, open_top_k, open_top_p, reachable, set_top_p_target, settle
 
 
 class Shortlist(NamedTuple):

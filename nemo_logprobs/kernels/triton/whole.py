@@ -15,8 +15,7 @@ from .passes import (
     read_histogram,
     sum_row,
 )
-from .shortlist import Shortlist, search_shortlist, sum_shortlist
-from .steps import (
+from .row_ops import (
     Outputs,
     Request,
     Task,
@@ -32,6 +31,7 @@ from .steps import (
     ties_taken,
     top_p_share,
 )
+from .shortlist import Shortlist, search_shortlist, sum_shortlist
 from .tiles import Logits, Source, open_logits, spare_of
 
 

@@ -22,7 +22,7 @@ from ...distributed.shard import Shard
 from ...kept import KeptSets, from_parts, gather
 from ...kernels.contract import Kernels
 from ...kernels.edits import Editor
-from ...kernels.listed import Listed, Listing, list_columns, take
+from ...kernels.ragged import Listing, RaggedKernels, list_columns, take
 from ...kernels.state import BLOCK, Results, Scores, Upstream, fields
 from .. import replay, scoring
 from ..autograd import first_order, restore, save
@@ -242,7 +242,7 @@ class _Backward(NamedTuple):
     upstream: Upstream  # of all the rows, flat
 
     def sparse(self, rows: Rows, sparse: _Sparse) -> Entries:
-        listed = Listed(self.backend, sparse.listing, sparse.values, self.shard)
+        listed = RaggedKernels(self.backend, sparse.listing, sparse.values, self.shard)
         slots, row, column = occupied(sparse.listing, sparse.tokens)
         grad = listed.gradient_of(sparse.state, self._upstream(rows)).take(slots)
         grad = self.projection.uncap(grad, sparse.values.take(slots))

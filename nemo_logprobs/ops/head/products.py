@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from ...kernels.keys import FORMATS
-from ...kernels.listed import Listing, unravel
 from ...kernels.pages import prefer_huge_pages
+from ...kernels.ragged import Listing, unravel
 from ..call import Head
 
 CPU_SLAB, DEVICE_SLAB = 1 << 18, 1 << 22  # the weight is processed in slabs of this many elements

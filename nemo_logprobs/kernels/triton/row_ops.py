@@ -1,4 +1,4 @@
-"""The steps of `torch/steps.py` for one row. Keys are int32, and counts and masses int64."""
+"""The steps of `torch/row_ops.py` for one row. Keys are int32, and counts and masses int64."""
 
 import sys
 from typing import NamedTuple

@@ -16,11 +16,11 @@ from torch import Tensor
 from ..distributed.shard import Shard
 from ..sampling import IGNORE_INDEX
 from . import state as s
-from .contract import Counted, Kernels, Scans
+from .contract import BasicKernels, Counted, Kernels
 from .state import BLOCK, Query, Scores, Upstream
 
 ELSEWHERE = BLOCK
-"""As a target of `Listed`: this rank doesn't hold it. The rank that does has 0, a row's first slot."""
+"""As a target of `RaggedKernels`: this rank doesn't hold it. The rank that does has 0, a row's first slot."""
 
 
 class Listing(NamedTuple):
@@ -32,7 +32,7 @@ class Listing(NamedTuple):
 
     @property
     def targets(self) -> Tensor:
-        """Each row's, as `Listed` knows them."""
+        """Each row's, as `RaggedKernels` knows them."""
         return torch.where(self.columns[self.first, 0] >= 0, 0, ELSEWHERE)
 
 
@@ -87,8 +87,8 @@ def put(out: Tensor, row: Tensor, columns: Tensor, values: Tensor) -> None:
     out[..., 0] = leading[:-1].view(out.shape[:-1])
 
 
-class Listed(Scans):
-    """The scans of rows in which only the listed tokens exist, and all of those are kept.
+class RaggedKernels(BasicKernels):
+    """The kernels for rows in which only the listed tokens exist, and all of those are kept.
 
     Its `logits` are the listed values, shaped like `listing.columns`, and its gradient is too.
     """

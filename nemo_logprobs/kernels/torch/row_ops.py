@@ -33,7 +33,7 @@ class GradCoeffs(NamedTuple):
     target: Tensor
 
 
-class Steps:
+class RowOps:
     """The steps of one query, given its reduced row statistics."""
 
     def __init__(self, dtype: torch.dtype, shard: Shard, query: Query, stats: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The steps of `torch/steps.py` for one row."""
+"""The steps of `torch/row_ops.py` for one row."""
 
 from __future__ import annotations
 
