@@ -232,13 +232,12 @@ def _fixed(builder: ir.IRBuilder, real: ir.Value) -> ir.Value:
     )
 
 
-def _digit_sum(builder: ir.IRBuilder, x: ir.Value, scale: float) -> tuple[ir.Value, ir.Value]:
-    """The sum of round(x * scale), for float32 lanes where that is under 2^22, and what rounding leaves."""
+def _digits(builder: ir.IRBuilder, x: ir.Value, scale: float) -> tuple[ir.Value, ir.Value]:
+    """round(x * scale) as int32, for float32 lanes where that is under 2^22, and what rounding leaves."""
     factor, rounder = constant(x.type, scale), constant(x.type, 1.5 * 2**23)
     shifted = call(builder, "fmuladd", x.type, x, factor, rounder)
     digits = builder.sub(builder.bitcast(shifted, like(x, I32)), builder.bitcast(rounder, like(x, I32)))
-    left = call(builder, "fmuladd", x.type, x, factor, builder.fsub(rounder, shifted))
-    return builder.sext(call(builder, "vector.reduce.add", I32, digits), I64), left
+    return digits, call(builder, "fmuladd", x.type, x, factor, builder.fsub(rounder, shifted))
 
 
 @intrinsic
@@ -259,23 +258,20 @@ def fixed_sum(typing: Any, lanes: Lanes, second_limb: Any) -> Lowered:
 
     def in_halves(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
         # The same integers as two halves of 20 bits, which saves widening every lane.
-        high, left = _digit_sum(builder, args[0], math.sqrt(ONE))
-        low, _left = _digit_sum(builder, left, math.sqrt(ONE))
+        upper, left = _digits(builder, args[0], math.sqrt(ONE))
+        halves = upper, _digits(builder, left, math.sqrt(ONE))[0]
+        high, low = (builder.sext(call(builder, "vector.reduce.add", I32, half), I64) for half in halves)
         return builder.add(builder.mul(high, I64(math.isqrt(int(ONE)))), low)
 
     return types.int64(lanes, types.boolean), in_doubles if lanes.dtype == types.float64 else in_halves
 
 
 @intrinsic
-def light_sum(typing: Any, lanes: Lanes) -> Lowered:
-    """`fixed_sum` for masses up to LIGHT."""
-
-    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        if lanes.dtype == types.float64:
-            return call(builder, "vector.reduce.add", I64, _fixed(builder, args[0]))
-        return _digit_sum(builder, args[0], ONE)[0]
-
-    return types.int64(lanes), generate
+def light_fixed(typing: Any, lanes: Lanes) -> Lowered:
+    """`fixed` for masses up to LIGHT, in integers that are only as wide as the floats."""
+    if lanes.dtype == types.float64:
+        return Lanes(types.int64, lanes.count)(lanes), lambda _, b, __, args: _fixed(b, args[0])
+    return Lanes(types.int32, lanes.count)(lanes), lambda _, b, __, args: _digits(b, args[0], ONE)[0]
 
 
 @intrinsic

@@ -137,6 +137,13 @@ def greatest(typing: Any, lanes: Lanes) -> Lowered:
 
 
 @intrinsic
+def lane_sum(typing: Any, lanes: Lanes) -> Lowered:
+    """The sum of integer lanes, as an int64."""
+    wide = ir.VectorType(I64, lanes.count)
+    return types.int64(lanes), lambda _, b, __, args: call(b, "vector.reduce.add", I64, b.sext(args[0], wide))
+
+
+@intrinsic
 def bits(typing: Any, mask: Lanes) -> Lowered:
     """A mask of 64 lanes as an int64, with the first lane in the lowest bit."""
     return types.int64(mask), lambda _, builder, __, args: builder.bitcast(args[0], I64)

@@ -17,7 +17,7 @@ from .floats import (
     fixed,
     fixed_sum,
     keys,
-    light_sum,
+    light_fixed,
     load,
     power,
     prefetch,
@@ -26,11 +26,12 @@ from .floats import (
     values,
     widen,
 )
-from .lanes import bits, count_ones, greatest, lane, lowest_one, ramp, repeat, save, truncate, where
+from .lanes import bits, count_ones, greatest, lane, lane_sum, lowest_one, ramp, repeat, save, truncate, where
 from .row_ops import Array, Request, Task, bin_shift, compress, key_below, settings_of, terms_of
 
 Vector = Any  # Lanes, a block wide unless it says otherwise
 AHEAD = 12  # live blocks that are on their way to the cache
+LIGHT_RUN = 512 * BLOCK  # columns whose light masses add up within a block of int32
 
 
 class Grid(NamedTuple):
@@ -139,16 +140,18 @@ def local_stats(row: Span, block_max: Span, request: Request, r: int, first_id: 
 def _mass_between(
     row: Span, starts: Array, live: int, floor: int, low: int, peak: float, scale: float
 ) -> int:
-    """Of the tokens above the key `floor` and below the key `low`."""
+    """The mass of the tokens above the key `floor` and below the key `low`."""
     above, under, total = value_at(row, floor), value_at(row, low), 0
-    if (
-        lane(mass_of(under, peak, scale)[1], 0) <= LIGHT
-        and lane(mass_of(above, peak, scale)[1], 0) * s.ONE < 0.5
-    ):
-        for i in range(live):  # top-p alone spends most of its time here
-            x = values(visit(row, starts, i, live))
-            if bits(x < under):
-                total += light_sum(where(x < under, mass_of(x, peak, scale)[1], 0))
+    light = lane(mass_of(under, peak, scale)[1], 0) <= LIGHT
+    floor_is_massless = lane(mass_of(above, peak, scale)[1], 0) * s.ONE < 0.5
+    # Top-p alone spends most of its time here. If most blocks are live, reading all beats following a list.
+    if light and floor_is_massless and row.stride == 1 and 3 * live * BLOCK > 2 * row.width:
+        for first in range(0, row.width, LIGHT_RUN):
+            lanes = light_fixed(where(under < under, under, 0))
+            for start in range(first, min(first + LIGHT_RUN, row.width), BLOCK):
+                x = values(load(Span(row.address, 1, row.width, row.fill), start, BLOCK))
+                lanes = lanes + light_fixed(where(x < under, mass_of(x, peak, scale)[1], 0))
+            total += lane_sum(lanes)
     else:
         for i in range(live):
             x = values(visit(row, starts, i, live))
