@@ -36,8 +36,8 @@ class BasicKernels(abc.ABC):
     def row_stats(self, query: Query) -> Tensor:
         """Find each block's greatest key, and return this rank's row statistics.
 
-        One that this rank knows nothing of is `Format.missing`. With top-k, BOUND is at most the k-th
-        greatest block maximum: k blocks, so k tokens, reach it.
+        One that the shard lacks, such as another rank's target, is `Format.missing`. With top-k, BOUND is at
+        most the k-th greatest block maximum: k blocks, so k tokens, reach it.
         """
 
     @abc.abstractmethod

@@ -33,7 +33,7 @@ FIRST_ID, BOUND_TIES, CANDIDATES = range(4, 7)
 
 # Columns of the sums, [limbs, rows, TIES + ranks]: over the tokens above the cutoff's key, over those at it,
 # over all, and the number above the target. Column TIES + r is (rank r's first id << 32) + its number of
-# tokens at the key. float64 logits have a second limb, with what rounding left, in units of 1 / ONE^2
+# tokens at the key. Limb 0 is the sum. float64 adds limb 1: what rounding left, in units of 1 / ONE^2
 COUNT, MASS, MOMENT, TIED_MASS, TIED_MOMENT, ALL_MASS, ALL_MOMENT, ABOVE_TARGET, TIES = range(9)
 
 
@@ -164,14 +164,14 @@ class Cutoff(NamedTuple):
     """A kept set: every token above `key`, and some of those at it."""
 
     key: Any
-    limit: Any  # at most this many of them,
-    need: Any  # and only as many as it takes to reach this mass
+    limit: Any  # at most this many of them, for top-k,
+    need: Any  # and for top-p only as many as it takes to reach this mass
 
 
 class Bracket(NamedTuple):
     """The keys among which a cutoff may still lie. A row whose search is over has low > high.
 
-    A key falls in bin (compress(high, zero_band) >> shift) - (compress(key, zero_band) >> shift).
+    Bins run down from `high`, all of one width except within `zero_band` of 0: see `keys.compress`.
     """
 
     low: Any

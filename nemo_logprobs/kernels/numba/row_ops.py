@@ -67,8 +67,8 @@ class Task(NamedTuple):
     peak: float
     temperature: float  # 1 unless it is filtered
     scale: float  # from a logit to z / ln 2
-    first_key: int  # the cutoff that min-p sets before the searches, or the key of -inf
-    last_key: int  # the same, if min-p waits for top-p
+    early_min_p: int  # min-p's cutoff key if it comes before the searches, or else the key of -inf
+    late_min_p: int  # the same if it comes after top-p
 
 
 @inline
@@ -124,7 +124,7 @@ def start(request: Request, r: int, stats: Stats) -> Task:
     )
     key = key_below(form, peak, temperature * np.log(min_p)) if plan.min_p and filtered else -form.infinity
     waits = plan.min_p_last and plan.top_p  # min-p commutes with top-k
-    first_key, last_key = (-form.infinity, key) if waits else (key, -form.infinity)
+    early_min_p, late_min_p = (-form.infinity, key) if waits else (key, -form.infinity)
     scale = 1 / (LN2 * temperature)
     return Task(
         plan,
@@ -138,14 +138,14 @@ def start(request: Request, r: int, stats: Stats) -> Task:
         peak,
         temperature,
         scale,
-        first_key,
-        last_key,
+        early_min_p,
+        late_min_p,
     )
 
 
 @inline
 def first_cutoff(task: Task) -> Cutoff:
-    return Cutoff(task.first_key, 0, ALL)
+    return Cutoff(task.early_min_p, 0, ALL)
 
 
 @inline
@@ -162,7 +162,7 @@ def open_search(task: Task, cutoff: Cutoff, by_mass: bool) -> Bracket:
     if not task.filtered or task.top_p >= 1:
         return closed()
     light = key_below(form, task.peak, task.temperature * np.log((1 - task.top_p) / end))
-    low = max(light, cutoff.key, task.last_key) + 1
+    low = max(light, cutoff.key, task.late_min_p) + 1
     return Bracket(low, top, max((max(abs(low), abs(top)) >> form.mantissa) - 7, 0) << form.mantissa, 1)
 
 
@@ -170,7 +170,7 @@ def open_search(task: Task, cutoff: Cutoff, by_mass: bool) -> Bracket:
 def set_top_p_target(task: Task, bracket: Bracket, cutoff: Cutoff, above: int) -> tuple[Bracket, Cutoff]:
     total = above + terms_of(task, cutoff.key, False)[0] * cutoff.limit
     remaining = max(math.ceil(total * task.top_p), 1) if bracket.remaining > 0 else 0
-    raised = cutoff if task.last_key < cutoff.key else Cutoff(task.last_key, 0, cutoff.need)
+    raised = cutoff if task.late_min_p < cutoff.key else Cutoff(task.late_min_p, 0, cutoff.need)
     return Bracket(bracket.low, bracket.high, bracket.zero_band, remaining), raised
 
 

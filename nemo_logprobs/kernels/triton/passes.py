@@ -83,6 +83,7 @@ def find_block_max(
         within = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
         raw = load_raw(row, within, block[:, None] < blocks, MANTISSA, CONTIGUOUS)
         entry = tl.max(key_of(raw, MANTISSA), 1)
+        # The last entry records the row's alignment, which backward checks before it trusts the maxima.
         stored = tl.where(block == table_size(row.columns) - 1, row.head, entry)
         tl.store(row.block_max + block, stored, mask=block < table_size(row.columns))
         tops = tl.maximum(tops, entry)
@@ -155,7 +156,7 @@ def _bin(
     MANTISSA: tl.constexpr,
 ) -> tl.tuple:
     """Add a tile to the bins. For each vector: its mass above `floor`, and whether it was in any bin."""
-    raw = tl.trans(raw)  # atomics are dealt out to the threads in turn: let each get its own vector's
+    raw = tl.trans(raw)  # so that each thread's atomics use the values that it already holds
     key, mass = key_of(raw, MANTISSA), _mass_above(decode(raw, MANTISSA), floor, task)
     inside = (key >= bracket.low) & (key <= bracket.high)
     top_bin = compress(bracket.high, bracket.zero_band, MANTISSA) >> shift

@@ -84,8 +84,8 @@ class Task(NamedTuple):
     temperature: tl.tensor  # 1 unless it is filtered
     peak: tl.tensor  # float32, as is the scale: the arguments of `power`
     scale: tl.tensor
-    first_key: tl.tensor  # the cutoff that min-p sets before the searches, or the key of -inf
-    last_key: tl.tensor  # the same, if min-p waits for top-p
+    early_min_p: tl.tensor  # min-p's cutoff key if it comes before the searches, or else the key of -inf
+    late_min_p: tl.tensor  # the same if it comes after top-p
 
 
 @inline
@@ -136,13 +136,15 @@ def start(asked: Asked, stats: Stats, MANTISSA: tl.constexpr) -> Task:
     if plan.min_p & filtered:
         key = key_below(peak.to(tl.float64), temperature * tl.log(asked.min_p), MANTISSA)
     waits = plan.min_p_last & plan.top_p  # min-p commutes with top-k
-    first_key, last_key = tl.where(waits, -inf, key), tl.where(waits, key, -inf)
-    return Task(asked, stats, status, filtered, temperature, peak, scale_of(temperature), first_key, last_key)
+    early_min_p, late_min_p = tl.where(waits, -inf, key), tl.where(waits, key, -inf)
+    return Task(
+        asked, stats, status, filtered, temperature, peak, scale_of(temperature), early_min_p, late_min_p
+    )
 
 
 @inline
 def first_cutoff(task: Task) -> Cutoff:
-    return Cutoff(task.first_key, tl.zeros([], tl.int64), tl.full([], ALL, tl.int64))
+    return Cutoff(task.early_min_p, tl.zeros([], tl.int64), tl.full([], ALL, tl.int64))
 
 
 @inline
@@ -151,6 +153,11 @@ def bracket_if(
 ) -> Bracket:
     remaining = tl.where(on, remaining, tl.zeros([], tl.int64))
     return Bracket(tl.where(on, low, 1), tl.where(on, high, 0), tl.where(on, zero_band, 0), remaining)
+
+
+@inline
+def closed() -> Bracket:
+    return bracket_if(tl.zeros([], tl.int1), 1, 0, 0, 0)
 
 
 @inline
@@ -171,7 +178,7 @@ def open_top_k(task: Task, cutoff: Cutoff) -> Bracket:
 def open_top_p(task: Task, cutoff: Cutoff, MANTISSA: tl.constexpr) -> Bracket:
     p, top = task.asked.top_p, task.stats.top
     light = key_with_mass(task, (1 - p) / task.stats.end.to(tl.float64), MANTISSA)
-    low = tl.maximum(light, tl.maximum(cutoff.key, task.last_key)) + 1
+    low = tl.maximum(light, tl.maximum(cutoff.key, task.late_min_p)) + 1
     zero_band = tl.maximum((tl.maximum(tl.abs(low), tl.abs(top)) >> MANTISSA) - 7, 0) << MANTISSA
     return bracket_if(task.filtered & (p < 1), low, top, zero_band, 1)
 
@@ -195,8 +202,8 @@ def set_top_p_target(
 ) -> tl.tuple:
     total = above + mass_of(value_of(cutoff.key, MANTISSA), task.peak, task.scale) * cutoff.limit
     remaining = tl.where(bracket.remaining > 0, top_p_share(task, total), 0)
-    limit = tl.where(task.last_key < cutoff.key, cutoff.limit, 0)
-    raised = Cutoff(tl.maximum(task.last_key, cutoff.key), limit, cutoff.need)
+    limit = tl.where(task.late_min_p < cutoff.key, cutoff.limit, 0)
+    raised = Cutoff(tl.maximum(task.late_min_p, cutoff.key), limit, cutoff.need)
     return Bracket(bracket.low, bracket.high, bracket.zero_band, remaining), raised
 
 

@@ -33,6 +33,7 @@ from .row_ops import (
     Request,
     Task,
     bracket_if,
+    closed,
     finish_row,
     first_cutoff,
     nearest_quotient,
@@ -78,7 +79,7 @@ def _resume(request: Request, search: Search, MANTISSA: tl.constexpr) -> tl.tupl
     own = search.stats + row_number() * 4
     stats = Stats(tl.load(own + TOP), tl.load(own + TARGET), tl.load(own + BOUND), tl.load(own + END))
     task = start(read_request(request), stats, MANTISSA)
-    bracket, cutoff = bracket_if(stats.top < stats.top, 1, 0, 0, 0), first_cutoff(task)
+    bracket, cutoff = closed(), first_cutoff(task)
     if search.begun != 0:
         saved = search.table + row_number() * SEARCH_COLUMNS
         low, high = tl.load(saved).to(tl.int32), tl.load(saved + 1).to(tl.int32)
@@ -225,7 +226,7 @@ def candidates(
     out += row_number() * (CANDIDATES + k - 1)
     if task.filtered:
         bracket = bracket_if(task.filtered, tl.maximum(stats.bound, 1 - infinity(MANTISSA)), top, 0, k)
-        cutoff = close_bracket(row, task, bracket, cutoff, ~task.filtered, MANTISSA, CONTIGUOUS)
+        cutoff = close_bracket(row, task, bracket, cutoff, tl.zeros([], tl.int1), MANTISSA, CONTIGUOUS)
         size = collect_above(row, cutoff.key, out + CANDIDATES, k - 1, MANTISSA, CONTIGUOUS)
     store_all(out, (top, stats.target_key, cutoff.key, stats.end, source.first_id, cutoff.limit))
     while size < k - 1:
@@ -266,5 +267,5 @@ def merge(
     cutoff = search_shortlist(tokens, task, 0, MANTISSA)
     total = sum_shortlist(tokens, tl.load(theirs + FIRST_ID, used, 0) < first_id, task, cutoff.key, MANTISSA)
     store_all(stats_out + row_number() * 4, stats)
-    _save(search_out, bracket_if(k < 0, 1, 0, 0, 0), cutoff)
+    _save(search_out, closed(), cutoff)
     finish_row(task, cutoff, total, first_id, columns, out, MANTISSA)

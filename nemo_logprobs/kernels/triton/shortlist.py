@@ -46,7 +46,7 @@ def _select(
 
 @inline
 def search_shortlist(tokens: Shortlist, task: Task, row_mass: tl.tensor, MANTISSA: tl.constexpr) -> Cutoff:
-    """The list holds all that top-p starts from, unless that is given as a `row_mass` above 0."""
+    """Top-p keeps its share of `row_mass`, or if that is 0, of the mass that the list has left."""
     cutoff, by_mass = first_cutoff(task), tl.full([], True, tl.int1)
     if task.asked.plan.top_k:
         cutoff = _select(tokens, tokens.counts, task, open_top_k(task, cutoff), cutoff, ~by_mass)

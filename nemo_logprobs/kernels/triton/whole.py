@@ -67,15 +67,15 @@ def _try_shortlist(
 ) -> tl.tuple:
     """Copy out the likely tokens, and search those. Gives whether that is sure to be right, then its results.
 
-    Top-k and a first min-p bound what top-p starts from, so then the list has it all. Otherwise top-p works
-    from the least that the row's mass can be. The result stands if it would also satisfy the greatest.
+    With top-k or an early min-p, the list holds every token that top-p may choose from. Otherwise top-p needs
+    the row's mass. It takes the estimate's lower bound, and the set stands if it also covers p of the upper.
     """
     top_k, error = open_top_k(task, first_cutoff(task)), estimate * estimate_error(row)
-    floor = tl.where(top_k.remaining > 0, top_k.low - 1, task.first_key)
-    estimated = (top_k.remaining == 0) & (task.first_key == -infinity(MANTISSA)) & (estimate > 0)
+    floor = tl.where(top_k.remaining > 0, top_k.low - 1, task.early_min_p)
+    estimated = (top_k.remaining == 0) & (task.early_min_p == -infinity(MANTISSA)) & (estimate > 0)
     if estimated:  # a guess: the mass that top-p drops, spread over as many tokens as the list can hold
         light = (1 - task.asked.top_p) * estimate * (1 / ONE / MAX_CANDIDATES)
-        floor = tl.maximum(key_with_mass(task, tl.minimum(light, 1.0), MANTISSA), task.last_key)
+        floor = tl.maximum(key_with_mass(task, tl.minimum(light, 1.0), MANTISSA), task.late_min_p)
 
     keys, slot = spare_of(row, MANTISSA).to(row.block_max.dtype), tl.arange(0, MAX_CANDIDATES)
     size = collect_above(row, floor, keys, MAX_CANDIDATES, MANTISSA, CONTIGUOUS)
@@ -84,10 +84,10 @@ def _try_shortlist(
     tokens = Shortlist(tl.where(listed, tl.load(keys + slot, listed), floor), listed.to(tl.int32), floor + 1)
     least = tl.where(estimated, estimate - error, 0.0).to(tl.int64)
     cutoff = search_shortlist(tokens, task, least, MANTISSA)
-    sums = sum_shortlist(tokens, slot < 0, task, cutoff.key, MANTISSA)
+    sums = sum_shortlist(tokens, False, task, cutoff.key, MANTISSA)
 
     enough = sums.mass + sums.each_mass * ties_taken(cutoff, sums) >= top_p_share(task, estimate + error)
-    return (size <= MAX_CANDIDATES) & (~estimated | enough | (cutoff.key == task.last_key)), cutoff, sums
+    return (size <= MAX_CANDIDATES) & (~estimated | enough | (cutoff.key == task.late_min_p)), cutoff, sums
 
 
 @with_registers(168)
@@ -103,7 +103,7 @@ def forward(
         top, estimate = find_block_max(row, asked, False, MANTISSA, CONTIGUOUS)
     task = start(asked, local_stats(row, asked, top, source.first_id, MANTISSA), MANTISSA)
 
-    searches, done = task.filtered & (plan.top_k | plan.top_p), task.status < 0
+    searches, done = task.filtered & (plan.top_k | plan.top_p), tl.zeros([], tl.int1)
     cutoff = first_cutoff(task)
     if searches:
         sure, found, listed = _try_shortlist(row, task, estimate, MANTISSA, CONTIGUOUS)
@@ -113,7 +113,7 @@ def forward(
         elif sure:
             cutoff = found
         else:
-            by_mass = (~plan.top_k).to(tl.int32)
+            by_mass = (~plan.top_k).to(tl.int32)  # 0 for top-k's search, then 1 for top-p's
             while by_mass <= plan.top_p.to(tl.int32):
                 bracket = open_search(task, cutoff, by_mass > 0, MANTISSA)
                 cutoff = close_bracket(row, task, bracket, cutoff, by_mass > 0, MANTISSA, CONTIGUOUS)
