@@ -23,7 +23,7 @@ NO_PLAN = Plan(*[False] * len(Plan._fields))
 
 
 class BasicKernels(abc.ABC):
-    """The kernels that it takes to score rows with no filter, and to differentiate any."""
+    """The kernels that it takes to score rows with no filter."""
 
     logits: Tensor
     shard: Shard
@@ -47,10 +47,6 @@ class BasicKernels(abc.ABC):
     @abc.abstractmethod
     def finish(self, query: Query, stats: Tensor, search: Tensor | None, sums: Tensor) -> Scores:
         """Cut the ties, share them out between the ranks, and score the targets. It reads no logit."""
-
-    @abc.abstractmethod
-    def gradient(self, state: Tensor, upstream: Upstream, out: Tensor) -> None:
-        """Write the gradient to `out`, which may be the logits: 0 in ignored rows, NaN in broken ones."""
 
 
 class Kernels(BasicKernels):
@@ -116,6 +112,10 @@ class Kernels(BasicKernels):
         self, query: Query, stats: Tensor, search: Tensor, last: Counted | None, step: Round
     ) -> Tensor:
         """Apply the `last` round to `search`, or if there was none fill that in. Then bin the bracket."""
+
+    @abc.abstractmethod
+    def gradient(self, state: Tensor, upstream: Upstream, out: Tensor) -> None:
+        """Write the gradient to `out`, which may be the logits: 0 in ignored rows, NaN in broken ones."""
 
     @abc.abstractmethod
     def locate(self, state: Tensor) -> Tensor:

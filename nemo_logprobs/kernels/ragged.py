@@ -116,7 +116,7 @@ class RaggedKernels(BasicKernels):
         rows = type(self.tiles)(self.logits[: len(stats)], self.shard)  # only its number of rows matters
         return rows.finish(query, stats, None, sums)
 
-    def gradient(self, state: Tensor, upstream: Upstream, out: Tensor) -> None:
+    def gradient_of(self, state: Tensor, upstream: Upstream) -> Tensor:
         """`state` may come from whole rows, if the lists hold their kept sets."""
         first, row, _ = self.listing
         spread = state[row]
@@ -126,9 +126,6 @@ class RaggedKernels(BasicKernels):
         tiles.tied_target.fill_(-1)
         tiles.target.fill_(-1).index_copy_(0, first, s.fields(state).target.clamp(max=0))
         self.tiles.find_block_max()
-        self.tiles.gradient(spread, Upstream(*(g if g is None else g.flatten()[row] for g in upstream)), out)
-
-    def gradient_of(self, state: Tensor, upstream: Upstream) -> Tensor:
         out = self.new_like_logits(self.logits.dtype)
-        self.gradient(state, upstream, out)
+        self.tiles.gradient(spread, Upstream(*(g if g is None else g.flatten()[row] for g in upstream)), out)
         return out

@@ -154,12 +154,6 @@ class Sums(NamedTuple):
     tied_ahead: Any  # and how many of those are on ranks with lower ids
 
 
-class Row(NamedTuple):
-    status: Any
-    peak: Any  # float64: the greatest logit; 0 unless the row is scored
-    temperature: Any  # float64; 1 for a greedy row
-
-
 class Cutoff(NamedTuple):
     """A kept set: every token above `key`, and some of those at it."""
 
@@ -192,8 +186,8 @@ class RowState(NamedTuple):
     quota: Any  # the first so many at it, which is ALL when none is dropped,
     tied_target: Any  # and besides those this column, if the target is a kept tie; otherwise -1
     target: Any  # the target's column, or -1 on a rank that doesn't hold it
-    peak: Any  # float64, as are all the rest
-    temperature: Any
+    peak: Any  # the greatest logit, or 0 if the row isn't scored. It is float64, as are all the rest
+    temperature: Any  # 1 for a greedy row
     logprob: Any  # the target's, in the filtered distribution
     log_mass: Any
     entropy: Any

@@ -13,7 +13,7 @@ from ...sampling import IGNORE_INDEX
 from .. import state as s
 from ..contract import Counted, Kernels
 from ..keys import compress, key_of, value_of
-from ..state import BLOCK, Bracket, Cutoff, Query, Round, Row, RowState, Scores, Upstream
+from ..state import BLOCK, Bracket, Cutoff, Query, Round, RowState, Scores, Upstream
 from .row_ops import GradCoeffs, RowOps, grad_coeffs
 
 __all__: list[str] = []
@@ -85,7 +85,7 @@ class TorchKernels(Kernels):
 
         histogram, rows, with_total = (
             self.new_histogram(step).zero_(),
-            row_ops.row,
+            row_ops,
             step.by_mass and step.first,
         )
         live, shift = bracket.low <= bracket.high, row_ops.bin_shift(bracket, step.bins)
@@ -119,7 +119,7 @@ class TorchKernels(Kernels):
         bracket, cutoff = _advance(row_ops, search, last)
         if search is not None:
             torch.stack([*bracket, *cutoff], 1, out=search)
-        rows, key, entropy, unfiltered = row_ops.row, cutoff.key, query.plan.entropy, query.plan.unfiltered
+        rows, key, entropy, unfiltered = row_ops, cutoff.key, query.plan.entropy, query.plan.unfiltered
         sums, own = self.new_sums().zero_(), s.TIES + self.shard.rank
         edge = self._value(key)
         for blocks in self._blocks(rows.status == s.SCORED, None if unfiltered else key):
@@ -246,7 +246,7 @@ class TorchKernels(Kernels):
     def _value(self, keys: Tensor) -> Tensor:
         return value_of(keys, self.logits.dtype).to(self.format.compute)
 
-    def _z(self, rows: Row | RowState, row: Tensor, values: Tensor) -> Tensor:
+    def _z(self, rows: RowOps | RowState, row: Tensor, values: Tensor) -> Tensor:
         compute = self.format.compute
         return (values - rows.peak.to(compute).take(row)).div_(rows.temperature.to(compute).take(row))
 

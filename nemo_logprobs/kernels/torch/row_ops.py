@@ -16,7 +16,7 @@ from ...distributed.shard import Shard
 from ...sampling import IGNORE_INDEX, OFF, in_range
 from .. import state as s
 from ..keys import FORMATS, compress, expand, key_below, value_of, z_of
-from ..state import Bracket, Cutoff, Query, Results, Row, RowState, Upstream
+from ..state import Bracket, Cutoff, Query, Results, RowState, Upstream
 
 
 class GradCoeffs(NamedTuple):
@@ -49,8 +49,8 @@ class RowOps:
             sound &= in_range(name, column)
         status = torch.where(self.targets == IGNORE_INDEX, s.IGNORED, torch.where(sound, s.SCORED, s.BROKEN))
         self.filtered = (status == s.SCORED) & (temperature != 0)  # a greedy row is scored as it is
-        peak = value_of(self.top, dtype).where(status == s.SCORED, 0)
-        self.row = Row(status, peak, temperature.where(self.filtered, 1))
+        self.status, self.peak = status, value_of(self.top, dtype).where(status == s.SCORED, 0)
+        self.temperature = temperature.where(self.filtered, 1)
         self.min_p_waits = (
             self.plan.min_p and self.plan.min_p_last and self.plan.top_p
         )  # it commutes with top-k
@@ -68,9 +68,9 @@ class RowOps:
     def open_top_p(self, cutoff: Cutoff) -> Bracket:
         """The mass to keep is not known yet: `set_top_p_target` follows the first round."""
         # Tokens that each have under (1 - p) / V of the top one's mass can't add up to 1 - p.
-        gap = self.row.temperature * ((1 - self.top_p) / self.end).log()
+        gap = self.temperature * ((1 - self.top_p) / self.end).log()
         floor = torch.maximum(cutoff.key, self._min_p_key(self.min_p_waits))
-        low = torch.maximum(key_below(self.row.peak, gap, self.dtype), floor) + 1
+        low = torch.maximum(key_below(self.peak, gap, self.dtype), floor) + 1
         binade = torch.maximum(low.abs(), self.top.abs()) >> self.format.mantissa
         zero_band = (binade - 7).clamp(min=0) << self.format.mantissa  # all below the top eight binades
         return _bracket(self.filtered & (self.top_p < 1), low, self.top, zero_band, torch.ones_like(low))
@@ -128,7 +128,7 @@ class RowOps:
 
     def finish(self, cutoff: Cutoff, sums: Tensor) -> tuple[Results, RowState]:
         """Every result, asked for or not, with the floats in float64."""
-        status, targets, include_outside = self.row.status, self.targets, self.plan.include_outside
+        status, targets, include_outside = self.status, self.targets, self.plan.include_outside
         starts, counts = sums[0, :, s.TIES :] >> 32, sums[0, :, s.TIES :] & 0xFFFFFFFF
         tied, scored = counts.sum(1), status == s.SCORED
         each = sums[:, :, s.TIED_MASS : s.TIED_MOMENT + 1] // tied.clamp(min=1)[:, None]
@@ -158,21 +158,21 @@ class RowOps:
             (sums[0, :, s.ABOVE_TARGET] + 1).where(scored, 0),
         )
         ties = cutoff.key, quota, column.where(target_tied, -1)
-        state = RowState._make([status, *ties, column, self.row.peak, self.row.temperature, *kept, *every])
+        state = RowState._make([status, *ties, column, self.peak, self.temperature, *kept, *every])
         return Results._make([*floats, in_support, *counted]), state
 
     def massless(self) -> Tensor:
         """A key at or below which no token adds to a sum."""
-        return key_below(self.row.peak, self.row.temperature * s.MASSLESS * self.format.limbs, self.dtype)
+        return key_below(self.peak, self.temperature * s.MASSLESS * self.format.limbs, self.dtype)
 
     def _z(self, keys: Tensor) -> Tensor:
-        return z_of(keys, self.row.peak, self.row.temperature, self.dtype)
+        return z_of(keys, self.peak, self.temperature, self.dtype)
 
     def _min_p_key(self, on: bool) -> Tensor:
         if not on:
             return torch.full_like(self.top, -self.format.infinity)
-        gap = self.row.temperature * self.min_p.where(self.filtered, 0).log()
-        return key_below(self.row.peak, gap, self.dtype)
+        gap = self.temperature * self.min_p.where(self.filtered, 0).log()
+        return key_below(self.peak, gap, self.dtype)
 
 
 def grad_coeffs(row: RowState, upstream: Upstream) -> GradCoeffs:
