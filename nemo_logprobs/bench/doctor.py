@@ -52,7 +52,7 @@ def _examine_dtype(
     device: torch.device, dtype: torch.dtype, cases: Sequence[Case], asked: str | None
 ) -> bool:
     backend = kernels.choose(asked, device.type, dtype)
-    failure = selfcheck.failure(backend, device, dtype)
+    failure = selfcheck.failure(backend, device, dtype, sharded=dist.get_world_size() > 1)
     verdict = "self-check passed" if kernels.load(backend).checks_itself else "no self-check needed"
     if failure:
         verdict = f"self-check FAILED: {_one_line(failure)}"

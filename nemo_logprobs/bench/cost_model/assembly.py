@@ -94,13 +94,15 @@ def _loops(code: list[_Instruction]) -> Iterator[Loop]:
     taken: set[int] = set()
     for body in sorted((range(start, end + 1) for start, end in ends.items()), key=len):
         exits = any(code[i].text.strip() in ("EXIT", "s_endpgm") for i in body)  # A jump back, but no loop.
-        if not exits and (inside := loads.intersection(body)) and not inside & taken:
+        inside = loads.intersection(body)
+        load_bits = [_bits(code[i].text, "LDG|load") for i in sorted(inside)]
+        if not exits and sum(load_bits) >= 128 and not inside & taken:  # Any tile has that many bits.
             taken |= inside
             file, line = code[body[-1]].source
             yield Loop(
                 function=_function_at(Path(tiles.__file__).with_name(file or "none"), line),
                 instructions=len(body),
-                load_bits=[_bits(code[i].text, "LDG|load") for i in sorted(inside)],
+                load_bits=load_bits,
                 store_bits=[bits for i in body if (bits := _bits(code[i].text, "STG|store"))],
             )
 

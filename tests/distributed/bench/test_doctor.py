@@ -32,7 +32,7 @@ from nemo_logprobs.cli import main
 conformance.CASES = conformance.CASES[::15]
 if os.environ["RANK"] == "1":
     reason = f"no compiler in {os.path.expanduser('~')}/bin\\n" + "detail " * 500
-    selfcheck.failure = lambda backend, device, dtype: reason if dtype == torch.float16 else None
+    selfcheck.failure = lambda backend, device, dtype, sharded: reason if dtype == torch.float16 else None
 sys.exit(main(["doctor", "--device", "cpu"]))
 """
 

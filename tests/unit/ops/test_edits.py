@@ -189,6 +189,7 @@ class Work(TorchDispatchMode):
 )
 def test_the_head_with_penalties_is_linear_in_the_tokens(backend):
     """One sequence, in chunks of 256 rows. Compiled kernels count their instructions."""
+    torch.manual_seed(0)
     policy, weight = worker(**PENALTIES), torch.randn(128, 4).bfloat16().requires_grad_()
 
     def work(tokens):
@@ -201,7 +202,9 @@ def test_the_head_with_penalties_is_linear_in_the_tokens(backend):
             policy.compute_logprobs(hidden, ids, token_mask=ids >= 0, **options).logprobs.sum().backward()
         return done.elements if backend == "torch" else sum(instructions)
 
-    assert 0 < work(2048) < 4.2 * work(512)
+    # A row's work grows until its history has every token of the vocabulary. On torch that shows.
+    short = 2048 if backend == "torch" else 512
+    assert 0 < work(4 * short) < 4.2 * work(short)
 
 
 def test_long_lists_of_ids_are_validated_and_prepared_once():
