@@ -34,6 +34,11 @@ def draw(name, values, total=None):
     return shuffled if seed() == "every" else shuffled[:total]
 
 
+def in_turn(name):
+    """A `total` for `sample`, which lets one of the costliest tests run on each commit."""
+    return int(name in draw("costliest", ["rehearsal", "every contender", "transposed"], 1))
+
+
 def tiers(items):
     """The tier of each test that runs in one."""
     groups = collections.defaultdict(list)

@@ -42,7 +42,7 @@ def assert_same_on_every_path(group, whole, targets, sampling, engine, sharding,
 
 @pytest.mark.sizes(2, 3)
 @pytest.mark.parametrize("name", SCALAR)
-@pytest.mark.sample(6, 60)
+@pytest.mark.sample(6, 30)
 def test_the_table_of_cases(pool, size, engine, name):
     turn = list(SCALAR).index(name) + size
     case = SCALAR[name].to(torch.float32 if turn % 5 == 0 else torch.bfloat16)

@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import variants
 
 from nemo_logprobs import Sampling, reference
 from nemo_logprobs.bench import baselines, head, inputs, malloc, meters, recorded, report, runner, targets
@@ -169,6 +170,7 @@ def test_report_of_a_whole_vocabulary_and_a_shard(tmp_path, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.sample(0, variants.in_turn("every contender"))
 def test_report_of_every_contender(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # Megatron's fused loss runs, without the wait to compile.
     status, found = bench(

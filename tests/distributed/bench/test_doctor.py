@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import variants
 from pool import torchrun
 
 from nemo_logprobs import conformance
@@ -142,6 +143,7 @@ def test_gpu_script_keeps_to_its_limit(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.executor
+@pytest.mark.sample(0, variants.in_turn("rehearsal"))
 def test_gpu_script_rehearsed_on_a_cpu(tmp_path):
     # Inductor would take longer to compile a rival than all the rest.
     environment = {**os.environ, "PYTHON": sys.executable, "LIMIT": "3000", "TORCHDYNAMO_DISABLE": "1"}

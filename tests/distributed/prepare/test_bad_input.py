@@ -147,19 +147,21 @@ def assert_refused(pool, size, engine, fault, culprits, **common):
 
 @pytest.mark.sizes(1, 3)
 @pytest.mark.parametrize("fault", [*BAD_ARGUMENTS, "unknown outside"])
-@pytest.mark.sample(24)
+@pytest.mark.sample(24, 40)
 def test_bad_argument_on_every_rank(pool, size, engine, fault):
     assert_refused(pool, size, engine, fault, range(size))
 
 
 @pytest.mark.sizes(2)
 @pytest.mark.parametrize("fault", BAD_ARGUMENTS)
+@pytest.mark.sample(2, 12)
 def test_bad_argument_to_log_softmax(pool, size, engine, fault):
     assert_refused(pool, size, engine, fault, [0], operation=log_softmax)
 
 
 @pytest.mark.sizes(2, 3)
 @pytest.mark.parametrize("fault", [*BAD_ARGUMENTS, "unknown outside", *DISAGREEMENTS])
+@pytest.mark.sample(2, 40)
 def test_one_rank_at_fault(pool, size, engine, fault):
     assert_refused(pool, size, engine, fault, [1])
 

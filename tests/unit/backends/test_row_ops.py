@@ -29,7 +29,7 @@ def assert_same_search(found, expected, plan):
 
 @pytest.mark.parametrize("name", BY_NAME)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-@pytest.mark.sample(6, 100)
+@pytest.mark.sample(6, 50)
 def test_every_step_agrees_with_the_torch_backend(engine, name, dtype):
     case, device = BY_NAME[name].to(dtype), engine["device"]
     given = case.logits.to(device), case.targets.to(device), case.sampling

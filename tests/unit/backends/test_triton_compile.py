@@ -38,9 +38,17 @@ LAYOUTS = {
 ADJACENT = [name for name in LAYOUTS if name != "transposed"]
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
-# A line takes half a minute or more. Each target gets one dtype, and one of them transposed logits too.
-MATRIX = [(target, dtype, ADJACENT) for target in TARGETS for dtype in variants.draw(target, DTYPES, 1)]
-MATRIX += variants.draw("transposed", [(target, torch.bfloat16, ["transposed"]) for target in TARGETS], 1)
+# A line takes half a minute or more. Each commit gets two targets, with one dtype each.
+MATRIX = [
+    (target, dtype, ADJACENT)
+    for target in variants.draw("targets", TARGETS, 2)
+    for dtype in variants.draw(target, DTYPES, 1)
+]
+MATRIX += variants.draw(
+    "transposed",
+    [(target, torch.bfloat16, ["transposed"]) for target in TARGETS],
+    variants.in_turn("transposed"),
+)
 
 pytestmark = pytest.mark.slow
 
