@@ -259,13 +259,13 @@ def score(given: Arguments, call: Call, layout: Layout | None) -> Results:
     else:
         return scoring.score_targets(call) if call.kept is None else replay.score_replayed(call)
     rows = call.logits.shape[:-1]
-    return Results._make(x if x is None or x.shape == rows else shaped(x, rows) for x in results)
+    return results.map(lambda each: each if each.shape == rows else shaped(each, rows))
 
 
 def score_tokens(given: Arguments, call: Call, layout: Layout | None) -> TokenLogprobs:
     results = score(given, call, layout)
     if layout is not None and is_dtensor(given.targets):
-        results = Results._make(x if x is None else layout.like_targets(x, given.targets) for x in results)
+        results = results.map(lambda each: layout.like_targets(each, given.targets))
     return wrap(results)
 
 

@@ -6,6 +6,7 @@ as integers, in units of 1 / ONE, so that a sum has the same bits in any order a
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -98,6 +99,10 @@ class Results(NamedTuple):
     in_support: Tensor
     num_kept: Tensor
     token_rank: Tensor | None
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Results:
+        mapped: list[Any] = [each if each is None else function(each) for each in self]
+        return Results(*mapped)  # torch 2.7 can't trace `_make`
 
 
 class Upstream(NamedTuple):

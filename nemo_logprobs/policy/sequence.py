@@ -74,7 +74,7 @@ class Alignment:
         """
         if self.positions is not None:
             results = self._whole_stream(results, self.positions)
-        return Results._make([each if each is None else self._to_tokens(each) for each in results])
+        return results.map(self._to_tokens)
 
     def _whole_stream(self, results: Results, positions: Tensor) -> Results:
         own = torch.stack([each.detach().to(results.logprobs.dtype) for each in results if each is not None])
@@ -87,7 +87,7 @@ class Alignment:
             everyones = next(fields).to(local.dtype)
             return everyones.index_copy(1, positions, local) if local.requires_grad else everyones
 
-        return Results._make([each if each is None else filled_in(each) for each in results])
+        return results.map(filled_in)
 
     def _to_tokens(self, stream: Tensor) -> Tensor:
         """Shifts right. A first token gets the results of a last row, which is always an ignored one."""
@@ -250,7 +250,7 @@ def like_ids(results: Results, input_ids: Any, logits: Any) -> Results:
         whole = type(input_ids).from_local(local, mesh, placements, shape=shape, stride=(shape[1], 1))
         return moved(whole, input_ids.placements)
 
-    return Results._make([each if each is None else placed(each) for each in results])
+    return results.map(placed)
 
 
 def _pack(ids: Tensor, mask: Tensor | None, bounds: Tensor, total: int, check: bool) -> tuple[Tensor, Tensor]:

@@ -151,7 +151,7 @@ def _plan(
     for name, flag in flags.items():
         require_choice(name, flag, (False, True))
 
-    values = {name: checked_setting(name, value) for name, value in zip(OFF, fields, strict=False)}
+    values = {name: checked_setting(name, value) for name, value in zip(OFF, fields[: len(OFF)], strict=True)}
     greedy = not isinstance(values["temperature"], Tensor) and values["temperature"] == 0
     if not isinstance(values["top_k"], Tensor) and values["top_k"] >= (vocab_size or MAX_VOCAB):
         values["top_k"] = 0
@@ -160,7 +160,8 @@ def _plan(
     plan = Plan(include_outside=outside == "include", **{name: bool(flag) for name, flag in flags.items()})
     if any(isinstance(value, Tensor) for value in values.values()):
         return plan, values, None
-    return plan, values, Settings._make([*map(float, values.values()), None])
+    temperature, top_k, top_p, min_p = map(float, values.values())
+    return plan, values, Settings(temperature, top_k, top_p, min_p)
 
 
 _cached_plan = functools.lru_cache(maxsize=256, typed=True)(_plan)
