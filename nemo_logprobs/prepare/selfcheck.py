@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -29,13 +28,11 @@ PLAN = Plan(
     unfiltered=False,
 )
 CASES = (
-    (PLAN._replace(entropy=True, unfiltered=True, token_rank=True), Settings(1.5, 40, 0.91)),
-    (PLAN, Settings(0.7, 12, 0.83)),  # skips the blocks that hold no kept token
+    (PLAN._replace(entropy=True, unfiltered=True, token_rank=True), Settings(1.5, 140, 0.91)),  # in rounds
+    (PLAN, Settings(0.7, 12, 0.83)),  # in one all-gather, skipping most blocks
     (PLAN._replace(top_k=False), Settings(1.5, 0, 0.91)),  # top-p alone sums the whole row's mass
 )
 GPU_WIDTH, CPU_WIDTH = 140_003, 2_501  # on a GPU, wide enough to give every warp work
-
-Path = Callable[[Kernels, Query], Scores]
 
 
 @functools.cache
@@ -49,18 +46,17 @@ def failure(backend: str, device: torch.device, dtype: torch.dtype, sharded: boo
     # Hidden from dispatch modes: selective checkpointing expects the same operations when it recomputes.
     with _disable_current_modes(), torch.no_grad():
         for plan, settings in CASES:
-            (logits, targets), reference = _rows(device, dtype), kernels.load("torch")
+            logits, targets = _rows(device, dtype)
             query = Query(targets, settings, plan)
-            expected = _results(reference, search, logits, query)
-            for path in _paths(kernels.load(backend)(logits, _shard(logits)), query, sharded):
-                try:
-                    found = _results(kernels.load(backend), path, logits, query)
-                except torch.OutOfMemoryError:  # This says nothing of the kernels, so it must not be cached.
-                    raise
-                except Exception as error:
-                    return f"its kernels don't compile or run ({type(error).__name__}: {error})"
-                if difference := _difference(found, expected, dtype):
-                    return difference
+            expected = _results(kernels.load("torch"), logits, query, sharded)
+            try:
+                found = _results(kernels.load(backend), logits, query, sharded)
+            except torch.OutOfMemoryError:  # This says nothing of the kernels, so it must not be cached.
+                raise
+            except Exception as error:
+                return f"its kernels don't compile or run ({type(error).__name__}: {error})"
+            if difference := _difference(found, expected, dtype):
+                return difference
     return None
 
 
@@ -72,18 +68,11 @@ def _difference(found: dict[str, Tensor], expected: dict[str, Tensor], dtype: to
     return None
 
 
-def _paths(bound: Kernels, query: Query, sharded: bool) -> Iterator[Path]:
-    if not sharded:
-        yield search
-        return
-    yield lambda bound, query: by_rounds(bound, query, bound.row_stats(query))
-    if gathers(bound, query):
-        yield _by_gathering
-
-
-def _by_gathering(bound: Kernels, query: Query) -> Scores:
-    assert isinstance(bound, FusedKernels)
-    return by_gathering(bound, query, bound.candidates(query))
+def _search_as_shard(bound: Kernels, query: Query) -> Scores:
+    """With the kernels that a group runs, though there is none."""
+    if isinstance(bound, FusedKernels) and gathers(bound, query):
+        return by_gathering(bound, query, bound.candidates(query))
+    return by_rounds(bound, query, bound.row_stats(query))
 
 
 def _rows(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -100,13 +89,9 @@ def _rows(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return logits.to(device, dtype), targets
 
 
-def _shard(logits: Tensor) -> Shard:
-    return Shard(0, logits.shape[1] - 2, None)
-
-
-def _results(backend: type[Kernels], path: Path, logits: Tensor, query: Query) -> dict[str, Tensor]:
-    bound = backend(logits.clone(), _shard(logits))
-    results, state = path(bound, query)
+def _results(backend: type[Kernels], logits: Tensor, query: Query, sharded: bool) -> dict[str, Tensor]:
+    bound = backend(logits.clone(), Shard(0, logits.shape[1] - 2, None))
+    results, state = (_search_as_shard if sharded else search)(bound, query)
     weights = zip(results, (1, -0.5, 0.25, 0.7), strict=False)
     upstream = Upstream(
         *(each if each is None else torch.full_like(each, weight) for each, weight in weights)
