@@ -6,7 +6,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -28,6 +28,9 @@ class Edits:
         bad_words: Tuples of ids. A word's last token is masked when the output ends with the others.
         min_tokens: `stop_token_ids` are masked until the output has this many tokens.
         stop_token_ids: Every id that ends a request, the tokenizer's end-of-sequence id included.
+        order: Whose rules apply. The above are vLLM's. "sglang" subtracts the presence and frequency
+            penalties first, then applies the repetition penalty to the output's tokens alone, and adds the
+            bias last.
     """
 
     repetition_penalty: float = 1.0
@@ -38,6 +41,7 @@ class Edits:
     bad_words: tuple[tuple[int, ...], ...] = ()
     min_tokens: int = 0
     stop_token_ids: tuple[int, ...] = ()
+    order: Literal["vllm", "sglang"] = "vllm"
 
     def __post_init__(self) -> None:
         """Lists, and a mapping for the bias, become tuples."""
@@ -93,6 +97,7 @@ def validate(edits: Edits, vocab_size: int) -> None:
     ids = f"token ids from 0 to {vocab_size - 1}"
     penalty, allowed, bias = edits.repetition_penalty, edits.allowed_token_ids, edits.logit_bias
     pairs = all(isinstance(p, tuple) and len(p) == 2 and are_ids(p[:1]) and is_number(p[1]) for p in bias)
+    require("order", edits.order in ("vllm", "sglang"), "'vllm' or 'sglang'")
     require("repetition_penalty", is_number(penalty) and penalty > 0, "a positive number, or 1 for none")
     for name in ("presence_penalty", "frequency_penalty"):
         require(name, is_number(getattr(edits, name)), "a finite number")

@@ -28,11 +28,13 @@ def kept_mask(logits: Tensor, sampling: Sampling, targets: Tensor | None = None)
         return x >= x.where(keep, math.inf).amin(1, keepdim=True) if wanted else keep
 
     likely = x - x[:, :1] >= temperature * min_p.log()
-    keep = (x > -math.inf) & (likely | sampling.min_p_last)
+    finite = x > -math.inf
+    keep = finite & (likely | sampling.min_p_last)
     keep &= with_ties(keep & (place < top_k), sampling.keep_top_k_ties) | (top_k <= 0)
-    probs = ((x - x[:, :1]) / temperature).where(keep, -math.inf).softmax(1)
+    measured = finite if sampling.top_p_first else keep
+    probs = ((x - x[:, :1]) / temperature).where(measured, -math.inf).softmax(1)
     before = probs.cumsum(1) - probs
-    keep &= with_ties(keep & (before < top_p), sampling.keep_top_p_ties) | (top_p == 1)
+    keep &= with_ties(measured & (before < top_p), sampling.keep_top_p_ties) | (top_p == 1)
     return torch.zeros_like(keep).scatter(1, order, keep & likely)
 
 

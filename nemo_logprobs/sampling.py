@@ -21,7 +21,7 @@ MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-30, 1e30
 OFF = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 """The numeric settings, in the order of a settings table, each with the value that turns it off."""
 
-FLAGS = ("keep_top_k_ties", "keep_top_p_ties", "min_p_last")
+FLAGS = ("keep_top_k_ties", "keep_top_p_ties", "min_p_last", "top_p_first")
 
 EXPECTED = {
     "temperature": f"0 (greedy) or a number from {MIN_TEMPERATURE} to {MAX_TEMPERATURE}",
@@ -35,7 +35,7 @@ EXPECTED = {
 class Sampling:
     """How tokens were drawn. Each number may be a tensor that broadcasts to the rows.
 
-    The defaults of the three flags are those of vLLM V1's sorting sampler. Values are validated by the
+    The defaults of the flags are those of vLLM V1's sorting sampler. Values are validated by the
     call that uses them, so that a bad one raises on every rank together.
 
     Attributes:
@@ -46,6 +46,8 @@ class Sampling:
         keep_top_k_ties: Keep every token tied with the k-th, rather than exactly k tokens.
         keep_top_p_ties: Keep every token tied with the last one that top-p needs.
         min_p_last: Apply min-p after top-k and top-p, as vLLM V0 and transformers do.
+        top_p_first: Top-p measures the mass of the whole row, before top-k and min-p, as SGLang does.
+            The kept set is then what all three would keep alone, and `min_p_last` makes no difference.
     """
 
     temperature: float | Tensor = 1.0
@@ -55,6 +57,7 @@ class Sampling:
     keep_top_k_ties: bool = True
     keep_top_p_ties: bool = False
     min_p_last: bool = False
+    top_p_first: bool = False
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Sampling):

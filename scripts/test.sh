@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Run the quick tests. Other arguments go to pytest, with paths from the repository's root.
-# Usage: scripts/test.sh [--all | --slow | --old-triton | --vllm] [pytest arguments]
+# Usage: scripts/test.sh [--all | --slow | --old-triton | --vllm | --host NAME] [pytest arguments]
 #   --all          the slow tests too
 #   --slow         the slow tests alone
 #   --old-triton   install the oldest Triton that we support, and run some of the kernels' tests on it
 #   --vllm         install vLLM V0 and V1, and run the tests that sample from them
+#   --host NAME    install another project, one of those in tests/hosts, and run the tests that use it
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
@@ -33,6 +34,12 @@ case ${1:-} in
   --vllm)
     tests/vllm/install.sh
     exec .venv/bin/python -m pytest tests/vllm "${@:2}"
+    ;;
+  --host)
+    host=${2:?Name one of the folders in tests/hosts}
+    tests/hosts/install.sh "$host"
+    export PYTHONPATH=$PWD/.venv-hosts/$host:$PWD/tests${PYTHONPATH:+:$PYTHONPATH}
+    exec .venv/bin/python -m pytest "tests/hosts/$host" "${@:3}"
     ;;
 esac
 if (($#)); then

@@ -57,7 +57,7 @@ def _rows(config: SamplingConfig) -> Iterator[tuple[str, str, str, str]]:
     drawn, reported = config.drawn, config.reported
     for name in OFF:
         yield name, _cell(getattr(drawn, name)), _cell(getattr(reported, name)), config.origins[name]
-    for name, filter_name in zip(FLAGS, ("top_k", "top_p", "min_p"), strict=True):
+    for name, filter_name in zip(FLAGS, ("top_k", "top_p", "min_p", "top_p"), strict=True):
         if getattr(drawn, filter_name):  # a flag matters only while its filter is on
             as_reported = _cell(getattr(reported, name)) if getattr(reported, filter_name) else "-"
             yield name, _cell(getattr(drawn, name)), as_reported, config.origins[name]

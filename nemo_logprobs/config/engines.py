@@ -33,6 +33,7 @@ class EngineSpec:
     rounds: bool = False  # it holds its parameters in the logits' dtype
     fills: tuple[str, ...] = ()  # the settings that it takes from the checkpoint if a request omits them
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # for what is still unset
+    top_p_first: bool = False
     joint: bool = False  # it measures top-p on the whole distribution, and not on what top-k leaves
 
 

@@ -127,6 +127,7 @@ READ: dict[str, tuple[Callable[[Any], Any], str]] = {
     "keep_top_k_ties": _FLAG,
     "keep_top_p_ties": _FLAG,
     "min_p_last": _FLAG,
+    "top_p_first": _FLAG,
     "repetition_penalty": (_within(lambda value: value > 0), "a positive number"),
     "presence_penalty": _PENALTY,
     "frequency_penalty": _PENALTY,

@@ -116,7 +116,7 @@ def parse(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
 
     key: tuple[Any, ...] = (given.outside, given.entropy, given.unfiltered, given.token_rank, size)
     key += (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
-    key += (sampling.keep_top_k_ties, sampling.keep_top_p_ties, sampling.min_p_last)
+    key += (sampling.keep_top_k_ties, sampling.keep_top_p_ties, sampling.min_p_last, sampling.top_p_first)
     cacheable = not torch.compiler.is_compiling() and _CACHEABLE.issuperset(map(type, key))
     plan, values, settings = (_cached_plan if cacheable else _plan)(*key)
     targets = _targets(targets, logits, required=given.operation.endswith("token_logprobs"))
@@ -157,6 +157,7 @@ def _plan(
         values["top_k"] = 0
     for name in ("top_k", "top_p", "min_p"):
         flags[name] = not greedy and (isinstance(values[name], Tensor) or values[name] != OFF[name])
+    flags["min_p_last"] |= flags.pop("top_p_first")
     plan = Plan(include_outside=outside == "include", **{name: bool(flag) for name, flag in flags.items()})
     if any(isinstance(value, Tensor) for value in values.values()):
         return plan, values, None
