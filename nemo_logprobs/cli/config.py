@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ..config.load import SamplingConfig
 
 _KEYWORDS = ("engine_kind", "engine_version", "logprobs_mode", "dtype", "model")
-_ENGINES = "v0, v1, transformers, sglang, megatron, trtllm"
+_ENGINES = "v0, v1, transformers, sglang, slime, megatron, trtllm"
 _LONGEST_CELL = 40
 
 

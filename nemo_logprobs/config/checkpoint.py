@@ -7,9 +7,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from .convert import is_null
 from .files import Section, decode, parse, read_text
 from .tree import Node
-from .values import Setting, is_null
+from .values import Setting
 from .values import parse as parse_value
 from .watch import observe
 

@@ -1,14 +1,14 @@
-"""What each engine does when it samples, and which logprobs it returns."""
+"""The one table of engines: what each does when it samples, and which logprobs it returns."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from .settings import Settings
-from .values import EDITS, REFUSED, Setting
+from .values import EDITS, PENALTIES, REFUSED, Setting
 from .watch import observe
 
 Version = tuple[int, ...]
@@ -25,22 +25,38 @@ class EngineSpec:
     name: str
     modes: Mapping[str, tuple[str, ...]]  # the steps that each logprobs_mode includes, the default mode first
     remedy: str = ""  # how to make the logprobs include every step
-    edits: tuple[str, ...] = ()  # the logits processors that it applies as vLLM does; any other is refused
+    edits: tuple[str, ...] = ()  # the logits processors that we reproduce for it; any other is refused
+    edit_order: Literal["vllm", "sglang"] = "vllm"  # `Edits.order`
+    ignores: tuple[str, ...] = ()  # what it accepts and doesn't apply
+    completions_ignore: tuple[str, ...] = ()  # the same, on its server's /v1/completions alone
     min_p_last: bool = False
+    top_p_first: bool = False
     keep_top_k_ties: bool = True
     keep_top_p_ties: bool = False
+    reports_cut_ties: bool = False  # its logprobs come from a sort of their own, which cuts ties
     min_temperature: float = 0.0  # it raises any lower temperature, other than 0, to this
+    greedy_below: float = 0.0  # a lower temperature is greedy
     rounds: bool = False  # it holds its parameters in the logits' dtype
     fills: tuple[str, ...] = ()  # the settings that it takes from the checkpoint if a request omits them
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # for what is still unset
-    top_p_first: bool = False
-    joint: bool = False  # it measures top-p on the whole distribution, and not on what top-k leaves
 
 
 _RAW_FIRST = {"raw_logprobs": RAW, "processed_logprobs": PROCESSED}
 _PROCESSED_FIRST = {"processed_logprobs": PROCESSED, "raw_logprobs": RAW}
 _FILLS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
+_SGLANG = EngineSpec(
+    kind="sglang",
+    name="SGLang",
+    # The second is what SGLANG_RETURN_ORIGINAL_LOGPROB=1 gives.
+    modes={"processed_logprobs": ("edits", "temperature"), "raw_logprobs": ("edits",)},
+    edits=(*PENALTIES, "logit_bias", "min_tokens"),
+    edit_order="sglang",
+    top_p_first=True,
+    keep_top_p_ties=True,  # on FlashInfer, its default
+    greedy_below=1e-6,
+    fills=_FILLS,  # on the chat route alone
+)
 _SPECS = (
     EngineSpec(
         kind="v0",
@@ -70,29 +86,34 @@ _SPECS = (
         fills=(*_FILLS, "do_sample", "min_tokens", "suppress_tokens", *REFUSED),
         defaults={"top_k": 50, "do_sample": False},
     ),
-    EngineSpec(
-        kind="sglang",
-        name="SGLang",
-        modes={"processed_logprobs": ("temperature",), "raw_logprobs": RAW},
-        min_p_last=True,
-        keep_top_p_ties=True,
-        joint=True,
+    _SGLANG,
+    dataclasses.replace(
+        _SGLANG,
+        kind="slime",
+        name="slime's SGLang",
+        modes={**_SGLANG.modes, "processed_logprobs": PROCESSED},  # while top-p is on
+        reports_cut_ties=True,
     ),
     EngineSpec(kind="megatron", name="Megatron", modes=_PROCESSED_FIRST),
     EngineSpec(kind="trtllm", name="TensorRT-LLM", modes=_RAW_FIRST),
 )
 ENGINES = {spec.kind: spec for spec in _SPECS}
+ENGINE_ALIASES = {"hf": "transformers", "dynamo": "v1"}
+VLLM_KINDS = ("v0", "v1")
+SGLANG_KINDS = ("sglang", "slime")
 
 _V1_IS_DEFAULT = (0, 8)
 _V1_HAS_MODES = (0, 10)
 V0_IS_GONE = (0, 11)
 _RELEASES: list[tuple[tuple[str, ...], Version, Version, dict[str, Any]]] = [
     # Engines, the first version, the first version after, and what is different in between.
-    (("v0", "v1"), (0,), (0, 8), {"fills": ()}),
+    (VLLM_KINDS, (0,), (0, 8), {"fills": ()}),
+    (VLLM_KINDS, (0,), (0, 26), {"completions_ignore": ("bad_words",)}),
     (("v1",), (0,), _V1_HAS_MODES, {"modes": {"raw_logprobs": RAW}}),
     (("v1",), _V1_HAS_MODES, (0, 10, 2), {"modes": {"raw_logprobs": RAW, "processed_logprobs": ("edits",)}}),
     (("v1",), (0, 17), (10**6,), {"keep_top_k_ties": False}),
-    (("v1",), (0, 35), (10**6,), {"fills": (*_FILLS, "presence_penalty", "frequency_penalty")}),
+    (("v1",), (0, 31), (10**6,), {"fills": (*_FILLS, "presence_penalty", "frequency_penalty")}),
+    (SGLANG_KINDS, (0, 5), (0, 5, 10), {"ignores": ("repetition_penalty",)}),
 ]
 _V0_WITH_FLASHINFER: dict[str, Any] = {
     "modes": {"processed_logprobs": ("edits", "temperature", "min_p")},
@@ -100,8 +121,19 @@ _V0_WITH_FLASHINFER: dict[str, Any] = {
     "min_p_last": False,
     "keep_top_p_ties": True,
 }
+_SGLANG_KEEPS_TIES = {"flashinfer": True, "intel_xpu": True, "pytorch": False}  # by its sampling_backend
 _USE_V1 = "NRL_VLLM_USE_V1"  # NeMo RL's environment variable
-ENGINE_ALIASES = {"hf": "transformers", "dynamo": "v1"}
+
+
+def engine_spec(kind: str, release: Version | None = None) -> EngineSpec:
+    """One of `ENGINES`, as it was in that release."""
+    engine = ENGINES[kind]
+    if release is None:
+        return engine
+    for kinds, first, after, changes in _RELEASES:
+        if kind in kinds and first <= release < after:
+            engine = dataclasses.replace(engine, **changes)
+    return dataclasses.replace(engine, name=f"{engine.name} {'.'.join(map(str, release))}")
 
 
 def default_vllm_kind(release: Version) -> str | None:
@@ -117,29 +149,42 @@ def vllm_kind_reporting(release: Version, logprobs_mode: str | None) -> str | No
 
 
 def choose_engine(settings: Settings) -> tuple[EngineSpec, str]:
-    """The engine, and how it was chosen."""
+    """The engine as these settings run it, and how it was chosen."""
     version = settings.get("engine_version")
     kind, origin, _ = settings.get("engine_kind") or settings.get("backend") or Setting("vllm", "")
     kind = ENGINE_ALIASES.get(kind, kind)
     if kind == "vllm":
         kind, origin, _ = _vllm_kind(version)
+    if kind == "sglang" and "backend" in settings and settings["backend"].value == "slime":
+        kind = "slime"  # slime doesn't run without its patch
     if kind not in ENGINES:
         raise ValueError(f"{origin} is {kind!r}, an unknown engine. It must be vllm, {', '.join(ENGINES)}.")
-    engine = ENGINES[kind]
-    if version:
-        release = ".".join(map(str, version.value))
-        if kind == "v0" and version.value >= V0_IS_GONE:
-            raise ValueError(
-                f"{origin} asks for V0, but {version.origin} is {release}, and vLLM has no V0 from 0.11. "
-                "Correct one of the two."
-            )
-        engine = dataclasses.replace(engine, name=f"{engine.name} {release}")
-        for kinds, first, after, changes in _RELEASES:
-            if kind in kinds and first <= version.value < after:
-                engine = dataclasses.replace(engine, **changes)
+    if version and kind == "v0" and version.value >= V0_IS_GONE:
+        raise ValueError(
+            f"{origin} asks for V0, but {version.origin} is {'.'.join(map(str, version.value))}, and vLLM "
+            "has no V0 from 0.11. Correct one of the two."
+        )
+    engine = engine_spec(kind, version.value if version else None)
     if kind == "v0" and origin == _USE_V1 and observe(os.environ.get, "VLLM_USE_FLASHINFER_SAMPLER") == "1":
         engine = dataclasses.replace(engine, **_V0_WITH_FLASHINFER)
-    return engine, origin
+    return _sglang_as_run(engine, settings) if kind in SGLANG_KINDS else engine, origin
+
+
+def _sglang_as_run(engine: EngineSpec, settings: Settings) -> EngineSpec:
+    """SGLang's ties depend on its sampling backend, and its logprobs on which filters are on."""
+    stated = {name: setting.value for name, setting in settings.items()}
+    backend = stated.get("sampling_backend", "flashinfer")
+    if backend not in _SGLANG_KEEPS_TIES:
+        raise ValueError(
+            f"{settings['sampling_backend'].origin} is {backend!r}, whose sampler we don't know. "
+            f"It must be one of {', '.join(_SGLANG_KEEPS_TIES)}."
+        )
+    seeded = "sampling_seed" in stated or stated.get("enable_deterministic_inference")  # these use torch's
+    keeps_ties = _SGLANG_KEEPS_TIES[backend] and not seeded
+    modes = engine.modes if stated.get("top_p") else _SGLANG.modes  # slime's patch acts only with top-p
+    if stated.get("top_k") == 1:  # it takes the argmax, and returns before it applies the temperature
+        modes, keeps_ties = dict.fromkeys(modes, ("edits",)), False
+    return dataclasses.replace(engine, modes=modes, keep_top_k_ties=keeps_ties, keep_top_p_ties=keeps_ties)
 
 
 def _vllm_kind(version: Setting | None) -> Setting:

@@ -12,16 +12,15 @@ import torch
 from ..edits import Edits
 from ..sampling import FLAGS, OFF, Sampling
 from .checkpoint import Checkpoint
-from .engines import EngineSpec, choose_engine
+from .engines import VLLM_KINDS, EngineSpec, choose_engine
 from .settings import Settings, read_settings
 from .trainers import PLAIN, REQUEST, TRANSFORMERS, Trainer
 from .tree import Node
-from .values import EDITS, PENALTIES, REFUSED, Setting, parse
+from .values import DTYPES, EDITS, PENALTIES, REFUSED, Setting, parse
 
 _DTYPES = {
-    **dict.fromkeys(["bfloat16", "bf16", "fp8"], torch.bfloat16),  # an fp8 model's logits are bfloat16
-    **dict.fromkeys(["float16", "fp16", "half"], torch.float16),
-    **dict.fromkeys(["float32", "fp32", "float", "float64", "auto"]),
+    **{spelling: None if name == "float32" else getattr(torch, name) for spelling, name in DTYPES.items()},
+    **{"fp8": torch.bfloat16, "float64": None, "auto": None},  # an fp8 model's logits are bfloat16
 }
 _MAX_SERVED_BIAS = 100.0
 
@@ -74,8 +73,9 @@ def load_sampling(
     Args:
         source: A mapping, an OmegaConf or argparse object, a vLLM `SamplingParams`, a transformers
             `GenerationConfig`, or the path of a YAML or JSON file. A whole config, or its sampling section.
-        engine_kind: "v0" or "v1" for vLLM; "transformers", "sglang", "megatron" or "trtllm". By default
-            the engine that `source` names. For vLLM, `NRL_VLLM_USE_V1` then decides, and otherwise V1.
+        engine_kind: "v0" or "v1" for vLLM; "transformers", "sglang", "slime" (its patched SGLang),
+            "megatron" or "trtllm". By default the engine that `source` names.
+            For vLLM, `NRL_VLLM_USE_V1` then decides, and otherwise V1.
         engine_version: vLLM's, such as "0.10.2".
         logprobs_mode: "raw_logprobs" or "processed_logprobs".
         dtype: Of the engine's logits. V0 rounds its parameters to it.
@@ -115,16 +115,14 @@ def resolve(source: Any, keywords: Mapping[str, Any], spell_words: bool = True) 
         edits = dataclasses.replace(edits, bad_words=_tokenize_words(settings["bad_words"], checkpoint))
     steps = _reported_steps(settings, engine, notes)
     reported = _only(drawn, steps)
+    if engine.reports_cut_ties and reported.top_p:
+        reported = dataclasses.replace(reported, keep_top_k_ties=False, keep_top_p_ties=False)
     if gap_note := _gap_note(drawn, reported, bool(edits) and "edits" not in steps, engine):
         notes.append(gap_note)
-    if engine.joint and drawn.top_k and drawn.top_p:
-        notes.append(
-            f"{engine.name} measures top_p before top_k, so it may keep more tokens than `drawn` does. "
-            "`reported` is exact."
-        )
 
     named = (*OFF, *FLAGS, *EDITS, "stop_token_ids", "logprobs_mode")
     origins = dict.fromkeys(OFF, "not set") | {n: settings[n].origin for n in named if n in settings}
+    origins |= {"order": engine.name} if edits.order != Edits.order else {}
     config = SamplingConfig(
         drawn=drawn,
         reported=reported,
@@ -183,6 +181,11 @@ def _alter(settings: Settings, engine: EngineSpec, trainer: Trainer, notes: list
         if _value(settings, name) is greedy:
             settings["temperature"] = Setting(0.0, settings[name].origin)
             notes.append(f"Decoding is greedy, since {name} is {greedy} ({settings[name].origin}).")
+    for name in engine.ignores:
+        if _is_on(settings, name):
+            change(name, None, f"{engine.name} ignores it")
+    if _value(settings, "temperature", 1.0) < engine.greedy_below:
+        change("temperature", 0.0, f"{engine.name} is greedy below {engine.greedy_below}")
     temperature = _value(settings, "temperature", 1.0)
     if temperature == 0:
         for name in ("top_k", "top_p", "min_p"):
@@ -190,7 +193,7 @@ def _alter(settings: Settings, engine: EngineSpec, trainer: Trainer, notes: list
                 change(name, None, "greedy decoding has no filters")
     elif temperature < engine.min_temperature:
         change("temperature", engine.min_temperature, f"{engine.name} goes no lower")
-    if trainer is REQUEST and "logit_bias" in settings:
+    if trainer is REQUEST and engine.kind in VLLM_KINDS and "logit_bias" in settings:
         limit, biases = _MAX_SERVED_BIAS, settings["logit_bias"].value
         clamped = tuple((token, min(max(bias, -limit), limit)) for token, bias in biases)
         change("logit_bias", clamped, "the server clamps it")
@@ -233,7 +236,7 @@ def _edits(settings: Settings, engine: EngineSpec, checkpoint: Checkpoint | None
     if "min_tokens" in fields:
         settings["stop_token_ids"] = _stop_ids(stated, settings, checkpoint, notes)
         fields["stop_token_ids"] = settings["stop_token_ids"].value
-    return Edits(**fields)
+    return Edits(**fields, order=engine.edit_order) if fields else Edits()
 
 
 def _tokenize_words(words: Setting, checkpoint: Checkpoint | None) -> tuple[tuple[int, ...], ...]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..sampling import OFF
 from . import values
+from .convert import is_null
 from .files import normal
 from .text import near_miss
 from .trainers import MEGATRON_RL, PLAIN, REQUEST, SAMPLING_PARAMS, TRAINERS, TRANSFORMERS, Trainer
@@ -19,10 +20,10 @@ from .values import ALIASES, EDITS, HARMLESS, READ, REFUSED, Setting
 Settings = dict[str, Setting]
 Entry = tuple[str, Node, Any]  # our name for a setting, its section, and its key there
 
-_KNOWN = {*READ, *ALIASES, *REFUSED}
+_KNOWN = {*READ, *ALIASES, *REFUSED} - HARMLESS
 _INCIDENTAL = {"backend", "dtype", "model"}  # these alone don't make a sampling config, and may be "???"
 _WEAK_MARKS = {"backend", "model_name"}  # common words, so they identify a trainer only as a last resort
-_SAMPLING_KEYS = {name for name in (*READ, *ALIASES) if name[0] != "_"}
+_SAMPLING_KEYS = {name for name in _KNOWN - REFUSED.keys() if name[0] != "_"}
 _SAMPLING_KEYS -= {*_INCIDENTAL, "eos_token_id", "use_vllm"}
 _SECTIONS = [path for trainer in TRAINERS for path in trainer.sections]
 
@@ -118,7 +119,7 @@ def _entries(section: Node, trainer: Trainer, notes: list[str]) -> Iterator[Entr
                 raise _misspelt(section, key, trainer.prefix + meant)
             unknown.append(key)
     if unknown and trainer is SAMPLING_PARAMS:
-        if stated := [key for key in unknown if not values.is_null(section.value(key))]:
+        if stated := [key for key in unknown if not is_null(section.value(key))]:
             raise ValueError(
                 f"{section.where(stated[0])} is not a sampling parameter that we know, and it might change "
                 "the distribution. If it doesn't, remove it."
@@ -157,7 +158,7 @@ def _top_level_entries(root: Node, section: Node) -> Iterator[Entry]:
         yield from ((name, root, key) for key in root.spellings(name))
     for name in (*OFF, *EDITS):
         for key in root.spellings(name):
-            if not section.spellings(name) and not values.is_null(root.value(key)):
+            if not section.spellings(name) and not is_null(root.value(key)):
                 raise ValueError(f"{root.where(key)} is not read there. Move it to {section.path}{name}.")
             yield name, root, key
 
@@ -165,7 +166,7 @@ def _top_level_entries(root: Node, section: Node) -> Iterator[Entry]:
 def _extras(section: Node, name: str) -> Node | None:
     for key in section.spellings(name):
         given = section.value(key)
-        if not values.is_null(given) and not section.child(name):
+        if not is_null(given) and not section.child(name):
             try:  # on TRL's command line it is JSON
                 return Node(dict(json.loads(given)), f"{section.where(key)}: ")
             except (TypeError, ValueError):
@@ -181,7 +182,7 @@ def _read(entries: list[Entry], trainer: Trainer) -> Settings:
             if name in _INCIDENTAL:
                 continue
             raise ValueError(f"{where} is {MISSING}, to be filled in later. Give it a value.")
-        off = values.is_null(given)
+        off = is_null(given)
         if off and (trainer.null_is_unset or name not in ("top_k", "top_p", "min_p")):
             continue
         off |= trainer is MEGATRON_RL and name == "top_p" and str(given).strip() in ("0", "0.0")

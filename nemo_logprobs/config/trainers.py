@@ -58,7 +58,7 @@ SLIME = Trainer(
     "slime",
     marks=tuple(f"rollout_{name}" for name in _BASIC),
     prefix="rollout_",
-    implied={"backend": "sglang"},
+    implied={"backend": "slime"},
 )
 MEGATRON_RL = Trainer(
     "Megatron RL",

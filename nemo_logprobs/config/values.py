@@ -1,20 +1,31 @@
-"""The keys of a sampling config: those we read, those we refuse, and those that don't matter."""
+"""The one table of sampling parameters, behind configs, rollout files and requests.
+
+`PARAMETERS` are those we read. `REFUSED` cannot be reproduced, and `HARMLESS` don't matter.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import math
+import dataclasses
 import numbers
-import re
 import reprlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from ..edits import Edits
-from ..sampling import EXPECTED, in_range
+from ..sampling import EXPECTED, FLAGS, OFF, in_range
+from . import convert
+from .convert import flag, integer, natural, number, within
 
 ANY_VOCABULARY = 10**8
 """A top_k from here up is a way to say "off", as AReaL and SGLang do."""
+
+DTYPES = {
+    **dict.fromkeys(["float32", "fp32", "float"], "float32"),
+    **dict.fromkeys(["bfloat16", "bf16"], "bfloat16"),
+    **dict.fromkeys(["float16", "fp16", "half"], "float16"),
+}
+"""Each spelling of the logits' dtype, with the usual one."""
 
 
 class Setting(NamedTuple):
@@ -23,7 +34,112 @@ class Setting(NamedTuple):
     section: str | None = None  # "policy.generation.", or "" at the top level. None if no key states it.
 
 
-def parse(name: str, given: Any, origin: str) -> Setting:
+class Rule(NamedTuple):
+    """How to read a value. `read` raises TypeError or ValueError unless it is as `expected`."""
+
+    read: Callable[[Any], Any]
+    expected: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Parameter:
+    """One parameter, under vLLM's name."""
+
+    rule: Rule  # for a config or a request. A filter that is off reads as None
+    off: Any = None  # the value that changes nothing, for those that are numbers
+    aliases: tuple[str, ...] = ()  # its names in transformers and SGLang
+    recorded: Rule | None = None  # for a rollout file: what any engine might have taken, kept as written
+    shapes_distribution: bool = True
+
+
+def _in_range(name: str, read: Callable[[Any], Any] = number) -> Rule:
+    return Rule(within(lambda value: in_range(name, value), read), EXPECTED[name])
+
+
+def _filter(name: str, is_on: Callable[[Any], bool], read: Callable[[Any], Any] = number) -> Parameter:
+    ranged = _in_range(name, read)
+    rule = ranged._replace(read=lambda given: value if is_on(value := ranged.read(given)) else None)
+    return Parameter(rule, OFF[name], recorded=ranged)
+
+
+def _count(least: int) -> Rule:
+    def read(given: Any) -> int:  # not through a float, which would round a seed
+        if isinstance(given, bool) or not isinstance(given, numbers.Integral) or int(given) < least:
+            raise ValueError
+        return int(given)
+
+    return Rule(read, f"a whole number, {least} or more")
+
+
+_FLAG = Rule(flag, "true or false")
+_IDS = Rule(convert.ids, "a list of token ids")
+_NUMBER = Rule(number, "a number")
+_PENALTY = Rule(within(lambda value: -2 <= value <= 2), "a number in [-2, 2]")
+_ENGINE = Rule(convert.word, "an engine's name")
+_MODES = ("raw_logprobs", "processed_logprobs")
+_TEXTS = Rule(convert.texts, "a string that is not empty, or a list of them")
+
+PARAMETERS: dict[str, Parameter] = {
+    # The temperature and the filters.
+    "temperature": Parameter(_in_range("temperature"), OFF["temperature"], recorded=_in_range("temperature")),
+    "top_k": _filter("top_k", lambda k: 0 < k < ANY_VOCABULARY, integer),
+    "top_p": _filter("top_p", lambda p: p < 1),
+    "min_p": _filter("min_p", lambda p: p > 0),
+    **dict.fromkeys(["do_sample", "greedy", *FLAGS], Parameter(_FLAG)),
+    # Logits processors.
+    "repetition_penalty": Parameter(
+        Rule(within(lambda value: value > 0), "a positive number"), Edits.repetition_penalty, recorded=_NUMBER
+    ),
+    "presence_penalty": Parameter(_PENALTY, Edits.presence_penalty, recorded=_NUMBER),
+    "frequency_penalty": Parameter(_PENALTY, Edits.frequency_penalty, recorded=_NUMBER),
+    "logit_bias": Parameter(Rule(convert.biases, "a mapping from token ids to finite numbers")),
+    "allowed_token_ids": Parameter(
+        Rule(within(bool, convert.ids), "a list of at least one token id, or None")
+    ),
+    "bad_words": Parameter(Rule(convert.words, "a list of words, each as text or as a list of token ids")),
+    "_bad_words_token_ids": Parameter(Rule(convert.words, "a list of lists of token ids")),
+    "min_tokens": Parameter(
+        Rule(natural, "a whole number, 0 or more"),
+        Edits.min_tokens,
+        aliases=("min_new_tokens",),
+        recorded=Rule(integer, "a whole number"),
+    ),
+    **dict.fromkeys(["suppress_tokens", "stop_token_ids", "_all_stop_token_ids"], Parameter(_IDS)),
+    "eos_token_id": Parameter(_IDS, aliases=("_eos_token_id",)),
+    # The engine.
+    **dict.fromkeys(["engine_kind", "backend"], Parameter(_ENGINE)),
+    "use_vllm": Parameter(_FLAG),
+    "engine_version": Parameter(Rule(convert.version, "a version as text, such as '0.10.2'")),
+    "logprobs_mode": Parameter(
+        Rule(within(_MODES.__contains__, convert.word), f"{' or '.join(_MODES)}: logits are not logprobs")
+    ),
+    "dtype": Parameter(Rule(lambda given: convert.word(given).removeprefix("torch."), "a dtype")),
+    "model": Parameter(Rule(lambda given: given, "a checkpoint's folder or name")),
+    # What chooses SGLang's sampler, and so its ties.
+    "sampling_backend": Parameter(Rule(convert.word, "the name of one of SGLang's sampling backends")),
+    "enable_deterministic_inference": Parameter(_FLAG),
+    "sampling_seed": Parameter(Rule(integer, "a whole number")),
+    # What a request has besides. A config may give these any value.
+    "max_tokens": Parameter(_count(1), aliases=("max_new_tokens",), shapes_distribution=False),
+    "n": Parameter(_count(1), aliases=("num_return_sequences",), shapes_distribution=False),
+    "seed": Parameter(_count(0), shapes_distribution=False),
+    "stop": Parameter(_TEXTS, aliases=("stop_strings",), shapes_distribution=False),
+    "ignore_eos": Parameter(_FLAG, shapes_distribution=False),
+}
+
+ALIASES = {alias: name for name, parameter in PARAMETERS.items() for alias in parameter.aliases}
+
+READ = tuple(name for name, parameter in PARAMETERS.items() if parameter.shapes_distribution)
+"""Those that are read from a config."""
+
+PENALTIES: dict[str, float] = {name: one.off for name, one in PARAMETERS.items() if name.endswith("_penalty")}
+"""Each penalty, with the value that turns it off."""
+
+EDITS = (*PENALTIES, "logit_bias", "allowed_token_ids", "bad_words", "min_tokens")
+
+
+def parse(name: str, given: Any, origin: str, *, recorded: bool = False) -> Setting:
+    """The value, or a ValueError that names `origin`. `recorded` takes the rule for rollout files."""
     if name in REFUSED:
         if not _is_neutral(name, given):
             raise ValueError(
@@ -31,133 +147,13 @@ def parse(name: str, given: Any, origin: str) -> Setting:
                 "reproduced from the logits and the tokens. Sample without it."
             )
         return Setting(None, origin)
-    convert, expected = READ[name]
+    parameter = PARAMETERS[name]
+    read, expected = (recorded and parameter.recorded) or parameter.rule
     try:
-        return Setting(convert(given), origin)
+        return Setting(read(given), origin)
     except (TypeError, ValueError, OverflowError):
         raise ValueError(f"{origin} is {reprlib.repr(given)}. It must be {expected}.") from None
 
-
-def is_null(given: Any) -> bool:
-    return given is None or (isinstance(given, str) and given.strip().lower() in ("", "null", "none", "~"))
-
-
-def number(given: Any) -> float:
-    if isinstance(given, bool) or not isinstance(given, numbers.Real | str):
-        raise TypeError
-    return _within(math.isfinite, float)(given)
-
-
-def flag(given: Any) -> bool:
-    words = "false", "true", "0", "1", "no", "yes", "off", "on"  # any other raises ValueError
-    return words.index(str(given).strip().lower()) % 2 == 1
-
-
-def _within(accepts: Callable[[Any], bool], convert: Callable[[Any], Any] = number) -> Callable[[Any], Any]:
-    def checked(given: Any) -> Any:
-        if not accepts(value := convert(given)):
-            raise ValueError
-        return value
-
-    return checked
-
-
-def _integer(given: Any) -> int:
-    return int(_within(float.is_integer)(given))
-
-
-_natural = _within(lambda value: value >= 0, _integer)
-
-
-def _items(given: Any) -> list[Any]:
-    if isinstance(given, Mapping):
-        raise TypeError
-    return list(given) if isinstance(given, Collection) and not isinstance(given, str) else [given]
-
-
-def _ids(given: Any) -> tuple[int, ...]:
-    return tuple(sorted({_natural(item) for item in _items(given)}))
-
-
-def _biases(given: Any) -> tuple[tuple[int, float], ...]:
-    pairs = given.items() if isinstance(given, Mapping) else given
-    biases = sorted((_natural(token), number(bias)) for token, bias in pairs)
-    return _within(lambda pairs: len(dict(pairs)) == len(pairs), tuple)(biases)
-
-
-def _words(given: Any) -> tuple[str | tuple[int, ...], ...]:
-    words = (item if isinstance(item, str) else tuple(map(_natural, item)) for item in _items(given))
-    return _within(all, tuple)(words)
-
-
-def _top_k(given: Any) -> int | None:
-    value = _within(lambda value: in_range("top_k", value), _integer)(given)
-    return value if 0 < value < ANY_VOCABULARY else None
-
-
-def _fraction(name: str, off: float) -> Callable[[Any], float | None]:
-    checked = _within(lambda value: in_range(name, value))
-    return lambda given: None if checked(given) == off else checked(given)
-
-
-def _version(given: Any) -> tuple[int, ...]:
-    if not isinstance(given, str) or not (match := re.match(r"[vV]?(\d+)\.(\d+)(?:\.(\d+))?", given.strip())):
-        raise ValueError
-    return tuple(int(part or 0) for part in match.groups())
-
-
-def _word(given: Any) -> str:
-    if isinstance(given, Collection) and not isinstance(given, str):
-        raise TypeError
-    return str(getattr(given, "value", given)).strip().lower()  # vLLM 0.10 has enums
-
-
-_FLAG = flag, "true or false"
-_IDS = _ids, "a list of token ids"
-_PENALTY = _within(lambda value: -2 <= value <= 2), "a number in [-2, 2]"
-_MODES = ("raw_logprobs", "processed_logprobs")
-
-READ: dict[str, tuple[Callable[[Any], Any], str]] = {
-    "temperature": (_within(lambda value: in_range("temperature", value)), EXPECTED["temperature"]),
-    "top_k": (_top_k, EXPECTED["top_k"]),
-    "top_p": (_fraction("top_p", off=1), EXPECTED["top_p"]),
-    "min_p": (_fraction("min_p", off=0), EXPECTED["min_p"]),
-    "do_sample": _FLAG,
-    "greedy": _FLAG,
-    "keep_top_k_ties": _FLAG,
-    "keep_top_p_ties": _FLAG,
-    "min_p_last": _FLAG,
-    "top_p_first": _FLAG,
-    "repetition_penalty": (_within(lambda value: value > 0), "a positive number"),
-    "presence_penalty": _PENALTY,
-    "frequency_penalty": _PENALTY,
-    "logit_bias": (_biases, "a mapping from token ids to finite numbers"),
-    "allowed_token_ids": (_within(bool, _ids), "a list of at least one token id, or None"),
-    "bad_words": (_words, "a list of words, each as text or as a list of token ids"),
-    "_bad_words_token_ids": (_words, "a list of lists of token ids"),
-    "suppress_tokens": _IDS,
-    "min_tokens": (_natural, "a whole number, 0 or more"),
-    "stop_token_ids": _IDS,
-    "_all_stop_token_ids": _IDS,
-    "eos_token_id": _IDS,
-    "engine_kind": (_word, "an engine's name"),
-    "backend": (_word, "an engine's name"),
-    "use_vllm": _FLAG,
-    "engine_version": (_version, "a version as text, such as '0.10.2'"),
-    "logprobs_mode": (_within(_MODES.__contains__, _word), f"{' or '.join(_MODES)}: logits are not logprobs"),
-    "dtype": (lambda given: _word(given).removeprefix("torch."), "a dtype"),
-    "model": (lambda given: given, "a checkpoint's folder or name"),
-}
-"""For each key that is read: its parser, and what an error says the value must be."""
-
-PENALTIES: dict[str, float] = {
-    name: getattr(Edits, name) for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")
-}
-"""Each penalty, with the value that turns it off."""
-
-EDITS = (*PENALTIES, "logit_bias", "allowed_token_ids", "bad_words", "min_tokens")
-
-ALIASES = {"min_new_tokens": "min_tokens", "_eos_token_id": "eos_token_id"}
 
 REFUSED: dict[str, float | None] = {
     # Grammars, and the user's own code.
@@ -170,9 +166,17 @@ REFUSED: dict[str, float | None] = {
     **{"use_beam_search": 0, "num_beams": 1, "beam_width": 1, "num_beam_groups": 1, "penalty_alpha": 0},
     # Other filters.
     **{"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "top_a": 0},
+    **{"top_p_decay": 1, "embedding_bias": None, "bad": None, "bad_token_ids": None},  # TensorRT-LLM's
     # Other logits processors.
     **{"no_repeat_ngram_size": 0, "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1},
-    **{"min_length": 0, "guidance_scale": 1, "watermarking": 0, "token_healing": 0, "dola_layers": None},
+    **{
+        "min_length": 0,
+        "guidance_scale": 1,
+        "watermarking": 0,
+        "watermark": 0,
+        "token_healing": 0,
+        "dola_layers": None,
+    },
     **dict.fromkeys(["bad_words_ids", "sequence_bias", "begin_suppress_tokens", "watermarking_config"]),
     **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"]),
     **dict.fromkeys(["thinking_token_budget", "trace_decode_token_ids", "assistant_ensemble_weight"]),
@@ -187,22 +191,23 @@ def _is_neutral(name: str, given: Any) -> bool:
         return isinstance(given, Mapping) and given.get("type") == "text"
     if name == "tool_choice":  # any other is enforced by a grammar
         return given == "auto"
-    for convert in (number, flag):
+    for read in (number, flag):
         with contextlib.suppress(TypeError, ValueError):
-            return convert(given) == REFUSED[name]
+            return read(given) == REFUSED[name]
     return False
 
 
 HARMLESS = {
-    *("n", "best_of", "_real_n", "seed", "max_tokens", "max_new_tokens", "max_completion_tokens"),
+    *(key for name, one in PARAMETERS.items() if name not in READ for key in (name, *one.aliases)),
+    *("best_of", "_real_n", "max_completion_tokens", "stop_regex", "custom_params"),
     *("max_length", "max_time", "truncate_prompt_tokens", "repetition_detection", "length_penalty"),
-    *("stop", "stop_strings", "_stop_token_ids_set", "ignore_eos", "bos_token_id", "pad_token_id"),
+    *("_stop_token_ids_set", "bos_token_id", "pad_token_id"),
     *("logprobs", "top_logprobs", "prompt_logprobs", "flat_logprobs", "logprob_token_ids"),
     *("prompt_logprob_token_ids", "prompt_logprob_start", "_detokenize_logprobs", "return_token_ids"),
     *("detokenize", "skip_special_tokens", "spaces_between_special_tokens", "include_stop_str_in_output"),
     *("output_kind", "output_text_buffer_length", "stream", "stream_interval", "stream_options", "echo"),
     *("skip_clone", "skip_reading_prefix_cache", "routed_experts_prompt_start", "_watermarking_skipped"),
     *("prompt", "messages", "user", "sampling_type"),
-    *("use_cache", "return_logprob", "no_stop_trim", "sampling_seed"),
+    *("use_cache", "return_logprob", "no_stop_trim"),
 }
 """Keys that leave each token's distribution alone, whatever their value."""

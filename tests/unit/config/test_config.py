@@ -101,8 +101,8 @@ VERL = {"name": "vllm", **BASIC, "do_sample": True, "val_kwargs": {"temperature"
         (OmegaConf.create({**VERL, "name": "???", "logprobs_mode": "raw_logprobs"}), "vLLM V1", RAW),
         (
             argparse.Namespace(**prefixed("rollout_", BASIC), rl_default_top_k=-1, min_lr=0),
-            "SGLang",
-            TEMPERED,
+            "slime's SGLang",
+            FULL,
         ),
         (argparse.Namespace(**prefixed("rl_default_", BASIC)), "Megatron", RAW),
         ({**BASIC, "use_vllm": True}, "vLLM V1", FULL),
@@ -325,8 +325,8 @@ BAD = [
     ({"do_sample": True, "num_beams": 4}, "num_beams", "cannot be reproduced"),
     ({"thinking_token_budget": 0}, "thinking_token_budget", "cannot be reproduced"),
     ({"generation_kwargs": {"typical_p": 0.5}}, "generation_kwargs.typical_p", "cannot be reproduced"),
-    ({"backend": "sglang", "repetition_penalty": 1.1}, "repetition_penalty", "reproduced for SGLang"),
-    ({"rollout_top_k": 5, "repetition_penalty": 1.1}, "repetition_penalty", "reproduced for SGLang"),
+    ({"backend": "sglang", "bad_words": [[1]]}, "bad_words", "reproduced for SGLang"),
+    ({"backend": "sglang", "sampling_backend": "ascend"}, "sampling_backend", "flashinfer"),
     ({"lr": 0.1}, "top_k", "no sampling settings"),
     ({"model_name": "m", "lr": 0.1, "generation": None}, "top_k", "no sampling settings"),
 ]
