@@ -29,6 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--device", choices=("cpu", "cuda"), help="default: a GPU, if there is one for each rank"
     )
     parser.add_argument("--no-model", action="store_true", help="only compare the trainer with the sampler")
+    parser.add_argument(
+        "--also-model",
+        action="append",
+        metavar="PATH",
+        help="ask whether a side ran this checkpoint; may be repeated",
+    )
     parser.add_argument("--json", type=Path, metavar="OUT", help="also write the report to this file")
     parser.add_argument("--html", type=Path, metavar="OUT", help="also write it as a page, with charts")
     origin = parser.add_argument_group("what produced the rollouts; each supplies or replaces a file's key")
@@ -51,6 +57,7 @@ def run(args: argparse.Namespace) -> int:
             with contextlib.suppress(PermissionError):
                 out.unlink()
     options: dict[str, Any] = {"config": args.config, "use_model": not args.no_model, "device": args.device}
+    options["also_model"] = args.also_model
     # Rollouts sampled here record their own origin, but a server's name for its model may not be loadable.
     options |= {name: vars(args)[name] for name in (ORIGIN if args.file else ["model"])}
     rollouts = args.file or (_sample_on_rank_0(args) if torchrun else sample(args))

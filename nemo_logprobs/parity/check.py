@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from ..config.checkpoint import Checkpoint
 from ..distributed import launch
-from ..rollouts.pretrained import evaluating
+from ..rollouts.pretrained import evaluating, model_config
 from ..rollouts.reader import numbered
 from ..rollouts.record import Rollout, from_json, origin_value, to_json
 from .diagnosis.examine import examine, examine_without_model
@@ -24,7 +24,8 @@ from .inputs.plan import CheckPlan, make_plan
 from .report import ParityReport
 from .report.summary import Decode, summarise
 
-Rollouts = str | os.PathLike[str] | Iterable[Rollout | Mapping[str, Any]]
+Name = str | os.PathLike[str]
+Rollouts = Name | Iterable[Rollout | Mapping[str, Any]]
 
 
 def check_parity(
@@ -40,6 +41,8 @@ def check_parity(
     tp: int | None = None,
     device: str | None = None,
     progress: bool = False,
+    also_model: Name | Iterable[Name] = (),
+    trust_remote_code: bool = False,
 ) -> ParityReport:
     """Check a sampler's logprobs, and a trainer's if there are any, and name the cause of a mismatch.
 
@@ -54,12 +57,17 @@ def check_parity(
             report. By default the check runs in this process alone.
         device: "cpu" or "cuda". By default a GPU, if there is one for each rank.
         progress: Show it on stderr.
+        also_model: Other checkpoints, by folder or hub name. If a side's errors look like other weights,
+            each is loaded in turn, to see whether that side ran it.
+        trust_remote_code: Run the code that comes with these checkpoints. `model` or `config` must name the
+            model: a rollout file never chooses what code runs.
 
     Raises:
         ValueError: For bad input, with its line and cause, and if nothing could be compared.
     """
     loaded: Any = model if isinstance(model, torch.nn.Module) else None
     _check_arguments(loaded, model is not None and not use_model, tp, device)
+    also_models = _names(also_model)
     name = model if loaded is None else loaded.name_or_path or type(loaded).__name__
     name = os.fspath(name) if isinstance(name, os.PathLike) else name
     engine = {"engine_kind": engine_kind, "engine_version": engine_version, "logprobs_mode": logprobs_mode}
@@ -68,6 +76,8 @@ def check_parity(
     with tempfile.TemporaryDirectory(prefix="nemo-logprobs-") as folder:
         trainer = None if config is None else TrainerConfig(config)
         plan = make_plan(*_numbered(rollouts), Path(folder, "plan"), overrides, trainer, use_model)
+        plan.also_models, plan.trust_remote_code = also_models, trust_remote_code
+        _check_models(plan, loaded)
         if plan.model is None:
             return summarise(plan, examine_without_model(plan), 1, "cpu", None)
         if loaded is not None:
@@ -108,6 +118,42 @@ def _check_arguments(loaded: Any, unwanted: bool, tp: object, device: object) ->
         raise ValueError(f"model is a {type(loaded).__name__}. Pass a transformers model, without a wrapper.")
     if loaded is not None and (tp is not None or device is not None):
         raise ValueError("A loaded model runs where it is. Leave out tp and device, or pass its folder.")
+
+
+def _names(also_model: Any) -> list[str]:
+    several = isinstance(also_model, Iterable) and not isinstance(also_model, str | torch.nn.Module)
+    names = list(also_model) if several else [also_model] * (also_model is not None)
+    for name in names:
+        if not isinstance(name, str | os.PathLike):
+            raise ValueError(f"also_model has a {type(name).__name__}. Pass folders or hub names.")
+    return list(dict.fromkeys(map(os.fspath, names)))
+
+
+def _check_models(plan: CheckPlan, loaded: Any) -> None:
+    """Refuse a bad checkpoint now, rather than after the scoring."""
+    if plan.trust_remote_code and plan.model is not None and plan.model_line is not None:
+        raise ValueError(
+            f"{plan.source} names the model {plan.model!r}, and a file may not choose what code runs. "
+            "With --trust-remote-code, name the model yourself, with --model."
+        )
+    if not plan.also_models:
+        return
+    if plan.model is None:
+        raise ValueError(
+            "--also-model needs a first model to compare with. Pass --model, without --no-model."
+        )
+    first = model_config(plan.model, plan.trust_remote_code) if loaded is None else loaded.config
+    expected = first.get_text_config().vocab_size
+    for name in plan.also_models:
+        try:
+            size = model_config(name, plan.trust_remote_code).get_text_config().vocab_size
+        except ValueError as error:
+            raise ValueError(f"--also-model: {error}") from error
+        if size != expected:
+            raise ValueError(
+                f"--also-model: {name!r} has a vocabulary of {size}, and {plan.model!r} one of {expected}. "
+                "Give another checkpoint of the same model."
+            )
 
 
 def _numbered(rollouts: Rollouts) -> tuple[str, Iterator[tuple[int, Rollout]]]:
@@ -172,14 +218,14 @@ def _check(
         if progress:
             print(f"Loading {plan.model!a}", file=sys.stderr)
         try:
-            loaded = load(plan.model, getattr(torch, plan.dtype or "float32"), device)
+            loaded = load(plan.model, getattr(torch, plan.dtype or "float32"), device, plan.trust_remote_code)
         except ValueError as error:
             if plan.model_line is None:
                 raise
             raise plan.error(plan.model_line, error) from error
     elif (dtype := str(loaded.dtype).removeprefix("torch.")) != (plan.dtype or "float32"):
         plan.note(f"The model that was passed runs in {dtype}, not in {plan.dtype or 'float32'}.")
-    model = ShardedModel(loaded, device, group, shard_body)
+    model = ShardedModel(loaded, device, group, shard_body, plan.trust_remote_code)
     if (outcome := examine(plan, model, progress)) is None:
         return None
     return summarise(plan, outcome, group.size() if group else 1, device.type, _decoder(model.checkpoint))

@@ -1,22 +1,27 @@
-"""Loading transformers' models and tokenizers, and borrowing a user's. A checkpoint's code is never run."""
+"""Loading transformers' models and tokenizers, and borrowing a user's.
+
+A checkpoint's own code runs only with `trust_remote_code`. It is always passed, so transformers never asks.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 
+_MODEL = "a whole causal language model, or a vision-language model, that transformers supports"
+_CAUSAL, _VISION = "AutoModelForCausalLM", "AutoModelForImageTextToText"
 
-def load_model(name: str, dtype: torch.dtype | str) -> Any:
-    """A causal language model on the host, from its folder or hub name."""
-    from transformers import AutoModelForCausalLM
 
-    with _loading("model", name, "a whole causal language model that transformers supports") as source:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            source, dtype=dtype, trust_remote_code=False, output_loading_info=True
+def load_model(name: str, dtype: torch.dtype | str, trust_remote_code: bool = False) -> Any:
+    """A causal language model or a vision-language model on the host, from its folder or hub name."""
+    with _loading("model", name, _MODEL) as source:
+        model, report = _choose_class(source, trust_remote_code)[0].from_pretrained(
+            source, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
         )
         if missing := report["missing_keys"]:
             raise ValueError(
@@ -25,14 +30,42 @@ def load_model(name: str, dtype: torch.dtype | str) -> Any:
     return model
 
 
-def as_tokenizer(tokenizer: Any) -> Any:
+def model_config(name: str, trust_remote_code: bool = False) -> Any:
+    """The config of a model that `load_model` should be able to load. No weights are read."""
+    with _loading("model", name, _MODEL) as source:
+        config = _choose_class(source, trust_remote_code)[1]
+        weights = (Path(source).glob(pattern) for pattern in ("*.safetensors", "pytorch_model*.bin"))
+        if os.path.isdir(source) and not any(map(any, weights)):
+            raise FileNotFoundError("the folder has no weights")
+    return config
+
+
+class _HasOwnCodeError(Exception):
+    pass
+
+
+def _choose_class(source: str, trust_remote_code: bool) -> tuple[Any, Any]:
+    """The auto class that loads a checkpoint, and its config."""
+    import transformers
+
+    stated = transformers.PretrainedConfig.get_config_dict(source)[0]
+    own = stated.get("auto_map") or {}
+    if own and not trust_remote_code and stated.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise _HasOwnCodeError
+    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+    causal = _CAUSAL in own or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    vision = _VISION in own or type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return getattr(transformers, _VISION if vision and not causal else _CAUSAL), config
+
+
+def as_tokenizer(tokenizer: Any, trust_remote_code: bool = False) -> Any:
     """A tokenizer that is given by its folder or hub name, loaded."""
     if not isinstance(tokenizer, str | os.PathLike):
         return tokenizer
     from transformers import AutoTokenizer
 
     with _loading("tokenizer", os.fspath(tokenizer), "a tokenizer") as source:
-        return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
 
 
 @contextlib.contextmanager
@@ -55,6 +88,11 @@ def _loading(what: str, name: str, expected: str) -> Iterator[str]:
         if name.startswith(("/", ".", "~")) and not os.path.isdir(source):
             raise FileNotFoundError("there is no such folder")
         yield source
+    except _HasOwnCodeError:
+        raise ValueError(
+            f"Cannot load the {what} {name!r}: it has code of its own, which is not run unless you ask. "
+            "If you trust that code, pass --trust-remote-code, or trust_remote_code=True in Python."
+        ) from None
     except Exception as error:  # the hub, safetensors and each architecture have error types of their own
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         remedy = f"Give the folder or hub name of {expected}."

@@ -20,6 +20,7 @@ from ...policy import SamplingConfig
 from ...rollouts.record import Rollout
 from ...sampling import FLAGS, OFF, Sampling
 from .engine import TrainerConfig, read_engine
+from .sources import Source, Sources
 
 NEUTRAL = OFF | PENALTIES  # every numeric sampling setting, with the value at which it does nothing
 MAX_LABELS, MAX_NOTES = 32, 64  # further distinct settings, notes or reasons are pooled
@@ -68,13 +69,16 @@ class Comparison:
 
 
 @dataclasses.dataclass(kw_only=True)
-class CheckPlan:
+class CheckPlan(Sources):
     """What to compare, and counts of all that is left out. The comparisons wait on disk, in `spool`."""
 
-    source: str
     spool: Path
     model: str | None = None
     model_line: int | None = None  # where the input names it, if no argument does
+    also_models: list[str] = dataclasses.field(
+        default_factory=list
+    )  # other checkpoints that a side may have run
+    trust_remote_code: bool = False
     dtype: str | None = None
     labels: dict[str, int] = dataclasses.field(default_factory=dict)  # tokens, by "T=0.7 p=0.9" or such
     not_compared: dict[str, collections.Counter] = dataclasses.field(default_factory=dict)  # by reason
@@ -100,14 +104,6 @@ class CheckPlan:
             while file.peek(1):
                 yield pickle.load(file)
 
-    def error(self, line: int, problem: object, rollout: int = 0) -> ValueError:
-        return ValueError(f"{self.source}, line {locate(line, rollout)}: {problem}")
-
-
-def locate(line: int, rollout: int) -> str:
-    """The line, and where several rollouts share lines, which of them is meant."""
-    return f"{line} (rollout {rollout})" if rollout > line else str(line)
-
 
 def make_plan(
     source: str,
@@ -118,7 +114,7 @@ def make_plan(
     use_model: bool = True,
 ) -> CheckPlan:
     """Read every numbered rollout. `overrides` supplies or replaces the keys that say what produced them."""
-    plan, first_line = CheckPlan(source=source, spool=spool), None
+    plan, first_line = CheckPlan(source=source, files=[Source(name=source)], spool=spool), None
     for name in (*NEUTRAL, "logprobs_mode"):
         plan.keys[name] = config.key(name) if config else name
     # Maps a hash to the number of the first rollout that had it: the cache keeps the first answer.

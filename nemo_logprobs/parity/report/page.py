@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ...config.text import printable
-from ..inputs.plan import locate
+from ..inputs.sources import locate
 from . import charts, terminal
 
 _STYLE = """

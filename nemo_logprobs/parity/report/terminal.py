@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...config.text import printable
-from ..inputs.plan import locate
+from ..inputs.sources import locate
 from ..scoring.noise import TOLERANCE
 
 WIDTH, MAX_SETTINGS, MAX_FAULTS, MAX_NOTES = 110, 9, 3, 2

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,10 +20,10 @@ from ...config.values import Setting
 from ...rollouts.pretrained import load_model
 
 
-def load(name: str, dtype: torch.dtype, device: torch.device) -> Any:
+def load(name: str, dtype: torch.dtype, device: torch.device, trust_remote_code: bool = False) -> Any:
     """The whole model on the host, to run on `device`."""
     transformers.logging.disable_progress_bar()
-    model = load_model(name, dtype)
+    model = load_model(name, dtype, trust_remote_code)
     if device.type == "cpu" and dtype != torch.float32:
         for layer in model.modules():
             if type(layer) is nn.Linear:
@@ -44,8 +46,14 @@ class ShardedModel:
     """
 
     def __init__(
-        self, model: Any, device: torch.device, group: ProcessGroup | None = None, shard_body: bool = False
+        self,
+        model: Any,
+        device: torch.device,
+        group: ProcessGroup | None = None,
+        shard_body: bool = False,
+        trust_remote_code: bool = False,
     ) -> None:
+        self._options = group, shard_body, trust_remote_code  # for `other`
         self.model, self.head, self.device = model, model.get_output_embeddings(), device
         if self.head is None:
             raise ValueError(f"{type(model).__name__} has no output head. Pass a causal language model.")
@@ -82,6 +90,18 @@ class ShardedModel:
                 f"{type(model).__name__} is not supported: with its head sharded it does not give its own "
                 f"logits ({cause}). The head must be one linear layer, followed only by elementwise steps."
             ) from error
+
+    @contextlib.contextmanager
+    def other(self, name: str) -> Iterator[ShardedModel]:
+        """Another checkpoint, in this one's dtype and on its ranks, which all call. It is freed on exit."""
+        group, shard_body, trusted = self._options
+        other = ShardedModel(load(name, self.dtype, self.device, trusted), self.device, group, shard_body)
+        try:
+            yield other
+        finally:
+            del other.model, other.head
+            gc.collect()  # hooks make cycles
+            torch.cuda.empty_cache()
 
     def _shard_body(self) -> None:
         """FSDP gathers a layer only while it runs, which suits any architecture and any number of ranks."""

@@ -29,7 +29,8 @@ def test_public_names():
     assert parity.__all__ == ["ParityReport", "assert_parity", "check_parity"]
     assert signature(check_parity) == (
         "(rollouts, *, model=None, dtype=None, engine_kind=None, engine_version=None, logprobs_mode=None, "
-        "config=None, use_model=True, tp=None, device=None, progress=False)"
+        "config=None, use_model=True, tp=None, device=None, progress=False, also_model=(), "
+        "trust_remote_code=False)"
     )
     assert signature(assert_parity) == "(rollouts, *, allow_inconclusive=False, **options)"
     assert {name for name in dir(ParityReport) if name[0] != "_"} == {
