@@ -99,6 +99,8 @@ def linear_token_logprobs(
     *,
     bias: Tensor | None = None,
     softcap: float | None = None,
+    logit_scale: float | None = None,
+    logits_dtype: torch.dtype | None = None,
     max_scratch_bytes: int | None = None,
     reduce_hidden_grad: bool = True,
     group: ProcessGroup | None = None,
@@ -123,6 +125,9 @@ def linear_token_logprobs(
         weight: [V, H]. Whole, this rank's rows with `group`, or a DTensor with Shard(0) over the group.
         bias: [V], split as the weight is.
         softcap: The logits are tanh(x / softcap) * softcap.
+        logit_scale: Multiplies the logits, after any soft cap, in their dtype.
+        logits_dtype: With torch.float32 the logits are never rounded to 16 bits, even under autocast. 16-bit
+            hidden states may then have a float32 weight, as well as one of their own dtype.
         max_scratch_bytes: The most that a chunk's logits may take. By default a chunk is 512 rows, or a
             32nd of the scored rows if that is more.
         reduce_hidden_grad: Sum the gradient of `hidden` over the group, so every rank has to run backward.
@@ -131,7 +136,9 @@ def linear_token_logprobs(
 
     The other arguments are those of `token_logprobs`.
     """
-    head = Head(hidden, weight, bias, softcap, max_scratch_bytes, reduce_hidden_grad)
+    head = Head(
+        hidden, weight, bias, softcap, max_scratch_bytes, reduce_hidden_grad, logit_scale, logits_dtype
+    )
     given = Arguments(
         "linear_token_logprobs",
         meta_logits(head),

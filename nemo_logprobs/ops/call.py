@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -25,6 +26,13 @@ class Head:
     softcap: Any
     max_scratch_bytes: Any
     reduce_hidden_grad: Any
+    logit_scale: Any = None
+    logits_dtype: Any = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The logits', once the head is in a `Call`. Then `hidden` and `bias` have the weight's dtype."""
+        return self.logits_dtype or self.weight.dtype
 
 
 class Begun(NamedTuple):

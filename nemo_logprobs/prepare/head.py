@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..distributed.dtensor import Layout, is_dtensor, moved
+from ..distributed.fsdp import is_sharded_by_fsdp
 from ..kernels.keys import FORMATS
 from ..ops.call import Head
 from .validation import describe, is_dense, require_choice, whole_number
@@ -24,17 +25,18 @@ def meta_logits(head: Head) -> Tensor:
     """
     hidden, weight = head.hidden, head.weight
     valid = all(_is_float(tensor) for tensor in (hidden, weight))
+    unrounded = torch.float32 if head.logits_dtype is torch.float32 else None
     if not is_dtensor(weight):
         if not valid:
             return torch.empty(0, device=weight.device if isinstance(weight, Tensor) else None)
-        one = torch.empty((), dtype=_dtype(hidden), device=hidden.device)
+        one = torch.empty((), dtype=unrounded or _dtype(hidden), device=hidden.device)
         return one.expand(*hidden.shape[:-1], len(weight))
 
     from torch.distributed.tensor import DTensor
 
     mesh, placements = weight.device_mesh, _placements(hidden if valid else None, weight)
     rows = hidden.shape[:-1] if valid else ()
-    one = torch.empty((), dtype=_dtype(weight), device=weight.device)
+    one = torch.empty((), dtype=unrounded or _dtype(weight), device=weight.device)
     local, shape = [*rows, len(weight.to_local())], torch.Size([*rows, len(weight)])
     for dim, placement in enumerate(placements):
         if placement.is_shard() and placement.dim < len(rows):
@@ -49,7 +51,11 @@ def validate_head(head: Head) -> None:
     if not _is_float(hidden):
         raise ValueError(f"hidden is {describe(hidden)}. It must be a [..., hidden size] tensor {kinds}.")
     if not _is_float(weight) or weight.dim() != 2:
-        raise ValueError(f"weight is {describe(weight)}. It must be [vocabulary, hidden size], {kinds}.")
+        flat = " FSDP and ZeRO leave it flat outside its module's forward: make the call there."
+        hint = flat if _is_float(weight) and weight.dim() == 1 else ""
+        raise ValueError(
+            f"weight is {describe(weight)}. It must be [vocabulary, hidden size], {kinds}.{hint}"
+        )
     if hidden.shape[-1] != weight.shape[1] or not weight.shape[1]:
         raise ValueError(
             f"The hidden size is {hidden.shape[-1]}, but weight has the shape {tuple(weight.shape)}. It "
@@ -67,19 +73,38 @@ def validate_head(head: Head) -> None:
                 f"{name} is a DTensor, but weight is not one on the same mesh. Pass this rank's part of "
                 f"{name}, with to_local()."
             )
-        if (_dtype(tensor), tensor.device) != (_dtype(weight), weight.device):
+        if tensor.device != weight.device:
             raise ValueError(
-                f"{name} is {tensor.dtype} on {tensor.device}, and weight {weight.dtype} on "
-                f"{weight.device}. Give them one device, and one dtype or torch.autocast."
+                f"{name} is on {tensor.device}, and weight on {weight.device}. Give them one device."
             )
+        _require_usable_dtype(name, tensor, weight, head.logits_dtype)
     if bias is not None and is_dtensor(weight) and not is_dtensor(bias):
         raise ValueError("weight is a DTensor, but bias is not. Distribute it as the weight is.")
-    cap = head.softcap
-    is_number = isinstance(cap, numbers.Real) and not isinstance(cap, bool)
-    if cap is not None and not (is_number and 0 < float(cap) < math.inf):
-        raise ValueError(f"softcap is {cap!r}. It must be a positive number, or None for no cap.")
+    for name, value in (("softcap", head.softcap), ("logit_scale", head.logit_scale)):
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if value is not None and not (is_number and 0 < float(value) < math.inf):
+            raise ValueError(f"{name} is {value!r}. It must be a positive number, or None.")
     whole_number("max_scratch_bytes", head.max_scratch_bytes, 1, bits=63)
     require_choice("reduce_hidden_grad", head.reduce_hidden_grad, (False, True))
+
+
+def _require_usable_dtype(name: str, tensor: Tensor, weight: Tensor, logits_dtype: Any) -> None:
+    given = f"{name} is {tensor.dtype}, and weight {weight.dtype}"
+    if logits_dtype is None:
+        if _dtype(tensor) != _dtype(weight):
+            remedy = "Give them one dtype or torch.autocast."
+            if weight.dtype == torch.float32 and tensor.itemsize == 2:
+                remedy = "For a float32 head, pass logits_dtype=torch.float32. Otherwise give them one dtype."
+            raise ValueError(f"{given}. {remedy}")
+    elif logits_dtype is not torch.float32:
+        raise ValueError(
+            f"logits_dtype is {logits_dtype!r}. It must be torch.float32, or None for the inputs' dtype."
+        )
+    elif tensor.dtype == torch.float64 or weight.dtype not in (tensor.dtype, torch.float32):
+        raise ValueError(
+            f"{given}. With logits_dtype=torch.float32, {name} must have 16 or 32 bits, and weight that "
+            "dtype or float32."
+        )
 
 
 def gather_head(head: Head, layout: Layout | None) -> Head:
@@ -96,14 +121,19 @@ def local_head(head: Head, layout: Layout | None) -> Head:
     """After `gather_head`: plain tensors of one dtype, whose gradients flow back to the given ones."""
     validate_head(head)
     tensors = [head.hidden, head.weight, head.bias] if layout is None else _shards(head, layout)
-    hidden, weight, bias = (None if each is None else each.to(_dtype(each)) for each in tensors)
+    dtype = _dtype(head.weight) if head.logits_dtype is None else head.weight.dtype
+    hidden, weight, bias = (None if each is None else each.to(dtype) for each in tensors)
     softcap = None if head.softcap is None else float(head.softcap)
-    return dataclasses.replace(head, hidden=hidden, weight=weight, bias=bias, softcap=softcap)
+    scale = None if head.logit_scale in (None, 1) else float(head.logit_scale)
+    return dataclasses.replace(
+        head, hidden=hidden, weight=weight, bias=bias, softcap=softcap, logit_scale=scale
+    )
 
 
 def describe_head(head: Head) -> str:
     """What the ranks must agree on, since it decides their results or their collectives."""
-    options = {name: getattr(head, name) for name in ("softcap", "max_scratch_bytes", "reduce_hidden_grad")}
+    names = "softcap", "logit_scale", "logits_dtype", "max_scratch_bytes", "reduce_hidden_grad"
+    options = {name: getattr(head, name) for name in names} | {"weight.dtype": head.weight.dtype}
     options["hidden.requires_grad"] = head.hidden.requires_grad and torch.is_grad_enabled()
     options |= {"hidden size": head.hidden.shape[-1], "bias": head.bias is not None}
     return f"({', '.join(f'{name}={value}' for name, value in options.items())})"
@@ -139,6 +169,12 @@ def _placements(hidden: Any, weight: Any) -> list[Any]:
     """The logits' placements: Shard(-1) where the weight is sharded, and elsewhere those of `hidden`."""
     from torch.distributed.tensor import Replicate, Shard
 
+    if is_sharded_by_fsdp(weight):
+        raise ValueError(
+            "weight is still sharded by FSDP, whose ranks hold different rows, so it is no tensor-parallel "
+            "weight. Make this call in the forward of the module that owns the weight, where it is gathered. "
+            "For a transformers model, nemo_logprobs.compat.transformers.model_logprobs does that."
+        )
     mesh, last = weight.device_mesh, 0 if hidden is None else hidden.dim() - 1
     split = [(dim, own) for dim, own in enumerate(weight.placements) if not own.is_replicate()]
     if sum(mesh.size(dim) > 1 for dim, _ in split) > 1 or not all(own.is_shard(0) for _, own in split):

@@ -21,6 +21,7 @@ SIGNATURES = {
     "top_logprobs": f"(logits, n, sampling=Sampling(), *, {SHARD}, {LAST})",
     "gather_logprobs": f"(logits, ids, sampling=Sampling(), *, {SHARD}, {LAST})",
     "linear_token_logprobs": "(hidden, weight, targets, sampling=Sampling(), *, bias=None, softcap=None, "
+    "logit_scale=None, logits_dtype=None, "
     f"max_scratch_bytes=None, reduce_hidden_grad=True, {SHARD}, {SCORES}, inplace_backward=False, {LAST})",
     "Sampling": "(*, temperature=1.0, top_k=None, top_p=None, min_p=None, keep_top_k_ties=True, "
     "keep_top_p_ties=False, min_p_last=False)",

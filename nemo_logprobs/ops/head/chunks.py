@@ -233,7 +233,7 @@ def _joined(chunks: list[_Chunk], most: int) -> Iterator[_Chunk]:
 
 
 class _Backward(NamedTuple):
-    """Computes the gradient of a chunk's logits, before any softcap."""
+    """Computes the gradient of a chunk's product: its logits before any soft cap and scale."""
 
     backend: type[Kernels]
     shard: Shard
@@ -245,7 +245,7 @@ class _Backward(NamedTuple):
         listed = RaggedKernels(self.backend, sparse.listing, sparse.values, self.shard)
         slots, row, column = occupied(sparse.listing, sparse.tokens)
         grad = listed.gradient_of(sparse.state, self._upstream(rows)).take(slots)
-        grad = self.projection.uncap(grad, sparse.values.take(slots))
+        grad = self.projection.backward(grad, sparse.values.take(slots))
         return Entries(rows.numbers, row.int(), column, grad, listed.tiles.free_to_read)
 
     def dense(self, chunk: _Chunk, kept: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor]:
@@ -267,7 +267,7 @@ class _Backward(NamedTuple):
         grad = replay.backward(bound, chunk.state, sets, self._upstream(chunk.rows), inplace)
         if editor is not None:
             grad = editor.chain(grad, logits, torch.empty_like(logits) if capped else logits)
-        return hidden, self.projection.uncap(grad, logits)
+        return hidden, self.projection.backward(grad, logits)
 
     def _upstream(self, rows: Rows) -> Upstream:
         return Upstream._make(grad if grad is None else grad[rows.numbers] for grad in self.upstream)

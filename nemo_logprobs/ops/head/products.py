@@ -5,7 +5,6 @@ No sum uses atomics, so the results are deterministic.
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -22,7 +21,8 @@ from ..call import Head
 
 CPU_SLAB, DEVICE_SLAB = 1 << 18, 1 << 22  # the weight is processed in slabs of this many elements
 
-# Whether CUDA's addmm adds a 16-bit product to a float32 sum. torch 2.8 has `out_dtype`, but not for that.
+# Whether CUDA's mm gives a 16-bit product in float32, and whether its addmm adds one to a float32 sum.
+MIXED_MM = torch.version.cuda is not None and torch.__version__ >= "2.8"
 MIXED_ADDMM = torch.version.cuda is not None and torch.__version__ >= "2.11"
 
 
@@ -37,15 +37,19 @@ class Entries(NamedTuple):
 
 
 class Projection:
-    """From hidden states to logits, rounded as `linear` and then `tanh(x / cap) * cap` would round them."""
+    """From hidden states to logits, rounded as `linear`, `tanh(x / cap) * cap` and `* scale` would be.
+
+    `dense` and `sparse` give logits in the head's `dtype`, and `backward` takes their gradient.
+    """
 
     def __init__(self, head: Head, columns: int) -> None:
         """Rows of the weight from `columns` on are padding, and are never read."""
         self.hidden, self.weight = torch.atleast_2d(head.hidden.detach()), head.weight.detach()[:columns]
         self.bias = None if head.bias is None else head.bias.detach()[:columns]
-        self.softcap, self.compute = head.softcap, FORMATS[self.weight.dtype].compute
+        self.softcap, self.scale = head.softcap, head.logit_scale
+        self.dtype, self.compute = head.dtype, FORMATS[head.dtype].compute
         self.slab = max((CPU_SLAB if self.weight.is_cpu else DEVICE_SLAB) // self.weight.shape[1], 1)
-        self._buffer = self.weight.new_empty((0, columns))
+        self._buffer = self.weight.new_empty((0, columns), dtype=self.dtype)
 
     def rows(self, numbers: Tensor) -> Tensor:
         return self.hidden[unravel(numbers, self.hidden)]
@@ -58,12 +62,11 @@ class Projection:
         if len(hidden) > len(self._buffer):
             self._buffer = self.weight.new_empty((0, len(self.weight)))  # so that the two don't coexist
             stride = -(-len(self.weight) // 8) * 8  # cuBLAS's fast kernels need aligned rows
-            self._buffer = prefer_huge_pages(self.weight.new_empty((len(hidden), stride)))
+            self._buffer = prefer_huge_pages(self.weight.new_empty((len(hidden), stride), dtype=self.dtype))
         out = self._buffer[: len(hidden), : len(self.weight)]
-        product = torch.mm if self.bias is None else functools.partial(torch.addmm, self.bias)
         for rows, part in zip(hidden.split(sizes or len(out)), out.split(sizes or len(out)), strict=True):
-            product(rows, self.weight.T, out=part)
-        return self._cap(out)
+            self._linear(rows, part)
+        return self._cap_and_scale(out)
 
     def sparse(self, hidden: Tensor, listing: Listing, count: int) -> Tensor:
         """The logits of the `count` listed tokens, with -inf in the empty slots."""
@@ -74,18 +77,41 @@ class Projection:
             torch.sum(terms, 1, out=out)
         if self.bias is not None:
             dots += self.bias[column]
-        values = self.weight.new_full(listing.columns.shape, -math.inf)
-        values.view(-1)[slots] = self._cap(dots.to(values.dtype))
+        values = self.weight.new_full(listing.columns.shape, -math.inf, dtype=self.dtype)
+        values.view(-1)[slots] = self._cap_and_scale(dots.to(values.dtype))
         return values
 
-    def uncap(self, grad: Tensor, logits: Tensor) -> Tensor:
-        """Turns the gradient of capped logits into that of the product. It overwrites both."""
-        if self.softcap is not None:
-            torch.ops.aten.tanh_backward.grad_input(grad, logits.div_(self.softcap), grad_input=grad)
-        return grad
+    def backward(self, grad: Tensor, logits: Tensor) -> Tensor:
+        """From the logits' gradient to the product's, in the weight's dtype, as `Gradients` takes it.
 
-    def _cap(self, logits: Tensor) -> Tensor:
-        return logits if self.softcap is None else logits.div_(self.softcap).tanh_().mul_(self.softcap)
+        It overwrites `grad`. Only with a soft cap does it read `logits`, and then it overwrites them too.
+        """
+        if self.scale is not None:
+            grad.mul_(self.scale)
+        if self.softcap is not None:
+            tanh = logits.div_(self.softcap * (self.scale or 1))
+            torch.ops.aten.tanh_backward.grad_input(grad, tanh, grad_input=grad)
+        return _cast(grad, self.weight.dtype)
+
+    def _linear(self, hidden: Tensor, out: Tensor) -> None:
+        if out.dtype == hidden.dtype and self.bias is not None:
+            torch.addmm(self.bias, hidden, self.weight.T, out=out)
+            return
+        if out.dtype == hidden.dtype:
+            torch.mm(hidden, self.weight.T, out=out)
+        elif out.is_cuda and MIXED_MM:
+            torch.mm(hidden, self.weight.T, out_dtype=out.dtype, out=out)
+        else:  # in float32, with a copy of only a slab of the weight
+            hidden, size = hidden.to(out.dtype), 4 * self.slab
+            for slab, part in zip(self.weight.split(size), out.split(size, 1), strict=True):
+                torch.mm(hidden, slab.to(out.dtype).T, out=part)
+        if self.bias is not None:
+            out += self.bias
+
+    def _cap_and_scale(self, logits: Tensor) -> Tensor:
+        if self.softcap is not None:
+            logits.div_(self.softcap).tanh_().mul_(self.softcap)
+        return logits if self.scale is None else logits.mul_(self.scale)
 
 
 class Gradients:

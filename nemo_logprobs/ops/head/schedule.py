@@ -51,22 +51,26 @@ def cut(call: Call, head: Head, edited: bool) -> list[Rows]:
     for span in _evenly(range(replayed_rows), size * JOINED):
         group = rows(span)
         scratch = len(span) * 6 * head.hidden.shape[-1] + (len(span) * BLOCK + group.replayed) * LISTED_BYTES
-        joined = not group.projected and scratch <= size * widest * head.weight.itemsize
+        joined = not group.projected and scratch <= size * widest * head.dtype.itemsize
         chunks += [group] if joined else map(rows, _evenly(span, size))
     return [*chunks, *map(rows, _evenly(range(replayed_rows, scored_rows), size))]
 
 
 def row_bytes(head: Head, columns: int, edited: bool) -> int:
-    """The temporary memory for one row's logits. A softcap and logits processors each need a copy."""
-    each, compute = head.weight.itemsize, FORMATS[head.weight.dtype].compute.itemsize
-    return max(columns, 1) * (each * (1 if head.softcap is None else 2) + edited * (each + compute))
+    """The temporary memory for one row's logits.
+
+    A softcap and logits processors each need a copy, as does rounding a float32 gradient to 16 bits.
+    """
+    each, compute = head.dtype.itemsize, FORMATS[head.dtype].compute.itemsize
+    rounded = 0 if head.dtype == head.weight.dtype else head.weight.itemsize
+    return max(columns, 1) * (each * (1 if head.softcap is None else 2) + edited * (each + compute) + rounded)
 
 
 def _chunk_rows(head: Head, scored: int, widest: int, edited: bool) -> int:
     budget, scratch = head.max_scratch_bytes, row_bytes(head, widest, edited)
     if budget is None:
         return max(scored // CHUNKS, FEWEST_ROWS)
-    if budget < (least := widest * head.weight.itemsize):
+    if budget < (least := widest * head.dtype.itemsize):
         raise ValueError(
             f"max_scratch_bytes is {budget:,}, but one row of logits takes {least:,} bytes. Allow "
             f"some hundreds of rows, such as {scratch * FEWEST_ROWS:,} bytes, or pass None."

@@ -79,9 +79,13 @@ def equals_unfused(group, engine, regime, turn):
     bias = bias.to(dtype) if turn % 5 < 3 else None
 
     clean = hidden.masked_fill((targets == -100)[..., None], 0)
-    product = linear(clean, weight.to(device), None if bias is None else bias.to(device)).requires_grad_()
+    scale = 0.75 if turn // 2 % 2 else None
+    logits_dtype = torch.float32 if dtype.itemsize == 2 and turn // 4 % 2 else None
+    inputs = (x if x is None else x.to(device, logits_dtype) for x in (clean, weight, bias))
+    product = linear(*inputs).requires_grad_()
     logits = product if softcap is None else (product / softcap).tanh() * softcap
-    expected = token_logprobs(logits, targets, sampling, **options)
+    expected = token_logprobs(logits * (scale or 1), targets, sampling, **options)
+    options |= {"logit_scale": scale, "logits_dtype": logits_dtype}
 
     shards = Shards(VOCAB, group, SHARDINGS[turn % 5])
     mine = {"weight": shards.take(weight.T).T, "bias": None if bias is None else shards.take(bias)}
@@ -225,6 +229,9 @@ def train_under_fsdp(group):
     for head in (fused, dense):
         head.load_state_dict({"weight": weight, "bias": bias})
         fully_shard(head, mesh=DeviceMesh.from_group(group, "cpu"))
+    for sharded in (fused.weight, fused.weight.detach()):
+        with pytest.raises(ValueError, match="still sharded by FSDP"):
+            linear_token_logprobs(hidden + group.rank(), sharded, targets)
     out = fused(hidden, targets)
     assert any(leaf is out.logprobs for leaf in tree_leaves(out))  # Where older versions look.
     out.logprobs.mul_(mask).sum().backward()
@@ -278,6 +285,38 @@ def test_autocast_and_strided_hidden_states():
     torch.testing.assert_close(
         *(torch.autograd.grad(x.sum(), leaves) for x in (fused, unfused)), rtol=2**-6, atol=0
     )
+
+
+@pytest.mark.parametrize("weight_dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("regime", ["peaked", "no-filter", "replayed"])
+def test_float32_logits_are_never_rounded_and_the_weight_is_not_copied(weight_dtype, regime):
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(6, 256).bfloat16(), torch.randn(9000, 256).to(weight_dtype) / 4
+    leaves, targets = [hidden.requires_grad_(), weight.requires_grad_()], torch.arange(6)
+    sampling = Sampling() if regime == "no-filter" else Sampling(top_k=5)
+    kept = some_sets(targets, [5]) if regime == "replayed" else None
+    expected = token_logprobs(linear(hidden.float(), weight.float()), targets, sampling, kept=kept).logprobs
+
+    class NoCopy(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            assert op is not torch.ops.aten._to_copy.default or args[0].numel() < weight.numel() / 2
+            return op(*args, **(kwargs or {}))
+
+    with torch.autocast("cpu", torch.bfloat16), NoCopy():
+        found = linear_token_logprobs(*leaves, targets, sampling, kept=kept, logits_dtype=torch.float32)
+    torch.testing.assert_close(found.logprobs, expected, rtol=0, atol=2e-5)
+    for ours, theirs in zip(
+        *(torch.autograd.grad(x.sum(), leaves) for x in (found.logprobs, expected)), strict=True
+    ):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=2**-7 * theirs.abs().max().item())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_scale_rounds_as_granites_division_does(dtype):
+    values = torch.arange(-(2**15), 2**15).short().view(dtype)
+    values = values[values.isfinite() & (values.abs() > 2**-8)]
+    for divisor in (4, 6, 8, 10, 16):
+        assert torch.equal(values * (1 / divisor), values / divisor)
 
 
 def test_checkpointing_compiling_and_a_second_derivative():
@@ -383,7 +422,12 @@ FAULTS = {
     "weight is a torch.int64": lambda call: {"weight": call["weight"].long()},
     "must be .vocabulary, hidden size.": lambda call: {"weight": call["weight"].T},
     "bias is a torch.float32 tensor of shape .3,.": lambda call: {"bias": torch.zeros(3)},
-    "one dtype or torch.autocast": lambda call: {"hidden": call["hidden"].half()},
+    "one dtype or torch.autocast": lambda call: {"weight": call["weight"].half()},
+    "pass logits_dtype=torch.float32": lambda call: {"hidden": call["hidden"].half()},
+    "logits_dtype is 'float32'": lambda call: {"logits_dtype": "float32"},
+    "that dtype or float32": lambda call: {"weight": call["weight"].half(), "logits_dtype": torch.float32},
+    "FSDP and ZeRO leave it flat": lambda call: {"weight": call["weight"].flatten()},
+    "logit_scale is -1": lambda call: {"logit_scale": -1},
     "softcap is 0": lambda call: {"softcap": 0},
     "max_scratch_bytes is 1.5": lambda call: {"max_scratch_bytes": 1.5},
     "targets has the shape": lambda call: {"targets": call["targets"][1:]},
@@ -391,6 +435,8 @@ FAULTS = {
 }
 DISAGREEMENTS = {
     "softcap=30": lambda call: {"softcap": 30},
+    "logit_scale=0.5": lambda call: {"logit_scale": 0.5},
+    "logits_dtype=torch.float32": lambda call: {"logits_dtype": torch.float32},
     "max_scratch_bytes=99999": lambda call: {"max_scratch_bytes": 99999},
     "reduce_hidden_grad=False": lambda call: {"reduce_hidden_grad": False},
     "hidden.requires_grad=True": lambda call: {"hidden": call["hidden"].clone().requires_grad_()},
