@@ -135,6 +135,7 @@ def _finding(result: _Fit, expected: Noise, defaults: Mapping[str, float], round
         "default": any(defaults.get(name) == value != NEUTRAL[name] for name, value in fitted.items()),
         "labels": hypothesis.wrong_logits,
         "min_p_first": hypothesis.cause == "min_p_order" and bool(table.stated["min_p_last"][row]),
+        "top_p_last": hypothesis.cause == "top_p_first" and bool(table.stated["top_p_first"][row]),
         "processed": hypothesis is DRAWN,
         "coarser": coarser,
     }

@@ -16,7 +16,17 @@ from ..scoring.noise import ALARM, FLOAT32_NOISE, Noise, chernoff
 from ..scoring.sketch import Prediction, Sketches
 from ..scoring.table import Table
 
-CAUSES = ("none", "raw_logprobs", "unfiltered", "temperature", "filter", "min_p_order", "penalty", "shifted")
+CAUSES = (
+    "none",
+    "raw_logprobs",
+    "unfiltered",
+    "temperature",
+    "filter",
+    "min_p_order",
+    "top_p_first",
+    "penalty",
+    "shifted",
+)
 """Of two that give the same logprobs, the earlier is named."""
 
 FILTERS = ("top_k", "top_p", "min_p")
@@ -85,8 +95,13 @@ def unfitted(table: Table, defaults: Mapping[str, float]) -> Iterator[Hypothesis
         yield Hypothesis("temperature", {"twice": 1, "recompute": 1})
     if other := {name: value for name, value in defaults.items() if (table.stated[name] != value).any()}:
         yield dataclasses.replace(Hypothesis("none").fit(other), fitted=())
-    if table.stated["min_p"].any():
+    has_min_p = table.stated["min_p"] > 0
+    if has_min_p.any():
         yield Hypothesis("min_p_order", {"swap": 1, "recompute": 1})
+    if ((table.stated["top_p"] < 1) & (has_min_p | (table.stated["top_k"] > 0))).any():
+        yield Hypothesis("top_p_first", {"reorder": 1, "recompute": 1})
+        if (has_min_p & table.stated["top_p_first"]).any():  # without it, min-p has two possible places
+            yield Hypothesis("top_p_first", {"reorder": 1, "swap": 1, "recompute": 1})
     yield Hypothesis("penalty", PENALTIES | {"recompute": 1}, "unedited")
     for shift in (1, -1):
         for column in ("reported", "tempered", "raw"):

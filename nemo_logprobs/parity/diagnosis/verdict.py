@@ -140,7 +140,7 @@ def _blame_a_raw_sampler(plan: CheckPlan, findings: dict[str, list[Finding]]) ->
     if not (plan.declared_gap and plan.model and "trainer" in findings):
         return
     trainer = findings["trainer"][0]
-    if trainer.cause in ("unfiltered", "temperature", "filter", "penalty"):
+    if trainer.cause in ("unfiltered", "temperature", "filter", "min_p_order", "top_p_first", "penalty"):
         if findings["sampler"][0].cause == "none":
             findings["sampler"] = [Finding(cause=plan.declared_gap, labels=trainer.labels)]
         if "processed" in trainer.remarks:  # it scores the draws, as it should

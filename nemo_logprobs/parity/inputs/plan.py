@@ -203,9 +203,11 @@ def _select(plan: CheckPlan, rollout: Rollout, trainer_config: TrainerConfig | N
         plan.engines.append(engine)
     label = _admitted(_label(rollout, config), plan.labels, MAX_LABELS)
     plan.labels[label] = plan.labels.get(label, 0) + len(compared)
+    ties = {name: getattr(config.drawn, name) for name in ("keep_top_k_ties", "keep_top_p_ties")}
+    only_ties_differ = dataclasses.replace(config.reported, **ties) == config.drawn  # as under slime
     claim = Claim(
         label=list(plan.labels).index(label),
-        drawn=config.drawn,
+        drawn=config.reported if only_ties_differ else config.drawn,
         reported=config.reported if config.drawn.temperature else config.drawn,  # greedy is scored raw
         edits=config.edits,
         reports_edits=config.reports_edits,
@@ -236,7 +238,8 @@ def _label(rollout: Rollout, config: SamplingConfig) -> str:
     """The settings as the file states them, before the engine rounds any."""
     neutral = OFF | vars(Edits())
     values = {name: getattr(config.drawn, name) or OFF[name] for name in OFF} | vars(config.edits)
-    active = {name: x for name, x in values.items() if x != neutral[name] and name != "stop_token_ids"}
+    active = {name: x for name, x in values.items() if x != neutral[name]}
+    active = {name: x for name, x in active.items() if name not in ("stop_token_ids", "order")}
     words = [] if config.drawn.temperature else ["greedy"]
     for name, value in (active if words else {"temperature": 1} | active).items():
         stated = rollout.sampling_params.get(name, value)

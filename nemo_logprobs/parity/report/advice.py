@@ -16,7 +16,13 @@ _CAUSES = {
     "min_p_order": (
         "have min-p {here} top-k and top-p, not {there} them",
         "vLLM V0 and transformers apply {min_p} last, and V1 first. Give the right one as engine_kind.",
-        "Apply {min_p} where the engine does: Sampling(min_p_last={last}).",
+        "Apply {min_p} where the engine does: Sampling(min_p_last={flag}).",
+    ),
+    "top_p_first": (
+        "have top-p measured {here} top-k and min-p, not {there} them",
+        "SGLang measures {top_p} on the whole row, and vLLM on what the other filters leave. Give the right "
+        "one as engine_kind.",
+        "Measure {top_p} where the engine does: Sampling(top_p_first={flag}).",
     ),
     "shifted": (
         "are one token {when}",
@@ -107,9 +113,10 @@ def advise(plan: CheckPlan, side: str, finding: Finding) -> tuple[str, str | Non
         summary = f"The {side}'s logprobs have the stated filters, but the file's kept sets have others."
         remedy = "Check that the engine had the stated {active}, or score with its sets, as kept= does."
     elif cause in _CAUSES:
-        first = "min_p_first" in remarks
+        first = "min_p_first" in remarks or (cause == "top_p_first" and "top_p_last" not in remarks)
         keys |= {"here": "before" if first else "after", "there": "after" if first else "before"}
-        keys |= {"last": str(first), "when": "late" if finding.fitted.get("shift", 0) > 0 else "early"}
+        keys |= {"flag": str("min_p_first" in remarks or "top_p_last" in remarks)}
+        keys |= {"when": "late" if finding.fitted.get("shift", 0) > 0 else "early"}
         what, *remedies = _CAUSES[cause]
         summary, remedy = f"The {side}'s logprobs {what}.".format(**keys), remedies[side == "trainer"]
     else:

@@ -100,6 +100,7 @@ def _rows(one: Comparison) -> Table:
         trainer=logprobs["trainer"][positions],
         logprobs_near={side: values[near] for side, values in logprobs.items()},
         stated={name: constant(value) for name, value in claim.stated().items()},
+        sglang_edits=constant(claim.edits.order == "sglang"),
         reports_drawn=constant(claim.reports_drawn),
         reported_temperature=constant(float(claim.reported.temperature or 1)),
     )

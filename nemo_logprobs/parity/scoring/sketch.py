@@ -25,7 +25,7 @@ from .score import LogitRows
 from .table import Table, map_columns
 
 LIKELIEST, SEEN, BINS = 112, 48, 40
-_STEPS, _DEPTH = 64, 32  # the tail is first counted in steps of 1\/64 nat, to 32 nats below the floor
+_STEPS, _DEPTH = 64, 32  # the tail is first counted in steps of 1/64 nat, to 32 nats below the floor
 _SIGNS = torch.tensor([-1, 0, 1])  # rounding narrows a kept set, leaves it, or widens it
 _TAIL_ERROR = 0.005  # the share of the tail's mass by which its bins may be wrong
 _BLOCK = 32  # rows, so that the passes over them stay in the cache
@@ -46,6 +46,14 @@ def sketch(rows: LogitRows, scored: Table) -> Table:
     ids = torch.cat([top.ids, seen_ids.gather(1, order[:, :SEEN]), tokens], 1)
     means, counts = _tail(rows, logits, listed, floor + logsumexp)
     seen, repeats = _occurrences(rows.history, ids, rows.place["vocab_size"])
+    late_bias = torch.zeros_like(repeats)
+    if claim.edits.order == "sglang":  # its repetition penalty leaves out the prompt, and precedes the bias
+        seen = repeats > 0
+        if claim.edits.logit_bias:
+            biased, biases = zip(*claim.edits.logit_bias, strict=True)
+            by_id = late_bias.new_zeros(rows.place["vocab_size"])
+            by_id[list(biased)] = by_id.new_tensor(biases)
+            late_bias = by_id[ids]
     unlisted_seen_mass = (others[:, SEEN:] - floor).exp().sum(1)
     tail_mass = (counts * (means - floor - logsumexp).exp()).sum(1)
 
@@ -66,6 +74,7 @@ def sketch(rows: LogitRows, scored: Table) -> Table:
         floor=floor + logsumexp,
         target_logits=targets + logsumexp,
         seen=seen,
+        late_bias=late_bias,
         repeats=repeats,
         seen_in_tail=(unlisted_seen_mass / tail_mass).nan_to_num(0, 0),
     )
@@ -140,8 +149,9 @@ class Sketches:
     def predict(self, change: Mapping[str, float], target: int = 1) -> Prediction:
         """The logprob of `tokens_near[:, target]`, with `change` applied to the stated settings.
 
-        Its keys are those of NEUTRAL, and three switches: "twice" applies the temperature twice, "swap" moves
-        min-p to the other side of top-k and top-p, and "recompute" ignores the file's kept sets.
+        Its keys are those of NEUTRAL, and four switches: "twice" applies the temperature twice, "swap" moves
+        min-p to the other side of top-k and top-p, "reorder" inverts `top_p_first`, and "recompute" ignores
+        the file's kept sets.
         """
         value = {name: self._column(name, change) for name in NEUTRAL}
         temperature = value["temperature"] ** (2 if change.get("twice") else 1)
@@ -178,8 +188,10 @@ class Sketches:
         min_p_size = count_above(nudge - temperature * min_p.log())
         last = self.table.stated["min_p_last"][:, None] ^ bool(change.get("swap"))
         size = size.where(last, size.minimum(min_p_size))
-        bin_error = _SIGNS * error * tail * (size > listed)
-        goal = ((top_p.logit() + nudge / temperature).sigmoid() + bin_error) * mass_of(size)
+        first = self.table.stated["top_p_first"][:, None] ^ bool(change.get("reorder"))
+        measured = everything.where(first, size)  # the tokens of whose mass top-p takes its share
+        bin_error = _SIGNS * error * tail * (measured > listed)
+        goal = ((top_p.logit() + nudge / temperature).sigmoid() + bin_error) * mass_of(measured)
         at = entry(masses, goal)
         top_p_size = ranks.gather(1, at) - ((masses.gather(1, at) - goal) / weights.gather(1, at)).floor()
         size = size.minimum(top_p_size.where(top_p < 1, size)).minimum(min_p_size).clamp_(min=1)
@@ -203,8 +215,11 @@ class Sketches:
         table, (repetition, presence, frequency) = self.table, (value[name] for name in PENALTIES)
         x, repeats = torch.cat([table.logits[:, :-BINS], table.target_logits], 1), table.repeats
         if (penalised := (repetition != 1) | (presence != 0) | (frequency != 0)).any():
+            subtracted = frequency * repeats + presence * repeats.sign()
+            early = subtracted * table.sglang_edits[:, None]
+            x = x - table.late_bias - early
             x = (x / repetition).where(x > 0, x * repetition).where(table.seen, x)
-            x -= frequency * repeats + presence * repeats.sign()
+            x += table.late_bias - (subtracted - early)
         logits, order = torch.cat([x[:, :-3], table.logits[:, -BINS:]], 1).sort(1, descending=True)
         top, counts = logits[:, :1], table.counts.gather(1, order)
         error = _TAIL_ERROR + penalised * table.seen_in_tail[:, None]

@@ -29,6 +29,7 @@ class Table:
     trainer: Tensor
     logprobs_near: dict[str, Tensor]  # by side, [rows, 3]
     stated: dict[str, Tensor]  # the sampling settings and the penalties, by name
+    sglang_edits: Tensor  # the logits processors follow SGLang's rules, not vLLM's
     reports_drawn: Tensor
     reported_temperature: Tensor
 
@@ -59,7 +60,8 @@ class Table:
     counts: Tensor = _LATER  # [rows, entries]: the tokens in each
     floor: Tensor = _LATER  # [rows, 1]: the logit at which the tail begins
     target_logits: Tensor = _LATER  # [rows, 3]: of `tokens_near`
-    seen: Tensor = _LATER  # [rows, listed + 3]: the token is in the prompt or the output so far
+    seen: Tensor = _LATER  # [rows, listed + 3]: the repetition penalty applies to the token
+    late_bias: Tensor = _LATER  # [rows, listed + 3]: the part of its logit that is added after the penalties
     repeats: Tensor = _LATER  # [rows, listed + 3]: how often it is in the output
     seen_in_tail: Tensor = _LATER  # the share of the tail's mass that a penalty would touch
 
