@@ -28,7 +28,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "choices": ("auto", "vllm", "server", "transformers"),
         "help": "default: the server if there is a --url, else vLLM if it is installed, else transformers",
     },
-    "--url": {"help": "of a vLLM or other OpenAI-compatible server"},
+    "--url": {"help": "of a vLLM, SGLang or other OpenAI-compatible server"},
     "--api-key-env": {"metavar": "NAME", "help": "the variable with its key (default: VLLM_API_KEY)"},
     "--timeout": {"type": float, "metavar": "S", "help": "how long it may stay silent (default: 300)"},
     "--fallback": {"action": "store_true", "help": "use transformers if vLLM is missing or fails to load"},
@@ -125,8 +125,9 @@ def sample(args: argparse.Namespace, top: int = 0, prompt: bool = False) -> Iter
     with _engine(args, stated, configured | stated) as engine:
         for rollout in engine._generate(prompts, request, args.batch_size, progress, sampling):
             if args.url:  # a server doesn't say all that it runs
+                told = stated.keys() - {"engine_kind"} if rollout.engine_kind == "sglang" else stated
                 unknown = {k: v for k, v in configured.items() if getattr(rollout, k) is None}
-                rollout = dataclasses.replace(rollout, **unknown | stated)
+                rollout = dataclasses.replace(rollout, **unknown | {k: stated[k] for k in told})
             for name in ("engine_kind", "engine_version"):
                 actual = getattr(rollout, name)
                 if stated.get(name) not in (None, actual) and "fallback" not in rollout.extra:
@@ -142,11 +143,12 @@ def _read_config(path: str, stated: dict[str, Any]) -> tuple[dict[str, Any], dic
     from ..rollouts.record import configured_origin
     from ..sampling import OFF
 
-    config, settings, engine_kind, _ = resolve(path, stated, spell_words=False)
+    resolved = resolve(path, stated, spell_words=False)
+    config, settings = resolved.config, resolved.stated
     sampling = {name: getattr(config.drawn, name) for name in OFF}
     sampling |= {name: getattr(config.edits, name) for name in (*EDITS, "stop_token_ids")}
     origin = {"logprobs_mode": config.logprobs_mode}
-    if engine_kind == "v0":
+    if resolved.engine_kind == "v0":
         origin["engine_kind"] = "v0"
     unstated = settings.keys() & {"model", "dtype"} - stated.keys()
     return sampling, origin | configured_origin(settings, unstated)

@@ -6,7 +6,9 @@ from .engines.collective import CollectiveEngine
 from .engines.server import ServerEngine
 from .engines.transformers import TransformersEngine
 from .engines.vllm import VLLMEngine
-from .formats import from_openai, from_sglang, from_vllm, to_openai, to_sglang, to_vllm
+from .formats.openai import from_openai, to_openai
+from .formats.sglang import from_sglang, to_sglang
+from .formats.vllm import from_vllm, to_vllm
 from .reader import read_rollouts
 from .record import Logprob, Rollout
 from .request import LogprobRequest

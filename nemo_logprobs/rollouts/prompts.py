@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .reader import read_values
-from .record import as_python, bad, split_keys, token_ids
+from .record import as_python, bad, check_depth, split_keys, token_ids
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text, token ids, or a chat history."""
@@ -49,6 +49,7 @@ def checked(name: str, prompt: Any) -> Any:
 
 
 def _message(name: str, message: Any) -> dict[str, Any]:
+    check_depth(name, [message])
     known, others = split_keys(name, message, ("role", "content"))
     if "role" not in known or not ("content" in known or "content" in message or others.get("tool_calls")):
         raise bad(name, message, "a message, with a role and content")

@@ -7,16 +7,26 @@ import contextlib
 import gzip
 import io
 import json
+import math
 import os
 import re
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO, TypeVar
 
-from .record import Rollout, from_json, unique_dict
+from .record import MAX_DEPTH, Rollout, from_json, unique_dict
 
 MAX_CHARACTERS = 2**28
 """The most that is parsed at once: one line, or one item of an array."""
+
+MAX_LISTS = 2**23
+"""The most lists and objects in it, each of which takes 20 times its text's memory, or more."""
+
+MAX_EXPANSION, ALWAYS_ALLOWED = 32, 2**23
+"""It may be this many times the size of its whole file, which gzip makes possible, or else this long."""
+
+MAX_BLANKS = 10**5
+"""The most blank lines, or empty arrays, in a row."""
 
 _CHUNK = 2**20
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -57,7 +67,9 @@ def _problem(error: Exception) -> str:
         return f"Not valid JSON: {cause}. Write one whole JSON object on each line."
     if isinstance(error, _GZIP_ERRORS):
         return f"The gzip data is damaged or cut off ({error}). Write or copy the file again."
-    return "The JSON is nested too deeply." if isinstance(error, RecursionError) else str(error)
+    if isinstance(error, RecursionError):
+        return f"The JSON is nested too deeply. Lists and objects may be {MAX_DEPTH} levels deep."
+    return str(error)
 
 
 @contextlib.contextmanager
@@ -78,10 +90,13 @@ class _Parser:
     def __init__(self, file: TextIO) -> None:
         self.file, self.line = file, 1
         self.decoder = json.JSONDecoder(object_pairs_hook=unique_dict)
+        size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+        self.longest = min(max(ALWAYS_ALLOWED, MAX_EXPANSION * size) if size else math.inf, MAX_CHARACTERS)
+        self.blanks = 0
 
     def lines(self) -> Iterator[object]:
-        for text in self.file:
-            if text.strip("\ufeff \t\n"):
+        while text := self._whole_line(self.file.readline(_CHUNK)):
+            if not self._is_blank(text.strip("\ufeff \t\n")):
                 yield text.strip("\ufeff\n")
             self.line += 1
 
@@ -91,11 +106,39 @@ class _Parser:
             if text.lstrip().startswith("[") or text.strip() == "{":
                 yield from self._document(text)
                 return
-            if not text.endswith("\n"):
-                text += self.file.readline(MAX_CHARACTERS + 1)
-            if _bounded(text).strip():
-                yield self.decoder.decode(text.rstrip())
+            if not self._is_blank(text := self._whole_line(text).rstrip()):
+                yield self.decoder.decode(text)
             self.line += 1
+
+    def _whole_line(self, start: str) -> str:
+        """The line that begins so. One past the limits is refused before it is all read."""
+        parts, length, lists = [start], len(start), _count_lists(start)
+        while not parts[-1].endswith("\n") and (more := self.file.readline(_CHUNK)):
+            parts.append(more)
+            self._check_size(length := length + len(more), lists := lists + _count_lists(more))
+        self._check_size(length, lists)
+        return "".join(parts)
+
+    def _check_size(self, length: int, lists: int) -> None:
+        if length > MAX_CHARACTERS:
+            raise ValueError(
+                f"Over {MAX_CHARACTERS:,} characters in one value. Write one object on each line."
+            )
+        if length > self.longest:
+            raise ValueError(
+                f"One value expands to over {self.longest:,} characters, at least {MAX_EXPANSION} times the "
+                "size of the whole file. If that is as it should be, decompress the file first."
+            )
+        if lists > MAX_LISTS:
+            raise ValueError(f"Over {MAX_LISTS:,} lists and objects in one value. List fewer tokens.")
+
+    def _is_blank(self, text: str) -> bool:
+        self.blanks = 0 if text else self.blanks + 1
+        if self.blanks > MAX_BLANKS:
+            raise ValueError(
+                f"Over {MAX_BLANKS:,} blank lines or empty arrays in a row. Write the file again."
+            )
+        return not text
 
     def _document(self, text: str) -> Iterator[object]:
         """Values that may span lines, read a chunk at a time. An array yields its items."""
@@ -103,8 +146,11 @@ class _Parser:
 
         def read_more() -> bool:
             nonlocal text, position
-            more = self.file.read(max(_CHUNK, len(_bounded(text[position:]))))
-            text, position = text[position:] + more, 0
+            text, position = text[position:], 0
+            self._check_size(len(text), 0)
+            # Doubling keeps the attempts to parse linear in all. The last stops just past the limit.
+            text += (more := self.file.read(max(_CHUNK, min(len(text), int(self.longest) + 1 - len(text)))))
+            self._check_size(0, _count_lists(text))
             return bool(more)
 
         def advance(to: int) -> str:
@@ -120,6 +166,7 @@ class _Parser:
         while char := advance(position):
             if char == ("]" if in_array else "["):
                 in_array = not in_array
+                self._is_blank("")
                 advance(position + 1)
                 continue
             try:
@@ -130,6 +177,7 @@ class _Parser:
                     continue
                 self.line += lines
                 raise
+            self.blanks = 0
             yield value
             if advance(end) == ",":
                 advance(position + 1)
@@ -143,7 +191,6 @@ def _may_be_cut_off(rest: str) -> bool:
     return len(rest) < 16 or (rest.startswith('"') and unescaped.count('"') == 1)
 
 
-def _bounded(text: str) -> str:
-    if len(text) > MAX_CHARACTERS:
-        raise ValueError(f"Over {MAX_CHARACTERS:,} characters in one value. Write one object on each line.")
-    return text
+def _count_lists(text: str) -> int:
+    """Brackets inside strings count too."""
+    return text.count("[") + text.count("{")

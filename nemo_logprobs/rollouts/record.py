@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import numbers
 import re
@@ -13,31 +14,27 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..config.engines import ENGINES
-from ..config.values import PENALTIES, Setting
-from ..sampling import EXPECTED, OFF, in_range
+from ..config.values import DTYPES, PARAMETERS, Setting, parse
 
 FORMAT_VERSION = 1
 
 NO_LOGPROB = -9999.0
 """What vLLM's server writes for -inf. A value this low is read as a missing logprob."""
 
+MAX_DEPTH = 100
+"""How deep lists and objects may be nested in the parts of a rollout that have no fixed shape."""
+
 CHOICES = {
-    "dtype": ("float32", "bfloat16", "float16"),
+    "dtype": tuple(dict.fromkeys(DTYPES.values())),
     "engine_kind": tuple(ENGINES),
     "logprobs_mode": ("processed_logprobs", "raw_logprobs", "processed_logits", "raw_logits"),
-}
-_DTYPE_ALIASES = {
-    "fp32": "float32",
-    "float": "float32",
-    "bf16": "bfloat16",
-    "fp16": "float16",
-    "half": "float16",
 }
 
 ORIGIN = ("model", "dtype", "engine_kind", "engine_version", "logprobs_mode")
 """The keys that say what produced a rollout."""
 
 _REQUIRED = ("prompt_token_ids", "token_ids", "logprobs")
+_NUMERIC = tuple(name for name, parameter in PARAMETERS.items() if parameter.recorded)
 
 
 class Logprob(NamedTuple):
@@ -61,6 +58,7 @@ class Rollout:
         trainer_logprobs: The user's own trainer's, to be checked too.
         loss_mask: False where the token was not sampled, as in tool output. All True if left out.
         sampling_mask: The ids that the sampler kept. Empty where they are not known.
+        sampling_mask_logprobs: Renormalised over those sets, from an engine whose `logprobs` are not.
         ranks: 1 + the number of likelier tokens.
         top_logprobs: The tokens that the engine listed at that position, likeliest first.
         sampling_params: Under vLLM's names. A missing one is off.
@@ -74,6 +72,7 @@ class Rollout:
     trainer_logprobs: list[float | None] | None = None
     loss_mask: list[bool] = dataclasses.field(default_factory=list)
     sampling_mask: list[list[int]] | None = None
+    sampling_mask_logprobs: list[float | None] | None = None
     ranks: list[int | None] | None = None
     decoded_tokens: list[str | None] | None = None
     top_logprobs: list[list[Logprob]] | None = None
@@ -133,6 +132,7 @@ def from_json(value: object) -> Rollout:
     fields |= {name: origin_value(name, given[name]) for name in (*ORIGIN, "finish_reason") if name in given}
     if not isinstance(text := given.get("text"), str | None):
         raise bad("text", text, "a string")
+    check_depth("The rollout", [given.get("sampling_params"), *extra.values()])
     params = _sampling_params(given.get("sampling_params", {}))
     ends = as_python(given.get("eos_token_id", []))
     ends = token_ids("eos_token_id", ends if isinstance(ends, list | tuple) else [ends])
@@ -145,6 +145,7 @@ def to_json(rollout: Rollout) -> dict[str, Any]:
         raise bad("A rollout", rollout, "a Rollout")
     if taken := split_keys("extra", rollout.extra, _KEYS)[0]:
         raise ValueError(f"extra has the key {next(iter(taken))}, which is a rollout's own. Rename it.")
+    check_depth("extra", list(rollout.extra.values()))
     fields = vars(from_json({name: getattr(rollout, name) for name in _KEYS[1:]})).copy()
     fields["loss_mask"] = None if all(fields["loss_mask"]) else list(map(int, fields["loss_mask"]))
     stated = {name: value for name, value in fields.items() if value not in (None, {})}
@@ -165,7 +166,7 @@ def origin_value(name: str, value: object) -> str:
     if name not in CHOICES:
         return value.strip().lower() if name == "finish_reason" else value.strip()
     word = value.strip().lower().removeprefix("torch.")
-    if (word := _DTYPE_ALIASES.get(word, word)) not in CHOICES[name]:
+    if (word := DTYPES.get(word, word)) not in CHOICES[name]:
         raise bad(name, value, f"one of {', '.join(CHOICES[name])}")
     return word
 
@@ -306,6 +307,7 @@ PER_TOKEN: dict[str, Callable[[Any], Any]] = {
     "trainer_logprobs": as_logprob,
     "loss_mask": _flag,
     "sampling_mask": _kept_set,
+    "sampling_mask_logprobs": as_logprob,
     "ranks": _rank,
     "decoded_tokens": _text,
     "top_logprobs": _top_logprobs,
@@ -314,20 +316,26 @@ PER_TOKEN: dict[str, Callable[[Any], Any]] = {
 
 def _sampling_params(value: object) -> dict[str, Any]:
     """What an engine was given. It may have allowed more than a request does, such as any penalty."""
-    numeric, others = split_keys("sampling_params", value, (*OFF, *PENALTIES, "min_tokens"))
+    numeric, others = split_keys("sampling_params", value, _NUMERIC)
     params = unique_dict((name.strip().lower(), item) for name, item in others.items() if _is_set(item))
     for name in params.keys() & {"max_tokens", "seed", "n"}:  # they don't change the distribution
         with contextlib.suppress(ValueError):
             params[name] = _token_id(params[name])
-    return {name: _parameter(name, as_python(item)) for name, item in numeric.items()} | params
+    return {
+        name: parse(name, as_python(v), name, recorded=True).value for name, v in numeric.items()
+    } | params
 
 
-def _parameter(name: str, value: Any) -> float:
-    number, whole = _number(value), name in ("top_k", "min_tokens")
-    accepted = functools.partial(in_range, name) if name in OFF else math.isfinite
-    if number is not None and accepted(number) and (number.is_integer() or not whole):
-        return int(number) if whole else number
-    raise bad(name, value, EXPECTED.get(name, "a whole number" if whole else "a number"))
+def check_depth(what: str, values: Iterable[Any]) -> None:
+    """Raise if any of the values is nested deeper than `MAX_DEPTH`, since copying and writing recurse."""
+    for _ in range(MAX_DEPTH + 1):
+        nested = {id(value): value for value in values if isinstance(value, (list, tuple, dict))}
+        if not nested:
+            return
+        values = itertools.chain.from_iterable(
+            v.values() if isinstance(v, dict) else v for v in nested.values()
+        )
+    raise ValueError(f"{what} is nested too deeply. Lists and objects may be {MAX_DEPTH} levels deep.")
 
 
 def bad(name: str, value: object, expected: str) -> ValueError:

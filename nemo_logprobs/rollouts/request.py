@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..config.text import near_miss
-from ..config.values import PENALTIES, READ, parse
+from ..config.values import ALIASES, EDITS, PARAMETERS, PENALTIES, READ, parse
 from ..sampling import OFF
-from .record import as_python, bad, token_ids
+from .record import as_python, bad, check_depth, token_ids
 
 DEFAULTS: dict[str, Any] = OFF | {"top_k": -1} | PENALTIES | {"min_tokens": 0, "max_tokens": 64}
 """Always sent and recorded, or an engine would use the checkpoint's generation_config.json instead."""
@@ -18,16 +18,8 @@ DEFAULTS: dict[str, Any] = OFF | {"top_k": -1} | PENALTIES | {"min_tokens": 0, "
 PROMPT_TOKEN_IDS = "token_ids for a prompt"
 """In `Limits.unsupported`: a `LogprobRequest` with both `token_ids` and `prompt`."""
 
-_OTHERS = (
-    *("n", "do_sample", "seed", "stop", "stop_token_ids", "ignore_eos", "json_schema"),
-    *("logit_bias", "allowed_token_ids", "bad_words"),
-)
-_ALIASES = {
-    "max_new_tokens": "max_tokens",
-    "min_new_tokens": "min_tokens",
-    "num_return_sequences": "n",
-    "stop_strings": "stop",
-}
+_NAMES = (*OFF, *EDITS, "stop_token_ids", "do_sample", *(name for name in PARAMETERS if name not in READ))
+_KEYWORDS = (*_NAMES, "json_schema", *(alias for alias, name in ALIASES.items() if name in _NAMES))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -98,11 +90,11 @@ def read_arguments(arguments: Mapping[str, Any], prompts: int) -> tuple[dict[str
     given: dict[str, Any] = {}
     spelled: dict[str, str] = {}
     for key, value in arguments.items():
-        if (name := _ALIASES.get(key, key)) not in (*DEFAULTS, *_OTHERS):
-            known = [*DEFAULTS, *_OTHERS, *_ALIASES]
-            expected = near_miss(key, known) or ", ".join(known)
+        if key not in _KEYWORDS:
+            expected = near_miss(key, _KEYWORDS) or ", ".join(_KEYWORDS)
             raise ValueError(f"{key} is not a sampling argument. Expected {expected}.")
         if value is not None:
+            name = ALIASES.get(key, key)
             value = _read(name, as_python(value), key)
             first = spelled.setdefault(name, key)
             if given.setdefault(name, value) != value:
@@ -126,20 +118,15 @@ def read_arguments(arguments: Mapping[str, Any], prompts: int) -> tuple[dict[str
 def _read(name: str, value: Any, key: str) -> Any:
     if name == "n" and isinstance(value, list | tuple):
         return [whole_number(f"{key}[{index}]", count, least=0) for index, count in enumerate(value)]
-    if name in ("stop", "bad_words"):
-        words = [value] if isinstance(value, str) else value
-        if not isinstance(words, list | tuple) or not all(word and isinstance(word, str) for word in words):
-            raise bad(key, value, "a string that is not empty, or a list of them")
-        return list(words)
     if name == "json_schema":
         if not isinstance(value, Mapping):
             raise bad(key, value, "a JSON schema, as a dict")
+        check_depth(key, [dict(value)])
         return dict(value)
+    # An engine takes bad words only as text, like stop strings. A config may give their ids.
+    value = parse("stop" if name == "bad_words" else name, value, key).value
     if name == "ignore_eos":
-        return parse("do_sample", value, key).value or None  # parsed like any other flag
-    if name not in READ:
-        return whole_number(key, value, least=0 if name == "seed" else 1)
-    value = parse(name, value, key).value
+        return value or None
     if isinstance(value, tuple):
         return (dict(value) or None) if name == "logit_bias" else list(value)
     return value

@@ -107,7 +107,8 @@ def join_turns(turns: Iterable[Rollout]) -> Rollout:
 
 
 def _settings(turn: Rollout) -> object:
-    params = {k: v for k, v in turn.sampling_params.items() if k not in ("seed", "max_tokens", "stop")}
+    varying = ("seed", "sampling_seed", "max_tokens", "stop")
+    params = {k: v for k, v in turn.sampling_params.items() if k not in varying}
     return params, turn.model, turn.logprobs_mode
 
 

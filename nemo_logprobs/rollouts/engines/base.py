@@ -177,6 +177,8 @@ class Engine(abc.ABC):
             raise ValueError(
                 f"{name} stopped at {count} tokens, but max_tokens is {wanted}. Check its limit."
             )
+        if (allowed := job.params.get("allowed_token_ids")) and not {*allowed} >= {*rollout.token_ids}:
+            raise ValueError(f"{name} ignored allowed_token_ids. Leave it out, or use another engine.")
         if set(rollout.logprobs) == {None}:
             raise ValueError(f"{name} returned no logprobs, only null or -9999. Check its log and its dtype.")
         if request.prompt and rollout.prompt_logprobs is None:
@@ -214,7 +216,9 @@ def _request(logprobs: object) -> LogprobRequest:
 def _as_completion(sequence: object, result: Rollout) -> Rollout:
     """The engine scored the whole sequence as a prompt. Move the scored tokens into the completion."""
     start = len(sequence.prompt_token_ids) if isinstance(sequence, Rollout) else 1
-    fields: dict[str, Any] = dict.fromkeys(["text", "finish_reason", "sampling_mask"])
+    fields: dict[str, Any] = dict.fromkeys(
+        ["text", "finish_reason", "sampling_mask", "sampling_mask_logprobs"]
+    )
     fields["loss_mask"] = list(getattr(sequence, "loss_mask", []))
     for name in ("token_ids", "logprobs", "ranks", "decoded_tokens", "top_logprobs"):
         values = getattr(result, f"prompt_{name}")

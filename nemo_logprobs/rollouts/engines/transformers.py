@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...config.engines import ENGINES
 from ...config.values import EDITS
-from ..formats import columns
+from ..formats.steps import columns
 from ..pretrained import as_tokenizer, evaluating, load_model
 from ..record import Logprob, Rollout, as_logprob, bad, origin_value
 from ..request import Limits, LogprobRequest

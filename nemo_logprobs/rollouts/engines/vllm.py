@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..formats import from_vllm
+from ..formats.vllm import from_vllm
 from ..record import Rollout, origin_value
 from ..request import PROMPT_TOKEN_IDS, Limits, LogprobRequest, vllm_fields
 from .base import Engine, Job

@@ -34,14 +34,16 @@ SIGNATURES = {
     "write_rollouts": "(path, rollouts, *, mode='x')",
     "from_vllm": "(output)",
     "to_vllm": "(rollouts)",
-    **dict.fromkeys(["from_openai", "from_sglang"], "(reply, *, prompt_token_ids=None)"),
+    "from_openai": "(reply, *, prompt_token_ids=None)",
+    "from_sglang": "(reply, *, prompt_token_ids=None, request=None)",
     "to_openai": "(rollouts, *, chat=False)",
     "to_sglang": "(rollout)",
     **dict.fromkeys(["to_tensors", "to_tensordict"], "(rollouts, *, pad_token_id=0, ragged=False)"),
     "join_turns": "(turns)",
 }
 FIELDS = (
-    "prompt_token_ids token_ids logprobs trainer_logprobs loss_mask sampling_mask ranks decoded_tokens "
+    "prompt_token_ids token_ids logprobs trainer_logprobs loss_mask sampling_mask sampling_mask_logprobs "
+    "ranks decoded_tokens "
     "top_logprobs prompt_logprobs prompt_ranks prompt_decoded_tokens prompt_top_logprobs text finish_reason "
     "sampling_params model dtype engine_kind engine_version logprobs_mode eos_token_id extra"
 )

@@ -150,7 +150,7 @@ def test_a_slow_server(server, monkeypatch):
     with pytest.raises(TimeoutError, match=r"silent for 1 s\. Raise the timeout"):
         ServerEngine(server.url, timeout=1, retries=0).generate([[1]])
     server.routes["/v1/models"] = server.routes["/v1/completions"]
-    monkeypatch.setattr("nemo_logprobs.rollouts.engines.server._SHORT_WAIT", 0.1)
+    monkeypatch.setattr("nemo_logprobs.rollouts.engines.client._SHORT_WAIT", 0.1)
     with pytest.raises(TimeoutError, match=r"models was silent for 0\.1 s\. Check the server"):
         ServerEngine(server.url, retries=0)
 

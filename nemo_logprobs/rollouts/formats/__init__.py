@@ -1,0 +1,1 @@
+"""Rollouts to and from vLLM's objects, OpenAI's replies and SGLang's."""
