@@ -28,6 +28,7 @@ from ..prepare.arguments import Arguments, vocabulary_group
 from ..prepare.head import gather_head, meta_logits, validate_head
 from ..result import TokenLogprobs
 from ..sampling import Sampling
+from .override import for_rows, for_tokens, sampling_facts
 from .sequence import align, context_group, like_ids
 
 _KEYWORDS = tuple(inspect.signature(load_sampling).parameters)[1:]
@@ -52,6 +53,7 @@ class SamplingLogprobsMixin:
         input_ids: Tensor,
         *,
         token_mask: Tensor | None = None,
+        sampling: Sampling | None = None,
         distribution: Literal["reported", "drawn"] = "reported",
         reference: bool = False,
         tempered: bool = False,
@@ -61,6 +63,8 @@ class SamplingLogprobsMixin:
         weight: Tensor | None = None,
         bias: Tensor | None = None,
         softcap: float | None = None,
+        logit_scale: float | None = None,
+        logits_dtype: torch.dtype | None = None,
         max_scratch_bytes: int | None = None,
         reduce_hidden_grad: bool = True,
         group: ProcessGroup | None = None,
@@ -87,6 +91,8 @@ class SamplingLogprobsMixin:
             input_ids: [B, S] whole sequences, with no shift. -100 marks padding that was not in the prompt.
             token_mask: [B, S], on at the sampled tokens. Logits processors need it, and take each run of
                 ones to be one request's output.
+            sampling: Replaces the config's temperature and filters, but not its logits processors. Each
+                number may be a tensor with a value for each sequence, or for each token of `input_ids`.
             distribution: The one that the engine's logprobs describe, or the one that it draws from.
             reference: That distribution with the temperature alone, as for `unfiltered_logprobs`.
             tempered: The logits are already divided by the config's temperature.
@@ -106,7 +112,16 @@ class SamplingLogprobsMixin:
         """
         head = None
         if weight is not None:
-            head = Head(logits, weight, bias, softcap, max_scratch_bytes, reduce_hidden_grad)
+            head = Head(
+                logits,
+                weight,
+                bias,
+                softcap,
+                max_scratch_bytes,
+                reduce_hidden_grad,
+                logit_scale,
+                logits_dtype,
+            )
             logits = meta_logits(head)
         layout = Layout(logits) if is_dtensor(logits) else None  # type: ignore[arg-type]
         tp, cp = vocabulary_group(group, layout), context_group(cp_group, logits)
@@ -118,9 +133,12 @@ class SamplingLogprobsMixin:
                     head = None if head is None else gather_head(head, layout)
                     rows = align(logits, input_ids, token_mask, cu_seqlens, cp_group, seq_index, check)
                 finally:
-                    _check_head_arguments(head, reduce_hidden_grad, bias, softcap, max_scratch_bytes)
+                    others = bias, softcap, logit_scale, logits_dtype, max_scratch_bytes
+                    _check_head_arguments(head, reduce_hidden_grad, *others)
                 replays = kept is not None and not reference
-                chosen = _distribution(self, distribution, reference, tempered, replays)
+                chosen = _distribution(self, distribution, reference, tempered, replays, sampling is not None)
+                if sampling is not None:
+                    sampling = for_tokens(sampling, rows, reference, tempered)
                 edits = chosen.edits
                 if edits is not None and token_mask is None:
                     raise ValueError(
@@ -135,6 +153,9 @@ class SamplingLogprobsMixin:
                     facts |= {"vocab_size": vocab_size, "passing kept": kept is not None, **rows.facts()}
                     facts |= {"the settings": chosen.digest, "dtype": logits.dtype}
                     facts["softcap and bias"] = softcap and float(softcap), bias is None
+                    facts.update(logit_scale=float(logit_scale or 1), logits_dtype=logits_dtype)
+                    facts["passing sampling"] = sampling is not None
+                    facts |= {} if sampling is None else sampling_facts(sampling)
                     facts["kept"] = (
                         digest([kept.offsets + 1, kept.ids]) if kept is not None and replays else None
                     )
@@ -142,7 +163,7 @@ class SamplingLogprobsMixin:
                     "token_logprobs" if head is None else "linear_token_logprobs",
                     logits,
                     rows.targets(),
-                    chosen.sampling,
+                    chosen.sampling if sampling is None else for_rows(sampling, rows),
                     group=group,
                     vocab_start=vocab_start,
                     vocab_size=vocab_size,
@@ -173,8 +194,8 @@ def _check_head_arguments(head: Head | None, reduce_hidden_grad: Any, *others: A
         validate_head(head)
     elif reduce_hidden_grad is not True or any(other is not None for other in others):
         raise ValueError(
-            "bias, softcap, max_scratch_bytes and reduce_hidden_grad describe the LM head, so they need its "
-            "weight. Pass that with the hidden states, or leave them out."
+            "bias, softcap, logit_scale, logits_dtype, max_scratch_bytes and reduce_hidden_grad describe the "
+            "LM head, so they need its weight. Pass that with the hidden states, or leave them out."
         )
 
 
@@ -192,14 +213,22 @@ _RAW = _Distribution(Sampling(), digest=text_digest(repr((Sampling(), None, 1.0)
 
 
 def _distribution(
-    worker: SamplingLogprobsMixin, distribution: str, reference: bool, tempered: bool, replays: bool = False
+    worker: SamplingLogprobsMixin,
+    distribution: str,
+    reference: bool,
+    tempered: bool,
+    replays: bool = False,
+    overridden: bool = False,
 ) -> _Distribution:
+    """If the call has `overridden` the settings, only the logits processors matter, and `cfg` is optional."""
     if distribution not in ("reported", "drawn"):
         raise ValueError(f"distribution is {distribution!r}. It must be 'reported' or 'drawn'.")
     for name, value in (("reference", reference), ("tempered", tempered)):
         if not isinstance(value, bool):
             raise ValueError(f"{name} is {value!r}. It must be True or False.")
     if (cfg := getattr(worker, "cfg", None)) is None:
+        if overridden:
+            return _RAW
         raise ValueError(
             f"{type(worker).__name__} has no cfg. Set self.cfg to a config whose 'generation' holds the "
             "sampler's settings, or to {} for raw logprobs."
@@ -215,8 +244,10 @@ def _distribution(
         return _RAW
 
     overrides = worker.sampling_overrides or {}
-    chosen = _cached_choice(generation, overrides, distribution, reference, tempered, replays)
-    if chosen.warning is not None and not worker._warned_of_raw_logprobs:
+    chosen = _cached_choice(
+        generation, overrides, distribution, reference, tempered, replays and not overridden
+    )
+    if chosen.warning is not None and not overridden and not worker._warned_of_raw_logprobs:
         worker._warned_of_raw_logprobs = True
         warnings.warn(chosen.warning, stacklevel=3)
     return chosen

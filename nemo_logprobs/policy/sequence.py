@@ -52,7 +52,7 @@ class Alignment:
     def targets(self) -> Tensor:
         return self.take(self.ids, IGNORE_INDEX)
 
-    def take(self, values: Tensor, fill: int) -> Tensor:
+    def take(self, values: Tensor, fill: float) -> Tensor:
         """From a [B, S] value for each token to one for each row: its target's, or `fill` if it has none."""
         if self.sources is not None:
             stream = values.new_full((1, self.total), fill)

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.debug import CommDebugMode
 from workers import FILTERS, V0Worker
 
-from nemo_logprobs import KeptSets
+from nemo_logprobs import KeptSets, Sampling
 
 pytestmark = pytest.mark.sizes(4)
 
@@ -60,13 +60,21 @@ def compare_with_one_process(_, cp_size, layout, generation, lengths=(3, 14, 5),
     (mesh, cp, tp), worker = grid(cp_size), V0Worker(generation)
     hidden, head, ids, mask = make_batch(lengths)
     options = OPTIONS | ({"kept": some_sets(mask), "token_rank": True} if fused else {})
-    expected = worker.compute_logprobs(hidden @ head, ids, token_mask=mask, **options)
+    if fused:  # with a scale that rounds nothing, and each sequence's own settings
+        each = torch.arange(len(ids))
+        options["sampling"] = Sampling(temperature=0.5 + each / 4, top_k=8 - each, top_p=0.9)
+    expected = worker.compute_logprobs(hidden @ head / (2 if fused else 1), ids, token_mask=mask, **options)
 
     mine, start = head.chunk(tp.size(), 1)[tp.rank()], None if check else tp.rank() * WIDTH // tp.size()
     keywords = {"group": tp, "cp_group": cp, "vocab_start": start}
     order = torch.randperm(ids.shape[1], generator=torch.Generator().manual_seed(2))
     if fused:  # What is called logits below stays hidden states.
-        options |= {"weight": mine.T, "reduce_hidden_grad": False, "max_scratch_bytes": 300}
+        options |= {
+            "weight": mine.T,
+            "reduce_hidden_grad": False,
+            "max_scratch_bytes": 300,
+            "logit_scale": 0.5,
+        }
         mine = torch.eye(len(head))
     if layout == "zigzag":
         logits = zigzag(hidden, cp) @ mine
@@ -215,6 +223,8 @@ FAULTS = {
     "Pass token_mask": {"generation": EDITS, "token_mask": None},
     "disagree on input_ids": {"input_ids": IDS + 1},
     "disagree on token_mask": {"token_mask": IDS * 0},
+    "disagree on passing sampling": {"sampling": Sampling()},
+    "each of this rank's 2 sequences": {"sampling": Sampling(top_k=torch.tensor([1, 2, 3]))},
     "disagree on entropy": {"entropy": True},
     "disagree on dtype": {"logits": torch.zeros(1, 4, 8, dtype=torch.float64)},
     "disagree on seq_index": {"seq_index": torch.arange(8)},
@@ -247,9 +257,14 @@ def differing_sets(_):
     kept = KeptSets.from_lists([[1, 2 + cp.rank()]] * 8)
     with pytest.raises(ValueError, match="context-parallel group disagree on kept"):
         V0Worker(FILTERS).compute_logprobs(torch.zeros(2, 2, 8), IDS, group=tp, cp_group=cp, kept=kept)
+    sampling = Sampling(top_p=torch.tensor([0.5, 0.25 + cp.rank() / 2]))
+    with pytest.raises(ValueError, match=r"context-parallel group disagree on sampling\.top_p"):
+        V0Worker(FILTERS).compute_logprobs(
+            torch.zeros(2, 2, 8), IDS, group=tp, cp_group=cp, sampling=sampling
+        )
 
 
-def test_context_parallel_ranks_need_the_same_sets(pool, size):
+def test_context_parallel_ranks_need_the_same_sets_and_settings(pool, size):
     pool.run(pool.size, differing_sets)
 
 

@@ -379,9 +379,11 @@ def test_signatures():
         "sampling_overrides",
     }
     assert bare_signature(SamplingLogprobsMixin.compute_logprobs) == (
-        "(self, logits, input_ids, *, token_mask=None, distribution='reported', reference=False, "
+        "(self, logits, input_ids, *, token_mask=None, sampling=None, distribution='reported', "
+        "reference=False, "
         "tempered=False, cu_seqlens=None, cp_group=None, seq_index=None, weight=None, bias=None, "
-        "softcap=None, max_scratch_bytes=None, reduce_hidden_grad=True, group=None, vocab_start=None, "
+        "softcap=None, logit_scale=None, logits_dtype=None, "
+        "max_scratch_bytes=None, reduce_hidden_grad=True, group=None, vocab_start=None, "
         "vocab_size=None, outside='include', entropy=False, unfiltered=False, kept=None, token_rank=False, "
         "inplace_backward=False, check=True, backend=None)"
     )
