@@ -1,4 +1,4 @@
-"""Tiny transformers models, and rollouts drawn from them by the reference, for the parity checker's tests."""
+"""Tiny transformers models, and rollouts drawn from them by the reference."""
 
 import json
 
@@ -20,6 +20,25 @@ def tiny_model(kind="llama", std=0.5, **options):
     for parameter in model.parameters():
         parameter.normal_(std=std)
     return model
+
+
+def with_lora(model, targets=("lm_head", "q_proj"), **options):
+    """The adapters are random, not 0, so that leaving one out shows."""
+    import peft
+
+    config = peft.LoraConfig(
+        r=4, lora_alpha=8, target_modules=list(targets), init_lora_weights=False, **options
+    )
+    return peft.get_peft_model(model, config)
+
+
+def dense_logprobs(model, ids, sampling=Sampling(), mask=None, **inputs):
+    """[B, S] logprobs by the reference, from the model's own logits."""
+    logits = model(input_ids=ids, use_cache=False, **inputs).logits
+    out = reference.token_logprobs(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten(), sampling)
+    return torch.nn.functional.pad(out.logprobs.view(len(ids), -1), (1, 0)).float() * (
+        1 if mask is None else mask
+    )
 
 
 def distribution(logits, ids, start, params, targets=None):
