@@ -32,7 +32,7 @@ from nemo_logprobs.ops.processors import edited_rows
 from nemo_logprobs.parity.diagnosis.examine import examine
 from nemo_logprobs.parity.diagnosis.hypotheses import CAUSES
 from nemo_logprobs.parity.inputs.engine import read_engine
-from nemo_logprobs.parity.inputs.plan import make_plan
+from nemo_logprobs.parity.inputs.read import make_plan
 from nemo_logprobs.parity.report.summary import summarise
 from nemo_logprobs.parity.scoring.model import ShardedModel, load
 from nemo_logprobs.rollouts import Rollout

@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import json
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,12 +18,20 @@ if TYPE_CHECKING:
     from ..rollouts import Rollout
 
 _STATUS = {"match": 0, "mismatch": 1, "inconclusive": 3}
+_SETTINGS = ["temperature", "top_k", "top_p", "min_p", "min_tokens"]  # the flags that can describe a file
+_SETTINGS += ["repetition_penalty", "presence_penalty", "frequency_penalty"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Exit status: 0 match, 1 mismatch, 2 bad input or nothing compared, 3 inconclusive."
     parser.add_argument(
-        "file", metavar="FILE", nargs="?", help="rollouts, as JSON Lines; by default some are sampled"
+        "file",
+        metavar="FILE",
+        nargs="?",
+        help="rollouts, NeMo RL's or slime's dumps, or a folder of them; by default some are sampled",
+    )
+    parser.add_argument(
+        "more", metavar="FILE", nargs="*", default=[], help="further files, such as other steps"
     )
     parser.add_argument("--tp", type=int, metavar="N", help="ranks to shard over (default: 1, or torchrun's)")
     parser.add_argument(
@@ -43,10 +52,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    args.files = [args.file, *args.more] if args.file else []
     _check_flags(args)
     import torch.distributed as dist
 
     from ..parity.check import check_parity, joins
+    from ..parity.cleanup import write_all
     from ..rollouts.record import ORIGIN
 
     tp = int(os.environ["WORLD_SIZE"]) if dist.is_torchelastic_launched() and args.tp is None else args.tp
@@ -57,36 +68,42 @@ def run(args: argparse.Namespace) -> int:
             with contextlib.suppress(PermissionError):
                 out.unlink()
     options: dict[str, Any] = {"config": args.config, "use_model": not args.no_model, "device": args.device}
-    options["also_model"] = args.also_model
+    options |= {"also_model": args.also_model, "trust_remote_code": args.trust_remote_code}
+    if args.files:
+        options["sampling_params"] = {name: x for name in _SETTINGS if (x := vars(args)[name]) is not None}
     # Rollouts sampled here record their own origin, but a server's name for its model may not be loadable.
-    options |= {name: vars(args)[name] for name in (ORIGIN if args.file else ["model"])}
-    rollouts = args.file or (_sample_on_rank_0(args) if torchrun else sample(args))
+    options |= {name: vars(args)[name] for name in (ORIGIN if args.files else ["model"])}
+    rollouts = args.files or (_sample_on_rank_0(args) if torchrun else sample(args))
     report = check_parity(rollouts, tp=tp, progress=True, **options)
     if not is_rank_0:
         return 0
     print_escaped(str(report))
-    if args.json:
-        args.json.write_text(json.dumps(report.to_dict(), indent=2, allow_nan=False) + "\n")
-    if args.html:
-        args.html.write_text(report.to_html(), encoding="utf-8")
+    sys.stdout.flush()  # if that fails, so does the run, and no report may be left
+    texts = {args.html: report.to_html()} if args.html else {}
+    if args.json:  # last, since a script may be waiting for it
+        texts[args.json] = json.dumps(report.to_dict(), indent=2, allow_nan=False) + "\n"
+    write_all(texts)
     return _STATUS[report.verdict]
 
 
 def _check_flags(args: argparse.Namespace) -> None:
     """Fail now, rather than after the model has run."""
-    if args.file and (flags := [flag for flag in sampling_flags(args) if flag != "--config"]):
+    describing = ["--config", *(f"--{name.replace('_', '-')}" for name in _SETTINGS)]
+    if args.files and (flags := [flag for flag in sampling_flags(args) if flag not in describing]):
         raise ValueError(
-            f"{flags[0]} says how to sample, but {args.file} is sampled already. Leave out one of the two. "
-            "To state a file's settings, use its sampling_params or --config."
+            f"{flags[0]} says how to sample, but {args.files[0]} is sampled already. Leave out one of them."
         )
-    if not args.file and (args.no_model or not (args.model or args.config or args.url)):
+    if not args.files and (args.no_model or not (args.model or args.config or args.url)):
         raise ValueError(
             "There is nothing to check. Give a rollout file, or --model, --config or --url to sample."
         )
-    taken = {"the rollouts": args.file, "the config": args.config, "the prompts": args.prompts}
+    taken = {"the config": args.config, "the prompts": args.prompts}
     for flag, out in (("--json", args.json), ("--html", args.html)):
         if out:
             require_writable(flag, out, taken)
+            for path in args.files:
+                inside = out.name.lower().endswith((".jsonl", ".gz", ".pt")) and os.path.isdir(path)
+                require_writable(flag, out, {"the rollouts": Path(path, out.name) if inside else path})
         taken[f"the {flag} report"] = out
 
 

@@ -60,6 +60,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def add_sampling_arguments(parser: argparse.ArgumentParser, origin: argparse._ArgumentGroup) -> None:
     """The flags of `sample`. Those that describe the model and the engine go in the group `origin`."""
     origin.add_argument("--model", metavar="M", help="a folder or a hub name")
+    origin.add_argument(
+        "--trust-remote-code", action="store_true", help="run the code that comes with the checkpoint"
+    )
     origin.add_argument("--dtype", help="float32, bfloat16 or float16")
     origin.add_argument("--engine-kind", metavar="KIND", help="v0 or v1 for vLLM, or another engine's name")
     origin.add_argument("--logprobs-mode", metavar="MODE", help="processed_logprobs or raw_logprobs")
@@ -175,6 +178,8 @@ def _engine(args: argparse.Namespace, stated: dict[str, Any], wanted: dict[str, 
     else:
         options["device"] = vars(args).get("device")
     options = {name: value for name, value in options.items() if value is not None}
+    if args.trust_remote_code and kind != "server":
+        options["trust_remote_code"] = True
     options |= map(_keyword, args.engine_arg or ())
     if (needed := "url" if kind == "server" else "model") not in options:
         raise ValueError(f"There is nothing to sample from. Pass --{needed}.")

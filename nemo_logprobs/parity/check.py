@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,17 +13,20 @@ import torch.distributed as dist
 
 from ..config.checkpoint import Checkpoint
 from ..distributed import launch
-from ..rollouts.pretrained import evaluating, model_config
-from ..rollouts.reader import numbered
-from ..rollouts.record import Rollout, from_json, origin_value, to_json
+from ..rollouts.pretrained import evaluating
+from ..rollouts.record import Rollout, from_json, origin_value
+from .cleanup import temporary_folder
 from .diagnosis.examine import examine, examine_without_model
 from .inputs.engine import TrainerConfig
-from .inputs.plan import CheckPlan, make_plan
+from .inputs.files import open_inputs
+from .inputs.models import check_models, leave_out_media, model_names
+from .inputs.plan import CheckPlan
+from .inputs.read import plan_files
 from .report import ParityReport
 from .report.summary import Decode, summarise
 
 Name = str | os.PathLike[str]
-Rollouts = Name | Iterable[Rollout | Mapping[str, Any]]
+Rollouts = Name | Iterable[Name] | Iterable[Rollout | Mapping[str, Any]]
 
 
 def check_parity(
@@ -41,13 +42,15 @@ def check_parity(
     tp: int | None = None,
     device: str | None = None,
     progress: bool = False,
+    sampling_params: Mapping[str, Any] | None = None,
     also_model: Name | Iterable[Name] = (),
     trust_remote_code: bool = False,
 ) -> ParityReport:
     """Check a sampler's logprobs, and a trainer's if there are any, and name the cause of a mismatch.
 
     Args:
-        rollouts: A rollout file, or `Rollout`s or mappings with a file's keys, which count as its lines.
+        rollouts: A rollout file, a dump of NeMo RL's or slime's, a folder of them, or a list of such paths.
+            Or `Rollout`s or mappings with a file's keys, which count as its lines.
         model: A folder, a hub name, or a whole transformers model, which is used where it is and left as it
             was. This and the next four supply or replace the rollouts' keys of the same names.
         config: A trainer's config, as for `load_sampling`. It stands in for absent `sampling_params`, model
@@ -57,6 +60,7 @@ def check_parity(
             report. By default the check runs in this process alone.
         device: "cpu" or "cuda". By default a GPU, if there is one for each rank.
         progress: Show it on stderr.
+        sampling_params: For rollouts that state none, as in a trainer's dump. They win over `config`.
         also_model: Other checkpoints, by folder or hub name. If a side's errors look like other weights,
             each is loaded in turn, to see whether that side ran it.
         trust_remote_code: Run the code that comes with these checkpoints. `model` or `config` must name the
@@ -67,17 +71,20 @@ def check_parity(
     """
     loaded: Any = model if isinstance(model, torch.nn.Module) else None
     _check_arguments(loaded, model is not None and not use_model, tp, device)
-    also_models = _names(also_model)
+    also_models, params = model_names(also_model), _sampling_params(sampling_params)
     name = model if loaded is None else loaded.name_or_path or type(loaded).__name__
     name = os.fspath(name) if isinstance(name, os.PathLike) else name
     engine = {"engine_kind": engine_kind, "engine_version": engine_version, "logprobs_mode": logprobs_mode}
     stated = {"model": name, "dtype": str(dtype) if isinstance(dtype, torch.dtype) else dtype} | engine
     overrides = {key: origin_value(key, value) for key, value in stated.items() if value is not None}
-    with tempfile.TemporaryDirectory(prefix="nemo-logprobs-") as folder:
-        trainer = None if config is None else TrainerConfig(config)
-        plan = make_plan(*_numbered(rollouts), Path(folder, "plan"), overrides, trainer, use_model)
+    trainer = None if config is None else TrainerConfig(config, params)
+    source, files, notes = open_inputs(rollouts)
+    with temporary_folder() as folder:
+        plan = plan_files(source, files, folder / "plan", overrides, trainer, use_model, params)
+        for note in notes:
+            plan.note(note)
         plan.also_models, plan.trust_remote_code = also_models, trust_remote_code
-        _check_models(plan, loaded)
+        check_models(plan, loaded)
         if plan.model is None:
             return summarise(plan, examine_without_model(plan), 1, "cpu", None)
         if loaded is not None:
@@ -120,56 +127,10 @@ def _check_arguments(loaded: Any, unwanted: bool, tp: object, device: object) ->
         raise ValueError("A loaded model runs where it is. Leave out tp and device, or pass its folder.")
 
 
-def _names(also_model: Any) -> list[str]:
-    several = isinstance(also_model, Iterable) and not isinstance(also_model, str | torch.nn.Module)
-    names = list(also_model) if several else [also_model] * (also_model is not None)
-    for name in names:
-        if not isinstance(name, str | os.PathLike):
-            raise ValueError(f"also_model has a {type(name).__name__}. Pass folders or hub names.")
-    return list(dict.fromkeys(map(os.fspath, names)))
-
-
-def _check_models(plan: CheckPlan, loaded: Any) -> None:
-    """Refuse a bad checkpoint now, rather than after the scoring."""
-    if plan.trust_remote_code and plan.model is not None and plan.model_line is not None:
-        raise ValueError(
-            f"{plan.source} names the model {plan.model!r}, and a file may not choose what code runs. "
-            "With --trust-remote-code, name the model yourself, with --model."
-        )
-    if not plan.also_models:
-        return
-    if plan.model is None:
-        raise ValueError(
-            "--also-model needs a first model to compare with. Pass --model, without --no-model."
-        )
-    first = model_config(plan.model, plan.trust_remote_code) if loaded is None else loaded.config
-    expected = first.get_text_config().vocab_size
-    for name in plan.also_models:
-        try:
-            size = model_config(name, plan.trust_remote_code).get_text_config().vocab_size
-        except ValueError as error:
-            raise ValueError(f"--also-model: {error}") from error
-        if size != expected:
-            raise ValueError(
-                f"--also-model: {name!r} has a vocabulary of {size}, and {plan.model!r} one of {expected}. "
-                "Give another checkpoint of the same model."
-            )
-
-
-def _numbered(rollouts: Rollouts) -> tuple[str, Iterator[tuple[int, Rollout]]]:
-    if isinstance(rollouts, str | os.PathLike):
-        return os.fspath(rollouts), numbered(rollouts)
-    if isinstance(rollouts, Mapping) or not isinstance(rollouts, Iterable):
-        raise ValueError(f"rollouts is a {type(rollouts).__name__}. Pass a path, or a list of rollouts.")
-
-    def validated(items: Iterable[Any]) -> Iterator[tuple[int, Rollout]]:
-        for line, item in enumerate(items, 1):
-            try:
-                yield line, from_json(to_json(item) if isinstance(item, Rollout) else item)
-            except ValueError as error:
-                raise ValueError(f"rollouts, line {line}: {error}") from None
-
-    return "rollouts", validated(rollouts)
+def _sampling_params(given: Any) -> dict[str, Any]:
+    """Validated, as a file's would be."""
+    empty = {"prompt_token_ids": [0], "token_ids": [], "logprobs": []}
+    return from_json(empty | {"sampling_params": given}).sampling_params
 
 
 def joins(tp: int | None) -> bool:
@@ -220,11 +181,13 @@ def _check(
         try:
             loaded = load(plan.model, getattr(torch, plan.dtype or "float32"), device, plan.trust_remote_code)
         except ValueError as error:
-            if plan.model_line is None:
+            if plan.model_place is None:
                 raise
-            raise plan.error(plan.model_line, error) from error
+            line, rollout = plan.model_place
+            raise plan.error(line, error, rollout) from error
     elif (dtype := str(loaded.dtype).removeprefix("torch.")) != (plan.dtype or "float32"):
         plan.note(f"The model that was passed runs in {dtype}, not in {plan.dtype or 'float32'}.")
+    leave_out_media(plan, loaded.config)
     model = ShardedModel(loaded, device, group, shard_body, plan.trust_remote_code)
     if (outcome := examine(plan, model, progress)) is None:
         return None

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from typing import Any
 
-from ...config.engines import ENGINE_ALIASES, default_vllm_kind
+from ...config.engines import ENGINE_ALIASES, SGLANG_KINDS, default_vllm_kind
 from ...config.load import Resolved, SamplingConfig, resolve
 from ...config.settings import read_settings
 from ...config.trainers import PLAIN, TRANSFORMERS
 from ...config.tree import Node
-from ...config.values import parse
+from ...config.values import PARAMETERS, parse
+from ...rollouts.dumps.file import RolloutFile
 from ...rollouts.record import ORIGIN, Rollout, configured_origin
 from ...sampling import OFF, setting
 
@@ -21,7 +23,13 @@ _NO_DEFAULTS = {"do_sample": True, "top_k": 0}  # overrides transformers' defaul
 class TrainerConfig:
     """The user's config. It supplies what a rollout doesn't state, and the keys that remedies name."""
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, params: Mapping[str, Any] | None = None) -> None:
+        """`params` are sampling settings that win over the config's."""
+        self.params = dict(params or {})
+        if unknown := sorted(self.params.keys() - PARAMETERS.keys()):
+            raise ValueError(
+                f"sampling_params has {unknown[0]}, which is no setting. Correct it, or leave it out."
+            )
         self.source = os.fspath(source) if isinstance(source, os.PathLike) else source
         trainer, self.settings = read_settings(Node.of(self.source), [])
         stated = {name: one for name, one in self.settings.items() if one.section is not None}
@@ -52,7 +60,7 @@ class TrainerConfig:
             keywords: dict[str, Any] = dict(zip(ORIGIN, key, strict=True))
             if rollout.engine_kind == "transformers" and self.other_engine:
                 keywords |= {name: value for name, value in _NO_DEFAULTS.items() if name not in self.settings}
-            self._loaded = {key: resolve(self.source, keywords)}
+            self._loaded = {key: resolve(self.source, keywords | self.params)}
         return self._loaded[key]
 
     def overruled(self, rollout: Rollout, stated: SamplingConfig) -> list[str]:
@@ -66,7 +74,41 @@ class TrainerConfig:
         return [note] if keys else []
 
 
-def read_engine(rollout: Rollout, trainer: TrainerConfig | None = None) -> tuple[SamplingConfig, list[str]]:
+def with_settings(
+    rollout: Rollout, file: RolloutFile, config: TrainerConfig | None, params: Mapping[str, Any]
+) -> Rollout:
+    """The rollout, with what the user supplies for it. A dump's settings are never guessed."""
+    if rollout.sampling_params and params:
+        raise ValueError(
+            f"--{next(iter(params)).replace('_', '-')} says how to sample, but {file.name} states its own "
+            "sampling_params. Leave out one of the two."
+        )
+    if not rollout.sampling_params and config is None:
+        if file.trainer and "temperature" not in params:
+            raise ValueError(
+                f"{file.name} is a dump of {file.trainer}'s, which does not hold the sampling settings. "
+                "Pass the run's --config, or its --temperature and any --top-p or --top-k. "
+                "In Python, pass config= or sampling_params=."
+            )
+        if file.trainer and rollout.sampling_mask and params.get("top_p", 1) == 1:
+            raise ValueError(
+                f"{file.name} has kept sets, which {file.trainer} records only with top-p. Pass its --top-p."
+            )
+        rollout = dataclasses.replace(rollout, sampling_params=dict(params))
+    return config.fill(rollout) if config else rollout
+
+
+def gap_remedy(engine_kind: str, mode_key: str) -> str:
+    """What to do about an engine whose logprobs are not of the distribution that it draws from."""
+    if engine_kind in SGLANG_KINDS:
+        return (
+            "SGLang's logprobs never have the filters: have it return its kept sets, with "
+            "return_sampling_mask, and renormalise both sides over them, or sample without filters."
+        )
+    return f"Set {mode_key} to processed_logprobs, and score with the same settings."
+
+
+def read_engine(rollout: Rollout, trainer: TrainerConfig | None = None) -> tuple[Resolved, list[str]]:
     """The rollout's settings, and notes for the user. A ValueError says why it cannot be compared."""
     if rollout.logprobs_mode in ("raw_logits", "processed_logits"):
         raise ValueError(f"{rollout.logprobs_mode} are not logprobs")
@@ -80,7 +122,7 @@ def read_engine(rollout: Rollout, trainer: TrainerConfig | None = None) -> tuple
         notes += trainer.overruled(rollout, resolved.config) if trainer else []
         notes += [assumed] if assumed else []
     notes += [note for note in resolved.config.notes if note != resolved.gap_note]  # the verdict gives that
-    return resolved.config, notes
+    return resolved, notes
 
 
 def _own_settings(rollout: Rollout) -> tuple[Resolved, str | None]:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
+import functools
 import itertools
 import os
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,7 +21,7 @@ class Source:
     name: str
     unit: str = "line"  # what it numbers: "sample" in a file that has no lines
     step: int | None = None  # the training step in its name
-    first: int = 1  # the number of its first rollout. The numbers run on from file to file
+    first: int = sys.maxsize  # once it is read, its first rollout's number. They run on from file to file
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -32,10 +34,15 @@ class Sources:
         return max(bisect.bisect(self.files, rollout, key=lambda file: file.first) - 1, 0)
 
     def short_name(self, index: int) -> str:
-        """Without the folder, unless the files are in several."""
-        name = self.files[index].name
-        one_folder = len({os.path.dirname(file.name) for file in self.files}) == 1
-        return os.path.basename(name) if one_folder else name
+        """Without the folder that all the files are in."""
+        return os.path.normpath(self.files[index].name).removeprefix(self._folder)
+
+    @functools.cached_property
+    def _folder(self) -> str:
+        try:
+            return os.path.join(os.path.commonpath([os.path.dirname(file.name) for file in self.files]), "")
+        except ValueError:  # some are absolute, and some not
+            return ""
 
     def place(self, line: int, rollout: int) -> dict[str, Any]:
         """For the JSON. `where` is the same in words."""

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ...config.text import printable
-from ..inputs.sources import locate
 from . import charts, terminal
 
 _STYLE = """
@@ -27,7 +26,7 @@ header { border-left: 6px solid var(--verdict) }
 h1 { margin: 0; font-size: 20px; font-weight: 600 } h1 b { color: var(--verdict) }
 h2 { margin: 0 0 4px; font-size: 15px } p { margin: 6px 0 0 } ul { margin: 0; padding-left: 18px }
 small, th, .legend { color: var(--soft); font-size: 13px; font-weight: 400 }
-.warning b { color: var(--inconclusive) } .narrow { max-width: 420px }
+.warning b { color: var(--inconclusive) } .legend.short { min-height: 0 } .narrow { max-width: 420px }
 .figures { display: grid; gap: 12px; grid-template-columns: repeat(auto-fit, minmax(min(300px, 100%), 1fr)) }
 .legend { min-height: 42px } .legend span { margin-right: 10px; white-space: nowrap; color: var(--series) }
 .sampler { --series: var(--sampler) } .unfiltered { --series: var(--unfiltered) }
@@ -41,8 +40,19 @@ table { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nu
 th, td { padding: 3px 0 3px 14px; text-align: right; white-space: nowrap }
 td { border-top: 1px solid var(--rule) } code { font: 13px ui-monospace, monospace }
 tr > :first-child { padding-left: 0; text-align: left; white-space: pre-wrap; min-width: 220px }
+.map path { stroke: none; fill: var(--heat); shape-rendering: crispEdges }
+.map { min-width: 440px } .map .cut { stroke: var(--ink); stroke-width: .6 } .scale { margin-bottom: 6px }
+.scale i { display: inline-block; width: 22px; height: 10px; margin: 0 4px; background: var(--heat) }
+.h0 { --heat: var(--rule) } .h1 { --heat: #f4dc8a } .h2 { --heat: #f6b04e } .h3 { --heat: #ee7434 }
+.h4 { --heat: #cf2f33 } .h5 { --heat: #7d1150 }
+@media (prefers-color-scheme: dark) { .h1 { --heat: #5c3066 } .h2 { --heat: #9c3564 } .h3 { --heat: #dc5349 }
+  .h4 { --heat: #f99a2b } .h5 { --heat: #fbea7c } }
+.wide { grid-template-columns: repeat(auto-fit, minmax(min(480px, 100%), 1fr)) }
+.bad { color: var(--mismatch) }
+svg .first { stroke: var(--mismatch); stroke-width: 1.5; stroke-dasharray: 4 3 }
 mark { background: var(--mark); color: inherit; border-radius: 3px }
 """
+_MAX_STEPS = 12  # in the table. The chart has them all
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
@@ -52,7 +62,9 @@ def render(report: dict[str, Any], pictures: dict[str, Any]) -> str:
     header = "".join(_header(report, pictures["source"]))
     body = [
         f'<header style="--verdict: var(--{verdict})">{header}</header>',
+        _steps(report),
         f'<div class="figures">{"".join(_figures(report, pictures))}</div>',
+        _maps(pictures["map"]) if "map" in pictures else "",
         _worst(report),
         _settings(report),
         _metrics(report),
@@ -88,14 +100,68 @@ def _header(report: dict[str, Any], source: str) -> Iterator[str]:
     for side, entry in terminal.faults(report):
         summary = entry["summary"] if entry["summary"] != report["reason"] else ""
         yield f"<p><b>{side.capitalize()}: <code>{entry['cause']}</code></b>"
-        yield f"{_text(terminal.scope(report, entry))}. {_text(summary)} {_text(entry['remedy'])}</p>"
+        said = " ".join(filter(None, [summary, entry.get("grounds"), entry["remedy"]]))
+        yield f"{_text(terminal.scope(report, entry))}. {_text(said)}</p>"
     for side, entry in sorted(report["diagnosis"].items()):
         if entry and entry["cause"] == "none" and report["verdict"] == "mismatch" and report["model"]:
-            yield f"<p><b>{side.capitalize()}:</b> {entry['summary']}</p>"
+            yield f"<p><b>{side.capitalize()}:</b> {_text(entry['summary'])}</p>"
+    if first := report.get("first_bad_step"):
+        yield f'<p><b class="bad">First bad step:</b> {_text(first["summary"])}</p>'
     for warning in report["warnings"]:
         yield f'<p class="warning"><b>Warning.</b> {_text(warning)}</p>'
     ran = [source, f"{report['tokens']:,} tokens", terminal.provenance(report)]
     yield f"<p><small>{_text(' · '.join(ran))}</small></p>"
+
+
+def _steps(report: dict[str, Any]) -> str:
+    if len(steps := report.get("steps", ())) < 2:
+        return ""
+    shown = terminal.step_columns(report)
+    series = {prefix: "sampler" if report["model"] and not prefix else "direct" for prefix in shown}
+    legend = " ".join(f'<span class="{series[prefix]}">■ {name}</span>' for prefix, name in shown.items())
+    values = {series[prefix]: [row[f"{prefix}mean_abs_error"] for row in steps] for prefix in shown}
+    numbered = all(row["step"] is not None for row in steps)
+    labels = [row["step"] if numbered else number for number, row in enumerate(steps, 1)]
+    first = next((index for index, row in enumerate(steps) if row["bad"]), None)
+    chart = charts.by_step(values, labels, first, ("step" if numbered else "file", "mean |error|"))
+
+    def cells(row: dict[str, Any] | int) -> list[str]:
+        if isinstance(row, int):
+            return [f"<small>{row:,} more</small>", *[""] * (len(shown) + 2)]
+        sizes = (row[f"{prefix}mean_abs_error"] for prefix in shown)
+        mark = f'<b class="bad">{terminal.step_mark(report, row)}</b>'
+        return [
+            _text(row["name"]),
+            f"{row['tokens']:,}",
+            *("" if x is None else f"{x:.2g}" for x in sizes),
+            mark,
+        ]
+
+    headings = ["file", "tokens", *(f"mean<br>|{name}|" for name in shown.values()), ""]
+    table = _table(headings, map(cells, terminal.some_steps(report, _MAX_STEPS)))
+    figure = f'<figure><h2>Error by step</h2><div class="legend short">{legend}</div>{chart}</figure>'
+    return f'<div class="figures wide">{figure}<section>{table}</section></div>'
+
+
+def _maps(data: dict[str, Any]) -> str:
+    titles = {"sampler": "ours - sampler", "trainer": "ours - trainer", "direct": "trainer - sampler"}
+    edges = [f"{edge:g}" for edge in data["edges"]]
+    scale = "".join(f'<i class="h{level}"></i>{edge}' for level, edge in enumerate([*edges, ""]))
+    figures = []
+    for name, levels in data["levels"].items():
+        rollouts, positions = data["rollouts"] / len(levels), data["longest"] / len(levels[0])
+        legend = f"|error| {scale}"
+        if rollouts * positions > 1:
+            legend += (
+                f"<br>A cell is a root mean square, of about {rollouts:,.0f} &times; {positions:,.0f} tokens."
+            )
+        width = 540 if len(data["levels"]) > 1 else 1100
+        svg = charts.heat_map(levels, data["rollouts"], data["longest"], data["files"], width)
+        title = f"Error by rollout and position: {titles[name]}"
+        figures.append(
+            f'<figure><h2>{title}</h2><div class="scale"><small>{legend}</small></div>{svg}</figure>'
+        )
+    return f'<div class="figures wide">{"".join(figures)}</div>'
 
 
 def _figures(report: dict[str, Any], pictures: dict[str, Any]) -> Iterator[str]:
@@ -127,7 +193,7 @@ def _worst(report: dict[str, Any]) -> str:
     rows = [
         [
             f"<code>{_text(one['context'])}<mark>{_text(one['token'])}</mark></code>",
-            locate(one["line"], one["rollout"]),
+            _text(terminal.where(one)),
             *(str(one[key]) for key in ("index", "token_id")),
             *(f"{one[key]:.5f}" for key in ("recorded", "computed")),
             f"{one['computed'] - one['recorded']:+.5f}",
@@ -135,7 +201,9 @@ def _worst(report: dict[str, Any]) -> str:
         for one in tokens
     ]
     other = "ours" if report["model"] else "trainer"
-    return _section("Worst tokens", _table(["in context", "line", "index", "id", side, other, "error"], rows))
+    return _section(
+        "Worst tokens", _table(["in context", "where", "index", "id", side, other, "error"], rows)
+    )
 
 
 def _settings(report: dict[str, Any]) -> str:

@@ -14,6 +14,7 @@ from ..inputs.plan import CheckPlan
 from ..scoring.stats import POSITION_EDGES, RATIO_RANGE, Errors, RunningStats, Totals
 from . import ParityReport
 from .advice import advise
+from .steps import add_steps, error_map
 
 FORMAT_VERSION = 1
 
@@ -25,7 +26,9 @@ def summarise(
 ) -> ParityReport:
     stats, judgement = outcome.stats, judge(plan, outcome)
     diagnosis = {side: _diagnosis(plan, side, found) for side, found in judgement.findings.items()}
-    worst = {side: [_decoded(item[-1], decode) for item in items] for side, items in stats.worst.items()}
+    worst = {
+        side: [_decoded(plan, item[-1], decode) for item in items] for side, items in stats.worst.items()
+    }
     faults = [entry["summary"] for entry in diagnosis.values() if entry["cause"] != "none"]
     notes = list(plan.notes)
     if plan.model is None and plan.dtype is None:
@@ -56,6 +59,7 @@ def summarise(
         "not_compared": [{"reason": reason, **counts} for reason, counts in plan.not_compared.items()],
         "notes": notes,
     }
+    add_steps(data, plan, stats.places, stats.noise.exact)
     strict = json.loads(json.dumps(data), parse_constant=lambda _: None)  # a metric may have overflowed
     return ParityReport(strict, _pictures(plan, stats))
 
@@ -133,8 +137,9 @@ def _kept_warning(totals: Totals) -> list[str]:
     ]
 
 
-def _decoded(entry: dict[str, Any], decode: Decode | None) -> dict[str, Any]:
+def _decoded(plan: CheckPlan, entry: dict[str, Any], decode: Decode | None) -> dict[str, Any]:
     spell = decode or (lambda ids: "".join(f"<{token}>" for token in ids))  # without a tokenizer, the ids
+    entry = entry | plan.place(entry["line"], entry["rollout"])
     return entry | {"context": spell(entry["context"]), "token": spell([entry["token_id"]])}
 
 
@@ -145,6 +150,7 @@ def _pictures(plan: CheckPlan, stats: RunningStats) -> dict[str, Any]:
         positions[name] = [(start, errors.absolute / errors.count) for start, errors in cells if errors.count]
     return {
         "source": plan.source,
+        "map": error_map(plan, stats.places, stats.noise.exact),
         "points": stats.points,
         "ratio_range": RATIO_RANGE,
         "histograms": {name: counts.tolist() for name, counts in stats.histograms.items()},

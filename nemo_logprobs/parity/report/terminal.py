@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ...config.text import printable
 from ..inputs.sources import locate
 from ..scoring.noise import TOLERANCE
 
-WIDTH, MAX_SETTINGS, MAX_FAULTS, MAX_NOTES = 110, 9, 3, 2
+WIDTH, MAX_SETTINGS, MAX_FAULTS, MAX_NOTES, MAX_STEPS = 110, 9, 3, 2, 10
+_BAD = ("rose", "large", "biased")
 
 
 def render(report: dict[str, Any]) -> list[str]:
@@ -19,10 +21,15 @@ def render(report: dict[str, Any]) -> list[str]:
         said = [entry["summary"]] * (entry["summary"] != report["reason"])
         heading = f"{side.capitalize()}: {entry['cause']}{scope(report, entry)}."
         lines += _wrap(" ".join([heading, *said]), "  ")
+        lines += _wrap(entry.get("grounds") or "", "  ")
         lines += _wrap(f"Remedy: {entry['remedy']}", "  ")
+    if first := report.get("first_bad_step"):
+        lines += _wrap(f"First bad step: {first['summary']}", "  ")
     for warning in report["warnings"]:
         lines += _wrap(f"Warning: {warning}", "  ")
     lines += ["", printable(provenance(report)), *map(printable, _table(report)), ""]
+    if len(report.get("steps", ())) > 1:
+        lines += [*map(printable, _step_table(report)), ""]
     notes = remarks(report)
     for fact in [*facts(report), *notes[:MAX_NOTES]]:
         lines += _wrap(fact, "")
@@ -84,7 +91,7 @@ def facts(report: dict[str, Any]) -> Iterator[str]:
     if abs(first["computed"] - first["recorded"]) > TOLERANCE:
         text = f", {first['token']!r} after {first['context'][-20:]!r}" if report["model"] else ""
         yield (
-            f"Worst: line {locate(first['line'], first['rollout'])}, "
+            f"Worst: {where(first)}, "
             f"token_ids[{first['index']}] = {first['token_id']}{text}: "
             f"{side} {first['recorded']:.5f}, "
             f"{'ours' if report['model'] else 'trainer'} {first['computed']:.5f}."
@@ -112,6 +119,59 @@ def worst(report: dict[str, Any]) -> tuple[str, list[dict[str, Any]]]:
     return "sampler", report["worst_tokens"]
 
 
+def where(token: dict[str, Any]) -> str:
+    """A report from before there were several files has no `where`."""
+    return token.get("where") or f"line {locate(token['line'], token['rollout'])}"
+
+
+def step_columns(report: dict[str, Any]) -> dict[str, str]:
+    """As `columns`, for the steps."""
+    shown = columns(report)
+    shown.pop("unfiltered_", None)
+    return shown | {"": "ours - sampler"} if report["model"] else shown
+
+
+def some_steps(report: dict[str, Any], most: int) -> list[dict[str, Any] | int]:
+    """The first step, those around the first bad one, and others spread evenly. A number stands for a gap."""
+    steps = report["steps"]
+    bad = [
+        next((i for i, row in enumerate(steps) if row["bad"] in kinds), None) for kinds in (_BAD, _BAD[:1])
+    ]
+    chosen = {at + by for at in bad if at is not None for by in (-1, 0, 1) if 0 <= at + by < len(steps)}
+    spread = most if len(steps) <= most else most - len(chosen)
+    chosen |= {round(i * (len(steps) - 1) / (spread - 1)) for i in range(spread)}
+    rows: list[dict[str, Any] | int] = []
+    for before, at in itertools.pairwise([-1, *sorted(chosen)]):
+        rows += [at - before - 1] * (at - before > 1) + [steps[at]]
+    return rows
+
+
+def step_mark(report: dict[str, Any], row: dict[str, Any]) -> str:
+    return "" if not row["bad"] else "first bad" if row["file"] == report["first_bad_step"]["file"] else "bad"
+
+
+def _step_table(report: dict[str, Any]) -> Iterator[str]:
+    rows, shown = some_steps(report, MAX_STEPS), step_columns(report)
+    width = min(max(len("file"), *(len(row["name"]) for row in report["steps"])), 38)
+    yield " " * (width + 15) + "".join(f"{heading:>19}" for heading in shown.values())
+    yield f"{'file':{width}} {'step':>5} {'tokens':>8}" + f"{'mean |e|':>10}{'max':>9}" * len(shown)
+    for row in rows:
+        if isinstance(row, int):
+            yield f"... {row:,} more"
+            continue
+        name = row["name"] if len(row["name"]) <= width else "..." + row["name"][3 - width :]
+        line = f"{name:{width}} {'-' if row['step'] is None else row['step']:>5} {row['tokens']:8}"
+        mark = step_mark(report, row)
+        yield line + _sizes(row, shown) + f"  <- {mark}" * bool(mark)
+
+
+def _sizes(row: dict[str, Any], prefixes: Iterable[str]) -> str:
+    pairs = ((row[f"{prefix}mean_abs_error"], row[f"{prefix}max_abs_error"]) for prefix in prefixes)
+    return "".join(
+        f"{'-':>10}{'-':>9}" if mean is None else f"{mean:10.1e}{most:9.1e}" for mean, most in pairs
+    )
+
+
 def columns(report: dict[str, Any]) -> dict[str, str]:
     """The kinds of error that the report has: the prefix of their keys, and a heading."""
     if report["model"] is None:
@@ -131,10 +191,7 @@ def _table(report: dict[str, Any]) -> Iterator[str]:
     yield f"{'setting':{width}} {'tokens':>6} outside" + f"{'mean |e|':>10}{'max':>9}" * len(shown)
     for name, row in zip(names, rows, strict=True):
         line = f"{name:{width}} {row['tokens']:6} {row['outside'] if report['model'] else '-':>7}"
-        for prefix in shown:
-            mean, largest = row[f"{prefix}mean_abs_error"], row[f"{prefix}max_abs_error"]
-            line += f"{'-':>10}{'-':>9}" if mean is None else f"{mean:10.1e}{largest:9.1e}"
-        yield line
+        yield line + _sizes(row, shown)
 
 
 def _wrap(text: str, indent: str) -> list[str]:

@@ -16,6 +16,7 @@ from ...metrics import mismatch_metrics
 from ...rollouts.record import NO_LOGPROB
 from ..inputs.plan import CheckPlan, Comparison
 from .noise import ALARM, FLOAT32_NOISE, Noise, chernoff
+from .places import Places
 from .table import SIDES, Table, cat
 
 SAMPLE_ROWS = 8192
@@ -105,6 +106,7 @@ class RunningStats:
         self._distinct = [size - plan.copies[label] for label, size in enumerate(self.sizes)]
         self.all, self.settings = Totals(), [Totals() for _ in self.sizes]
         self.positions: dict[int, Totals] = collections.defaultdict(Totals)
+        self.places = Places(plan)
         self.histograms: dict[str, Tensor] = {}
         self.points: list[list[float]] = []
         self.worst: dict[str, list[tuple[float, int, int, dict[str, Any]]]] = {side: [] for side in SIDES}
@@ -135,6 +137,7 @@ class RunningStats:
             for name, curve in curves.items():
                 totals.errors[name].add(curve, rows.rollout, rows.copied)
         self._add_pictures(rows, curves)
+        self.places.add(rows, self.noise.unit(rows))
         self._add_metrics(rows)
         by_number = {one.rollout: one for one in comparisons}
         for side, error in errors.items():

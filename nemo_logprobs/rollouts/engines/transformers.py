@@ -25,11 +25,12 @@ class TransformersEngine(Engine):
     """A causal language model in this process.
 
     Args:
-        model: A folder, a hub name, or a loaded model. Code that comes with a checkpoint is never run.
+        model: A folder, a hub name, or a loaded model.
         tokenizer: One, or its name. A loaded model without one takes only token ids.
         dtype: By default the checkpoint's on a GPU, and float32 on a CPU.
         device: By default a GPU if there is one.
         logprobs_mode: "processed_logprobs" are of the distribution drawn from, "raw_logprobs" the model's.
+        trust_remote_code: Run the code that comes with the checkpoint.
     """
 
     _batch_size, _max_tokens_to_score = 16, 0
@@ -42,17 +43,18 @@ class TransformersEngine(Engine):
         dtype: torch.dtype | str | None = None,
         device: torch.device | str | None = None,
         logprobs_mode: str = "processed_logprobs",
+        trust_remote_code: bool = False,
     ) -> None:
         import transformers
 
         if logprobs_mode not in ENGINES["transformers"].modes:
             raise bad("logprobs_mode", logprobs_mode, "processed_logprobs or raw_logprobs")
         if isinstance(model, str | os.PathLike):
-            model = _load(os.fspath(model), dtype, device)
+            model = _load(os.fspath(model), dtype, device, trust_remote_code)
             tokenizer = model.name_or_path if tokenizer is None else tokenizer
         elif dtype or device:
             raise ValueError("dtype and device are for a model given by name. Move a loaded one yourself.")
-        self._model, self._tokenizer = model, as_tokenizer(tokenizer)
+        self._model, self._tokenizer = model, as_tokenizer(tokenizer, trust_remote_code)
         config = model.config.get_text_config()
         self._limits = Limits(
             name="transformers",
@@ -217,11 +219,11 @@ def eos_token_ids(configured: Any, tokenizer: Any) -> list[int] | None:
     return sorted({id_ for id_ in ids if id_ is not None}) or None
 
 
-def _load(name: str, dtype: Any, device: Any) -> Any:
+def _load(name: str, dtype: Any, device: Any, trust_remote_code: bool) -> Any:
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
         device = torch.empty(0, device=device).device
     except (AssertionError, RuntimeError):
         raise bad("device", device, "one that torch can use here, such as 'cpu'") from None
     dtype = origin_value("dtype", str(dtype)) if dtype else "float32" if device.type == "cpu" else "auto"
-    return load_model(name, dtype).to(device)
+    return load_model(name, dtype, trust_remote_code).to(device)

@@ -111,8 +111,9 @@ class VLLMEngine(Engine):
 
     def _fall_back(self, reason: str) -> None:
         message = f"vLLM cannot be used, so these rollouts come from transformers. {reason}"
-        shared = {k: v for k in ("dtype", "logprobs_mode") if (v := self._options.get(k)) and v != "auto"}
-        if unused := sorted(self._options.keys() - {"dtype", "logprobs_mode"}):
+        names = ("dtype", "logprobs_mode", "trust_remote_code")
+        shared = {k: v for k in names if (v := self._options.get(k)) and v != "auto"}
+        if unused := sorted(self._options.keys() - set(names)):
             message += f" These options of vLLM's are not applied: {', '.join(unused)}."
         warnings.warn(message, RuntimeWarning, stacklevel=5)
         self._substitute = TransformersEngine(self._name, **shared)

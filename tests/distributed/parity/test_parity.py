@@ -16,7 +16,7 @@ import nemo_logprobs
 from nemo_logprobs.cli import main
 from nemo_logprobs.parity import check
 from nemo_logprobs.parity.diagnosis import examine
-from nemo_logprobs.parity.inputs.plan import make_plan
+from nemo_logprobs.parity.inputs.read import make_plan
 from nemo_logprobs.rollouts.reader import numbered
 
 V0 = Path(nemo_logprobs.__file__).parent / "data" / "v0_float32.jsonl"

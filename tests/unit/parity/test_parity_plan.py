@@ -6,7 +6,8 @@ from records import FILTERS, RECORD
 
 from nemo_logprobs import Sampling
 from nemo_logprobs.parity.inputs.engine import TrainerConfig
-from nemo_logprobs.parity.inputs.plan import MAX_LABELS, MAX_NOTES, make_plan
+from nemo_logprobs.parity.inputs.plan import MAX_LABELS, MAX_NOTES
+from nemo_logprobs.parity.inputs.read import make_plan
 from nemo_logprobs.parity.scoring.batches import BATCH_TOKENS, WINDOW_TOKENS, batches
 from nemo_logprobs.rollouts.record import from_json
 

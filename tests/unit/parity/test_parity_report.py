@@ -6,6 +6,7 @@ import inspect
 import json
 import re
 import shlex
+import shutil
 import threading
 from pathlib import Path
 
@@ -29,7 +30,8 @@ def test_public_names():
     assert parity.__all__ == ["ParityReport", "assert_parity", "check_parity"]
     assert signature(check_parity) == (
         "(rollouts, *, model=None, dtype=None, engine_kind=None, engine_version=None, logprobs_mode=None, "
-        "config=None, use_model=True, tp=None, device=None, progress=False, also_model=(), "
+        "config=None, use_model=True, tp=None, device=None, progress=False, sampling_params=None, "
+        "also_model=(), "
         "trust_remote_code=False)"
     )
     assert signature(assert_parity) == "(rollouts, *, allow_inconclusive=False, **options)"
@@ -106,7 +108,7 @@ def test_text_stays_text_and_the_page_needs_nothing(model, folder, tmp_path, use
     rollouts = changed([*rollouts, rollouts[0] | {"sampling_params": {MARKUP: 1}}], model=str(folder))
     report = check_parity(write(tmp_path / "<script>.jsonl", rollouts), use_model=use_model)
     page, summary = Page(report.to_html()), str(report)
-    assert page.tags.count("svg") == 3 and not {"script", "img"} & set(page.tags)
+    assert page.tags.count("svg") == 4 + use_model and not {"script", "img"} & set(page.tags)
     assert page.text.count("<script>alert(1)") >= (8 if use_model else 1) and "\x1b" not in page.text
     assert (
         report.to_dict()["reason"] in page.text
@@ -116,12 +118,33 @@ def test_text_stays_text_and_the_page_needs_nothing(model, folder, tmp_path, use
     assert summary.startswith("MISMATCH") and r"\x1b[2j\u202e" in summary.lower()
 
 
+def test_the_map_shows_where_the_errors_lie_and_stays_small():
+    def report(count, length):
+        """The last quarter of the rollouts are off in their second half."""
+        one = {
+            "prompt_token_ids": [1],
+            "token_ids": [5] * length,
+            "logprobs": [-1.0] * length,
+            "dtype": "fp32",
+        }
+        off = [-1.0] * (length // 2) + [-1.05] * (length // 2)
+        return check_parity(
+            [one | {"trainer_logprobs": off if 4 * i >= 3 * count else one["logprobs"]} for i in range(count)]
+        )
+
+    small, large = report(4, 6), report(256, 192)
+    assert small._pictures["map"]["levels"] == {"direct": [[0] * 6] * 3 + [[0, 0, 0, 3, 3, 3]]}
+    assert large._pictures["map"]["levels"]["direct"] == [[0] * 96] * 48 + [[0] * 48 + [3] * 48] * 16
+    assert '<path class="h3" d="M571 173H1090V228H571"/>' in small.to_html()
+
+
 def test_an_array_on_one_line_reads_like_lines(model, tmp_path):
     rollouts = draw(model, 30) + draw(model, 5, prompt=(4, 5, 6)) + draw(model, 12)
     rollouts[2]["logprobs"][9] -= 1
     (array := tmp_path / "array.json").write_text(json.dumps(rollouts))
     report, expected = check_parity(array, model=model), check_parity(rollouts, model=model).to_dict()
-    assert report.to_dict()["worst_tokens"] == changed(expected["worst_tokens"], line=1)
+    worst = changed(expected["worst_tokens"], line=1, file=str(array), where=None)
+    assert changed(report.to_dict()["worst_tokens"], where=None) == worst
     assert report.to_dict()["mean_error_interval"] == expected["mean_error_interval"]
     assert "line 1 (rollout 3), token_ids[9]" in str(report)
 
@@ -192,6 +215,7 @@ def test_the_docs_name_every_key_of_the_report(model):
     report = check_parity([one | {"sampling_mask": [list(range(101))] * 5}], model=model).to_dict()
     documented = set(re.findall(r"`(\w+)`", (DOCS / "parity-report.md").read_text()))
     parts = [report, report["diagnosis"]["sampler"], report["trainer"], report["kept_sets"], report["worst"]]
+    parts += report["steps"]
     keys = {
         re.sub("^(unfiltered|trainer|recomputed)_(?=m.*error)", "", key) for part in parts for key in part
     }
@@ -204,12 +228,15 @@ def test_the_snippets_run(model, folder, tmp_path, monkeypatch):
     write(tmp_path / "rollouts.jsonl", rollouts)
     generation = "{temperature: 0.7, top_p: 0.9, vllm_cfg: {logprobs_mode: processed_logprobs}}"
     Path("grpo.yaml").write_text(f"policy:\n  model_name: {folder}\n  generation: {generation}\n")
+    shutil.copytree(DOCS.parent / "tests/data/dumps", "logs/exp_001")
+    shutil.copy("logs/exp_001/slime_train_0.pt", "0.pt")
     page = (DOCS / "parity.md").read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(folder))
 
     commands = re.findall(r"^nemo-logprobs (parity[^#\n]*)", page, re.MULTILINE)
-    assert len(commands) == 4
+    assert len(commands) == 6
     for command in commands:  # the distributed tests start ranks
-        assert main(shlex.split(command.replace("--tp 2", ""))) == 0
+        status = main(shlex.split(command.replace("--tp 2", "")))
+        assert status == (3 if "logs/" in command or "0.pt" in command else 0)  # those have five tokens
     names = {"model": model}
     for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(snippet, names)

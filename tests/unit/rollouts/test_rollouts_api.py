@@ -26,7 +26,7 @@ SIGNATURES = {
     "ServerEngine": "(url, *, model=None, tokenizer=None, api_key_env=None, timeout=300.0, retries=2, "
     "concurrency=16, logprobs_mode=None)",
     "TransformersEngine": "(model, *, tokenizer=None, dtype=None, device=None, "
-    "logprobs_mode='processed_logprobs')",
+    "logprobs_mode='processed_logprobs', trust_remote_code=False)",
     "VLLMEngine": "(model, *, fallback=False, **options)",
     "dump_batch": "(path, input_ids, mask, logprobs, trainer_logprobs=None, *, kept=None, "
     "attention_mask=None, sampling=None, **origin)",
