@@ -19,9 +19,11 @@ _LONGEST_CELL = 40
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a trainer's or an engine's config, in YAML or JSON")
+    parser.add_argument(
+        "file", metavar="FILE", help="a trainer's or an engine's config, in YAML, JSON or TOML"
+    )
     parser.add_argument("--engine-kind", metavar="KIND", help=f"{_ENGINES} (default: the file's)")
-    parser.add_argument("--engine-version", metavar="VERSION", help="vLLM's, such as 0.10.2")
+    parser.add_argument("--engine-version", metavar="VERSION", help="vLLM's or SGLang's, such as 0.10.2")
     parser.add_argument("--logprobs-mode", metavar="MODE", help="raw_logprobs or processed_logprobs")
     parser.add_argument("--dtype", help="of the engine's logits, to which V0 rounds its parameters")
     parser.add_argument("--model", help="the checkpoint's folder or name, for its defaults and its tokenizer")
@@ -57,9 +59,15 @@ def _rows(config: SamplingConfig) -> Iterator[tuple[str, str, str, str]]:
     drawn, reported = config.drawn, config.reported
     for name in OFF:
         yield name, _cell(getattr(drawn, name)), _cell(getattr(reported, name)), config.origins[name]
-    for name, filter_name in zip(FLAGS, ("top_k", "top_p", "min_p", "top_p"), strict=True):
-        if getattr(drawn, filter_name):  # a flag matters only while its filter is on
-            as_reported = _cell(getattr(reported, name)) if getattr(reported, filter_name) else "-"
+    matters = {  # a flag matters only while its filters are on
+        "keep_top_k_ties": lambda one: one.top_k,
+        "keep_top_p_ties": lambda one: one.top_p,
+        "min_p_last": lambda one: one.min_p and not one.top_p_first,
+        "top_p_first": lambda one: one.top_p and (one.top_k or one.min_p),
+    }
+    for name in FLAGS:
+        if matters[name](drawn):
+            as_reported = _cell(getattr(reported, name)) if matters[name](reported) else "-"
             yield name, _cell(getattr(drawn, name)), as_reported, config.origins[name]
     for field in dataclasses.fields(config.edits):
         if (value := getattr(config.edits, field.name)) != field.default:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
 from pathlib import Path
 from typing import Any
 
 from .convert import is_null
-from .files import Section, decode, parse, read_text
+from .files import Section, decode
 from .tree import Node
 from .values import Setting
 from .values import parse as parse_value
 from .watch import observe
+
+_MAX_JSON_BYTES = 32_000_000
 
 
 class Checkpoint:
@@ -21,6 +24,12 @@ class Checkpoint:
     def __init__(self, model: Setting) -> None:
         self.model = model
         self._read: dict[str, Node] = {}
+
+    def is_at_hand(self) -> bool:
+        """Whether the caller named it, or it is a folder here. Any other would be a download unasked for."""
+        model, _, section = self.model
+        is_path = isinstance(model, str | os.PathLike)
+        return section is None or (is_path and observe(os.path.isdir, os.path.expanduser(model)))
 
     def setting(self, name: str, file: str = "generation_config.json") -> Setting | None:
         node = self._json(file)
@@ -61,7 +70,7 @@ class Checkpoint:
     def _json(self, name: str) -> Node:
         if name not in self._read:
             path = self._file(name)
-            self._read[name] = Node(parse(read_text(path), path) if path else Section())
+            self._read[name] = Node(_read_json(path) if path else Section())
         return self._read[name]
 
     def _file(self, name: str) -> Path | None:
@@ -71,6 +80,19 @@ class Checkpoint:
         if observe(Path.is_dir, folder := Path(model).expanduser()):
             return folder / name if observe(Path.is_file, folder / name) else None
         return _download(str(model), origin, name)
+
+
+def _read_json(path: Path) -> Section:
+    """Not under a config's limits: a tokenizer's file may list hundreds of thousands of added tokens."""
+    if observe(os.path.getsize, path) > _MAX_JSON_BYTES:
+        raise ValueError(f"{path} has over {_MAX_JSON_BYTES:,} bytes. Download the checkpoint again.")
+    try:
+        fields = json.loads(decode(observe(Path.read_bytes, path), path))
+        return Section((key, value, str(path)) for key, value in fields.items())
+    except (json.JSONDecodeError, AttributeError, RecursionError) as error:
+        raise ValueError(
+            f"{path} is not valid JSON with keys at its top level: {error}. Correct it."
+        ) from None
 
 
 @functools.lru_cache(maxsize=2)  # a worker reads its config at every step

@@ -21,7 +21,7 @@ def number(given: Any) -> float:
 
 def flag(given: Any) -> bool:
     spellings = "false", "true", "0", "1", "no", "yes", "off", "on"  # any other raises ValueError
-    return spellings.index(str(given).strip().lower()) % 2 == 1
+    return spellings.index(word(given)) % 2 == 1
 
 
 def within(accepts: Callable[[Any], bool], convert: Callable[[Any], Any] = number) -> Callable[[Any], Any]:

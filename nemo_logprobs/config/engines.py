@@ -7,8 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from .settings import Settings
-from .values import EDITS, PENALTIES, REFUSED, Setting
+from .values import EDITS, PENALTIES, REFUSED, Setting, Settings
 from .watch import observe
 
 Version = tuple[int, ...]
@@ -36,6 +35,7 @@ class EngineSpec:
     reports_cut_ties: bool = False  # its logprobs come from a sort of their own, which cuts ties
     min_temperature: float = 0.0  # it raises any lower temperature, other than 0, to this
     greedy_below: float = 0.0  # a lower temperature is greedy
+    greedy_if_unset: bool = False  # it is greedy unless given a temperature or a filter
     rounds: bool = False  # it holds its parameters in the logits' dtype
     fills: tuple[str, ...] = ()  # the settings that it takes from the checkpoint if a request omits them
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # for what is still unset
@@ -95,7 +95,7 @@ _SPECS = (
         reports_cut_ties=True,
     ),
     EngineSpec(kind="megatron", name="Megatron", modes=_PROCESSED_FIRST),
-    EngineSpec(kind="trtllm", name="TensorRT-LLM", modes=_RAW_FIRST),
+    EngineSpec(kind="trtllm", name="TensorRT-LLM", modes=_RAW_FIRST, greedy_if_unset=True),
 )
 ENGINES = {spec.kind: spec for spec in _SPECS}
 ENGINE_ALIASES = {"hf": "transformers", "dynamo": "v1"}
@@ -122,7 +122,14 @@ _V0_WITH_FLASHINFER: dict[str, Any] = {
     "keep_top_p_ties": True,
 }
 _SGLANG_KEEPS_TIES = {"flashinfer": True, "intel_xpu": True, "pytorch": False}  # by its sampling_backend
+_ORIGINAL = "SGLANG_RETURN_ORIGINAL_LOGPROB"
 _USE_V1 = "NRL_VLLM_USE_V1"  # NeMo RL's environment variable
+
+
+def family(kind: str) -> str:
+    """The name under which a trainer knows this engine: "vllm" for V0 and V1, and "sglang" for slime's."""
+    kind = ENGINE_ALIASES.get(kind, kind)
+    return "vllm" if kind in VLLM_KINDS else "sglang" if kind in SGLANG_KINDS else kind
 
 
 def engine_spec(kind: str, release: Version | None = None) -> EngineSpec:
@@ -148,14 +155,15 @@ def vllm_kind_reporting(release: Version, logprobs_mode: str | None) -> str | No
     return "v0" if release < _V1_HAS_MODES and logprobs_mode == "processed_logprobs" else None
 
 
-def choose_engine(settings: Settings) -> tuple[EngineSpec, str]:
+def choose_engine(settings: Settings, assumed: str) -> tuple[EngineSpec, str]:
     """The engine as these settings run it, and how it was chosen."""
     version = settings.get("engine_version")
-    kind, origin, _ = settings.get("engine_kind") or settings.get("backend") or Setting("vllm", "")
+    kind, origin, _ = settings.get("engine_kind") or settings.get("backend") or Setting(assumed, "assumed")
+    backend = settings["backend"].value if "backend" in settings else None
     kind = ENGINE_ALIASES.get(kind, kind)
     if kind == "vllm":
         kind, origin, _ = _vllm_kind(version)
-    if kind == "sglang" and "backend" in settings and settings["backend"].value == "slime":
+    if kind == "sglang" and backend == "slime":
         kind = "slime"  # slime doesn't run without its patch
     if kind not in ENGINES:
         raise ValueError(f"{origin} is {kind!r}, an unknown engine. It must be vllm, {', '.join(ENGINES)}.")
@@ -167,6 +175,8 @@ def choose_engine(settings: Settings) -> tuple[EngineSpec, str]:
     engine = engine_spec(kind, version.value if version else None)
     if kind == "v0" and origin == _USE_V1 and observe(os.environ.get, "VLLM_USE_FLASHINFER_SAMPLER") == "1":
         engine = dataclasses.replace(engine, **_V0_WITH_FLASHINFER)
+    if kind == "v1" and backend == "dynamo":  # NeMo RL starts its vLLM workers in this mode
+        engine = dataclasses.replace(engine, modes={"processed_logprobs": PROCESSED})
     return _sglang_as_run(engine, settings) if kind in SGLANG_KINDS else engine, origin
 
 
@@ -182,6 +192,11 @@ def _sglang_as_run(engine: EngineSpec, settings: Settings) -> EngineSpec:
     seeded = "sampling_seed" in stated or stated.get("enable_deterministic_inference")  # these use torch's
     keeps_ties = _SGLANG_KEEPS_TIES[backend] and not seeded
     modes = engine.modes if stated.get("top_p") else _SGLANG.modes  # slime's patch acts only with top-p
+    if "engine_kind" not in settings and str(observe(os.environ.get, _ORIGINAL)).lower() in ("1", "true"):
+        modes, engine = (
+            {"raw_logprobs": ("edits",), **modes},
+            dataclasses.replace(engine, remedy=f"Unset {_ORIGINAL}."),
+        )
     if stated.get("top_k") == 1:  # it takes the argmax, and returns before it applies the temperature
         modes, keeps_ties = dict.fromkeys(modes, ("edits",)), False
     return dataclasses.replace(engine, modes=modes, keep_top_k_ties=keeps_ties, keep_top_p_ties=keeps_ties)

@@ -5,39 +5,45 @@ from __future__ import annotations
 import importlib.util
 import os
 import re
+import reprlib
 from pathlib import Path
 from typing import Any
 
 from .files import Section, normal, parse, read_text
+from .limits import MAX_DEPTH, Budget, too_deep
 from .watch import observe
 
 _PACKAGE_HEADER = re.compile(r"\A(?:\s*#.*\n)*?\s*#\s*@package\s+(\S+)")
 
 
-def compose(path: Path) -> Section:
+def compose(path: Path, budget: Budget) -> Section:
     try:
-        return _Composer().load(path, package="", children=())
+        return _Composer(budget).load(path, package="", children=())
     except RecursionError:
-        raise ValueError(f"{path} is nested too deeply to read. Flatten it.") from None
+        raise too_deep(path) from None
 
 
 class _Composer:
-    def __init__(self) -> None:
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
         self.choices: dict[str, Any] = {}  # for each of Hydra's config groups, the file chosen
         self.roots: list[Path] = []
 
     def load(self, path: Path, package: str, children: tuple[Path, ...]) -> Section:
         """The file and its parents, placed under the dotted key `package`."""
-        text = read_text(path)
-        own = parse(text, path)
+        text = read_text(path, self.budget)
+        own = parse(text, path, self.budget)
         if header := _PACKAGE_HEADER.match(text):
             package = header[1]
+        if package.count(".") > MAX_DEPTH:
+            raise too_deep(path)
         if not children:
-            self.roots = [path.parent, *_search_path(own)]
+            self.roots = [path.parent, *_search_path(own, self.budget)]
         defaults = next((key for key in own if normal(key) == "defaults"), None)
         where = f"{defaults} in {own.places.get(defaults)}"
         entries = own.pop(defaults, None) or []
         entries = entries if isinstance(entries, list) else [entries]
+        self.budget.spend(len(entries), "files", where)
 
         parents = []
         for entry in entries if "_self_" in entries else [*entries, "_self_"]:
@@ -47,9 +53,9 @@ class _Composer:
                 key, name = "", entry
             else:
                 raise ValueError(
-                    f"{where} has the entry {entry!r}. Expected a file's name, or `group: name`."
+                    f"{where} has the entry {reprlib.repr(entry)}. Expected a file's name, or `group: name`."
                 )
-            *keywords, target = key.split() or [""]
+            *keywords, target = str(key).split() or [""]
             if target:
                 name = self.choices.setdefault(target, name)  # a child file's choice overrides its parents'
             if "override" not in keywords and name is not None:
@@ -58,9 +64,11 @@ class _Composer:
         merged = Section()
         for target, name, optional in parents:
             if name == "_self_":
-                merged = _merge(merged, _nest(own, package, str(path)), top=True)
+                merged = self._merge(merged, _nest(own, package, str(path)), top=True)
                 continue
             group, _, inner = target.partition("@")
+            if not target and "@" in name and not self._find(path.parent, name):  # as in ../envs@_here_
+                name, _, inner = name.rpartition("@")
             name = re.sub(r"\$\{([\w/@.]+)\}", lambda match: str(self.choices.get(match[1], match[0])), name)
             parent = self._find(path.parent, f"{group}/{name}" if group else name)
             if parent is None and optional:
@@ -75,23 +83,38 @@ class _Composer:
                 cycle = " -> ".join(map(str, (*chain, parent)))
                 raise ValueError(f"{where} makes an inheritance cycle: {cycle}. Remove one link.")
             inner = inner or group.strip("./").replace("/", ".")
-            merged = _merge(merged, self.load(parent, f"{package}.{inner}", chain), top=True)
+            merged = self._merge(merged, self.load(parent, f"{package}.{inner}", chain), top=True)
+        return merged
+
+    def _merge(self, base: Section, over: Section, top: bool = False) -> Section:
+        self.budget.spend(len(base), "values", next(iter(over.places.values()), "Inheritance"))
+        merged = Section((key, value, base.places[key]) for key, value in base.items())
+        for key, value in over.items():
+            if isinstance(value, Section):
+                replaces = top and value.pop("_override_", False)  # NeMo RL honours this at the top alone
+                if isinstance(base.get(key), Section) and not replaces:
+                    value = self._merge(base[key], value)
+            elif value == "???" and key in base:
+                continue
+            merged[key], merged.places[key] = value, over.places[key]
         return merged
 
     def _find(self, folder: Path, name: str) -> Path | None:
         paths = [folder / name, *(root / name.lstrip("/") for root in self.roots)]
         candidates = (Path(f"{path}{suffix}") for path in paths for suffix in ("", ".yaml"))
-        found = next((path for path in candidates if observe(Path.is_file, path)), None)
+        found = next((path for path in candidates if observe(os.path.isfile, path)), None)
         if found and (short := Path(os.path.normpath(found))).resolve() == found.resolve():
             return short  # without "..", unless a symlink makes that another file
         return found
 
 
-def _search_path(tree: Section) -> list[Path]:
+def _search_path(tree: Section, budget: Budget) -> list[Path]:
     """The folders in `hydra.searchpath`. A package is located, and not imported."""
     hydra = tree.get("hydra")
     folders = []
-    for url in (hydra.get("searchpath") or ()) if isinstance(hydra, Section) else ():
+    urls = hydra.get("searchpath") if isinstance(hydra, Section) else None
+    for url in urls if isinstance(urls, list) else ():
+        budget.spend(1, "files", f"hydra.searchpath in {tree.places['hydra']}")
         scheme, _, location = str(url).rpartition("://")
         if scheme != "pkg":
             folders.append(Path(location))
@@ -107,16 +130,3 @@ def _nest(tree: Section, package: str, place: str) -> Section:
         if key not in ("", "_here_"):
             tree = Section([(key, tree, place)])
     return tree
-
-
-def _merge(base: Section, over: Section, top: bool = False) -> Section:
-    merged = Section((key, value, base.places[key]) for key, value in base.items())
-    for key, value in over.items():
-        if isinstance(value, Section):
-            replaces = top and value.pop("_override_", False)  # NeMo RL honours this at the top level only
-            if isinstance(base.get(key), Section) and not replaces:
-                value = _merge(base[key], value)
-        elif value == "???" and key in base:
-            continue
-        merged[key], merged.places[key] = value, over.places[key]
-    return merged

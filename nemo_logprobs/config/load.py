@@ -12,11 +12,13 @@ import torch
 from ..edits import Edits
 from ..sampling import FLAGS, OFF, Sampling
 from .checkpoint import Checkpoint
-from .engines import VLLM_KINDS, EngineSpec, choose_engine
-from .settings import Settings, read_settings
-from .trainers import PLAIN, REQUEST, TRANSFORMERS, Trainer
+from .engines import SGLANG_KINDS, VLLM_KINDS, EngineSpec, choose_engine
+from .layout import Trainer
+from .processors import read_edits, tokenize_words
+from .settings import read_settings, route_of
+from .text import Caution
 from .tree import Node
-from .values import DTYPES, EDITS, PENALTIES, REFUSED, Setting, parse
+from .values import DTYPES, EDITS, PENALTIES, REFUSED, Setting, Settings, is_on, parse
 
 _DTYPES = {
     **{spelling: None if name == "float32" else getattr(torch, name) for spelling, name in DTYPES.items()},
@@ -54,9 +56,10 @@ class Resolved(NamedTuple):
     """A `SamplingConfig`, with the facts that it gives only in words."""
 
     config: SamplingConfig
-    stated: Settings  # what the source itself says, before defaults, overrides and the engine's rounding
+    stated: Settings  # what the trainer sends, before the keywords and the engine's defaults and rounding
     engine_kind: str
     gap_note: str | None  # the one of `config.notes` that says what `reported` leaves out of `drawn`
+    cautions: tuple[str, ...]  # those that say what was assumed, or is not applied
 
 
 def load_sampling(
@@ -72,7 +75,8 @@ def load_sampling(
 
     Args:
         source: A mapping, an OmegaConf or argparse object, a vLLM `SamplingParams`, a transformers
-            `GenerationConfig`, or the path of a YAML or JSON file. A whole config, or its sampling section.
+            `GenerationConfig`, or the path of a YAML, JSON or TOML file. A whole config, or its sampling
+            section.
         engine_kind: "v0" or "v1" for vLLM; "transformers", "sglang", "slime" (its patched SGLang),
             "megatron" or "trtllm". By default the engine that `source` names.
             For vLLM, `NRL_VLLM_USE_V1` then decides, and otherwise V1.
@@ -93,16 +97,18 @@ def load_sampling(
 def resolve(source: Any, keywords: Mapping[str, Any], spell_words: bool = True) -> Resolved:
     """`load_sampling`. With `spell_words` off, bad words stay as text, and no tokenizer is loaded."""
     notes: list[str] = []
-    trainer, stated = read_settings(Node.of(source), notes)
-    _note_unforwarded(trainer, stated, notes)
-    settings = stated | {k: parse(k, v, f"the {k} argument") for k, v in keywords.items() if v is not None}
+    given = {k: parse(k, v, f"the {k} argument") for k, v in keywords.items() if v is not None}
+    trainer, stated = read_settings(Node.of(source), notes, _value(given, "engine_kind"))
+    settings = stated | given
     if keywords.get("dtype") is not None:
         _dtype(settings["dtype"])  # a wrong argument is an error even where nothing is rounded
 
-    engine, engine_origin = choose_engine(settings)
+    engine, engine_origin = choose_engine(settings, trainer.assumes)
+    if not settings.keys() & {"engine_kind", "backend"}:
+        remedy = "Name it in the config, or give engine_kind."
+        notes.append(Caution(f"No engine is named, so {engine.name} is assumed. {remedy}"))
     checkpoint = Checkpoint(settings["model"]) if "model" in settings else None
-    if trainer in (PLAIN, REQUEST, TRANSFORMERS):
-        _fill(settings, engine, trainer, checkpoint, notes)
+    _consult_checkpoint(settings, engine, trainer, checkpoint, notes)
     for name, value in engine.defaults.items():
         settings.setdefault(name, Setting(value, f"the default of {engine.name}"))
     _alter(settings, engine, trainer, notes)
@@ -110,9 +116,9 @@ def resolve(source: Any, keywords: Mapping[str, Any], spell_words: bool = True) 
     for name in FLAGS:
         settings.setdefault(name, Setting(getattr(engine, name), engine.name))
     drawn = Sampling(**{name: settings[name].value for name in (*OFF, *FLAGS) if name in settings})
-    edits = _edits(settings, engine, checkpoint, notes)
+    edits = read_edits(settings, engine, checkpoint, notes)
     if edits.bad_words and spell_words:
-        edits = dataclasses.replace(edits, bad_words=_tokenize_words(settings["bad_words"], checkpoint))
+        edits = dataclasses.replace(edits, bad_words=tokenize_words(settings["bad_words"], checkpoint))
     steps = _reported_steps(settings, engine, notes)
     reported = _only(drawn, steps)
     if engine.reports_cut_ties and reported.top_p:
@@ -131,36 +137,38 @@ def resolve(source: Any, keywords: Mapping[str, Any], spell_words: bool = True) 
         engine=engine.name,
         logprobs_mode=settings["logprobs_mode"].value,
         origins={"engine": engine_origin, **origins},
-        notes=tuple(notes),
+        notes=tuple(map(str, notes)),
     )
-    return Resolved(config, stated, engine.kind, gap_note)
+    return Resolved(
+        config, stated, engine.kind, gap_note, tuple(str(n) for n in notes if isinstance(n, Caution))
+    )
 
 
 def _value(settings: Settings, name: str, default: Any = None) -> Any:
     return settings[name].value if name in settings else default
 
 
-def _is_on(settings: Settings, name: str) -> bool:
-    return _value(settings, name) not in (None, (), PENALTIES.get(name, 0))
-
-
-def _note_unforwarded(trainer: Trainer, settings: Settings, notes: list[str]) -> None:
-    for name in ("min_p", *EDITS):
-        if trainer.forwards and name not in trainer.forwards and _is_on(settings, name):
-            notes.append(
-                f"{settings[name].origin} is applied, but {trainer.name} as released does not pass it to "
-                "the engine. Remove it unless your version does."
-            )
-
-
-def _fill(
+def _consult_checkpoint(
     settings: Settings, engine: EngineSpec, trainer: Trainer, checkpoint: Checkpoint | None, notes: list[str]
 ) -> None:
-    """Take what is left out from the checkpoint's generation_config.json."""
+    """Take what is left out from its generation_config.json, or note what it would have told us."""
+    at_hand = checkpoint is not None and checkpoint.is_at_hand()
+    if "min_tokens" in trainer.defaults and not at_hand and "eos_token_id" not in settings:
+        notes.append(
+            Caution(
+                f"{trainer.name} masks the end of text at each output's first token. That is not applied, "
+                "since its id is not known. Give the model."
+            )
+        )
+        del settings["min_tokens"]
+    served = route_of(trainer, settings, engine.kind).served
+    if not (trainer.fills or served) or (engine.kind in SGLANG_KINDS and trainer.endpoint != "chat"):
+        return
     omitted = [name for name in engine.fills if name not in settings]
-    if checkpoint is None:
-        if omitted and trainer is REQUEST:
-            notes.append("The checkpoint's defaults fill what a request omits. Give the model to see them.")
+    if checkpoint is None or (served and not at_hand):
+        if omitted and (served or trainer.endpoint):
+            names = ", ".join(omitted)
+            notes.append(Caution(f"The checkpoint's defaults fill {names}. Give the model to see them."))
         return
     for name in omitted:
         if (setting := checkpoint.setting(name)) and name not in REFUSED:
@@ -181,9 +189,17 @@ def _alter(settings: Settings, engine: EngineSpec, trainer: Trainer, notes: list
         if _value(settings, name) is greedy:
             settings["temperature"] = Setting(0.0, settings[name].origin)
             notes.append(f"Decoding is greedy, since {name} is {greedy} ({settings[name].origin}).")
-    for name in engine.ignores:
-        if _is_on(settings, name):
-            change(name, None, f"{engine.name} ignores it")
+    for name in (*engine.ignores, *(engine.completions_ignore if trainer.endpoint == "completions" else ())):
+        if is_on(settings, name):
+            notes.append(Caution(f"{settings.pop(name).origin} is not applied: {engine.name} ignores it."))
+    if engine.greedy_if_unset and trainer.fills and not settings.keys() & {"temperature", "top_k", "top_p"}:
+        settings["temperature"] = Setting(0.0, f"the default of {engine.name}")
+        notes.append(f"Decoding is greedy, since {engine.name} is given no temperature, top_k or top_p.")
+    if engine.kind in SGLANG_KINDS and _value(settings, "top_k") == 1 and is_on(settings, "temperature"):
+        notes.append(
+            f"With top_k=1, {engine.name}'s logprobs have no temperature, unless the batch also holds "
+            "requests that sample. It is taken not to."
+        )
     if _value(settings, "temperature", 1.0) < engine.greedy_below:
         change("temperature", 0.0, f"{engine.name} is greedy below {engine.greedy_below}")
     temperature = _value(settings, "temperature", 1.0)
@@ -193,7 +209,7 @@ def _alter(settings: Settings, engine: EngineSpec, trainer: Trainer, notes: list
                 change(name, None, "greedy decoding has no filters")
     elif temperature < engine.min_temperature:
         change("temperature", engine.min_temperature, f"{engine.name} goes no lower")
-    if trainer is REQUEST and engine.kind in VLLM_KINDS and "logit_bias" in settings:
+    if trainer.endpoint and engine.kind in VLLM_KINDS and "logit_bias" in settings:
         limit, biases = _MAX_SERVED_BIAS, settings["logit_bias"].value
         clamped = tuple((token, min(max(bias, -limit), limit)) for token, bias in biases)
         change("logit_bias", clamped, "the server clamps it")
@@ -217,59 +233,6 @@ def _dtype(setting: Setting) -> torch.dtype | None:
     if setting.value not in _DTYPES:
         raise ValueError(f"{setting.origin} is {setting.value!r}. It must be bfloat16, float16 or float32.")
     return _DTYPES[setting.value]
-
-
-def _edits(settings: Settings, engine: EngineSpec, checkpoint: Checkpoint | None, notes: list[str]) -> Edits:
-    for name in (*EDITS, "suppress_tokens"):
-        if _is_on(settings, name) and name not in engine.edits:
-            raise ValueError(
-                f"{settings[name].origin} is set, which cannot be reproduced for {engine.name}. "
-                "Sample without it, or give the engine that is really used."
-            )
-    if _is_on(settings, "suppress_tokens"):
-        tokens, origin, _ = settings["suppress_tokens"]
-        settings["bad_words"] = Setting(tuple((token,) for token in tokens), origin)
-    elif _is_on(settings, "_bad_words_token_ids"):  # vLLM has tokenized them already
-        settings["bad_words"] = settings["_bad_words_token_ids"]
-    fields = {name: settings[name].value for name in EDITS if _is_on(settings, name)}
-    stated = settings.pop("stop_token_ids", None)
-    if "min_tokens" in fields:
-        settings["stop_token_ids"] = _stop_ids(stated, settings, checkpoint, notes)
-        fields["stop_token_ids"] = settings["stop_token_ids"].value
-    return Edits(**fields, order=engine.edit_order) if fields else Edits()
-
-
-def _tokenize_words(words: Setting, checkpoint: Checkpoint | None) -> tuple[tuple[int, ...], ...]:
-    spelled = []
-    for word in words.value:
-        if not isinstance(word, str):
-            spelled.append(word)
-        elif checkpoint is None:
-            raise ValueError(
-                f"{words.origin} has the text {word!r}, which takes the model's tokenizer. "
-                "Give the model, or give each word as a list of token ids."
-            )
-        else:
-            spelled += checkpoint.spell(word)
-    return tuple(dict.fromkeys(spelled))
-
-
-def _stop_ids(
-    stated: Setting | None, settings: Settings, checkpoint: Checkpoint | None, notes: list[str]
-) -> Setting:
-    """The tokens that `min_tokens` masks: the stop ids, and the model's own EOS."""
-    ends = [settings["eos_token_id"]] if "eos_token_id" in settings else []
-    ends = ends or (checkpoint.end_ids() if checkpoint else [])
-    sources = [s for s in (stated, settings.get("_all_stop_token_ids"), *ends) if s and s.value]
-    if not sources:
-        raise ValueError(
-            f"{settings['min_tokens'].origin} holds back the end-of-text token, whose id is not known. "
-            "Give the model, or put eos_token_id beside it."
-        )
-    if not ends:
-        notes.append("The stop ids are taken to include the end of text. Give the model to be sure.")
-    ids = sorted({token for source in sources for token in source.value})
-    return Setting(tuple(ids), " and ".join(source.origin for source in sources))
 
 
 def _reported_steps(settings: Settings, engine: EngineSpec, notes: list[str]) -> tuple[str, ...]:

@@ -1,98 +1,290 @@
-"""Where each trainer keeps its sampling settings, and how it spells them."""
+"""The one table of trainers: where each keeps its sampling settings, and what it sends to its engine."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import re
+from dataclasses import replace
 from typing import Any
 
-
-@dataclass(frozen=True)
-class Trainer:
-    """One layout of a config. Paths are dotted, from the sampling section or, after "/", from the root."""
-
-    name: str
-    sections: tuple[str, ...] = ()  # where a whole config holds its sampling section
-    marks: tuple[str, ...] = ()  # keys that identify the trainer when that section is passed alone
-    prefix: str = ""  # of each setting's name, as in rollout_top_p
-    elsewhere: Mapping[str, str] = field(default_factory=dict)  # further settings: a path, and our name
-    for_vllm: Mapping[str, str] = field(default_factory=dict)  # the same, read only if the backend is vLLM
-    extras: tuple[str, ...] = ()  # subsections that go to the engine as they are, and override the rest
-    implied: Mapping[str, Any] = field(default_factory=dict)  # the trainer's defaults
-    # Defaults that hold when a key has a certain value. They take precedence over `implied`.
-    implied_by: Mapping[tuple[str, Any], Mapping[str, Any]] = field(default_factory=dict)
-    forwards: tuple[str, ...] | None = None  # the only settings that it passes to its engine; None for all
-    null_is_unset: bool = False  # null means the default, and does not turn a filter off
-
+from .convert import flag, is_null, word
+from .layout import Key, Route, Trainer
 
 _BASIC = ("temperature", "top_k", "top_p")
+_PROCESSED = {"logprobs_mode": "processed_logprobs"}
+_SGLANG_ARGUMENTS = ("sampling_backend", "enable_deterministic_inference")
+
+
+def _under(path: str, *names: str) -> dict[str, str | Key]:
+    """Keys that have our names, after this prefix."""
+    return {path + name: name for name in names}
+
+
+def _vllm_arguments(path: str) -> dict[str, str | Key]:
+    return _under(path, "logprobs_mode", "logits_processors")
+
+
+def _switch(name: str, on: str, off: str | None) -> Key:
+    """A flag that chooses between two values of a setting."""
+    return Key(name, lambda given: None if is_null(given) else on if flag(given) else off)
+
+
+def _one_of(name: str, choices: dict[str, str | None], why: str = "") -> Key:
+    def translate(given: Any) -> str | None:
+        if not is_null(given) and word(given) not in choices:
+            raise ValueError
+        return choices.get(word(given))
+
+    return Key(name, translate, f"one of {', '.join(choices)}{why}")
+
+
+def _allocated_engine(given: Any) -> str | None:
+    if not is_null(given) and (match := re.search("sglang|vllm", word(given))):
+        return match[0]
+    return None if is_null(given) else word(given)
+
+
+_ALLOCATION = Key("backend", _allocated_engine, "an engine and its layout, such as sglang:d4p1t1")
+_USE_VLLM = _switch("backend", "v1", "transformers")
+_TRL_ROUTES = {"transformers": Route(defaults={"do_sample": True})}
+_NEMO_MARKS = (
+    *("colocated", "sglang_cfg", "trtllm_cfg", "mcore_generation_config", "vllm_cfg.async_engine"),
+    *("vllm_cfg.tensor_parallel_size", "vllm_cfg.gpu_memory_utilization"),
+)
 
 NEMO_RL = Trainer(
     "NeMo RL",
     sections=("policy.generation", "generation"),
-    marks=("vllm_cfg", "sglang_cfg", "mcore_generation_config", "colocated", "model_name", "backend"),
-    elsewhere={"model_name": "model", "/policy.model_name": "model"},
-    for_vllm={
-        "vllm_cfg.logprobs_mode": "logprobs_mode",
-        "vllm_kwargs.logprobs_mode": "logprobs_mode",
-        "vllm_kwargs.logits_processors": "logits_processors",
-        "vllm_cfg.precision": "dtype",
+    signs=("policy.generation", *(f"generation.{mark}" for mark in _NEMO_MARKS)),
+    marks=_NEMO_MARKS,
+    keys={"model_name": "model", "/policy.model_name": "model"},
+    sends=_BASIC,
+    routes={
+        "vllm": Route(
+            keys={
+                **_vllm_arguments("vllm_kwargs."),
+                "vllm_cfg.logprobs_mode": "logprobs_mode",
+                "vllm_cfg.precision": "dtype",
+            },
+            sends=("bad_words",),
+        ),
     },
-    implied_by={("backend", "dynamo"): {"logprobs_mode": "processed_logprobs"}},
-    forwards=(*_BASIC, "bad_words"),
+    assumes="vllm",
+    for_assumed=("vllm_cfg", "vllm_kwargs"),
 )
 VERL = Trainer(
     "verl",
     sections=("actor_rollout_ref.rollout",),
-    marks=("val_kwargs", "response_length", "engine_kwargs"),
-    elsewhere={"name": "backend", "/actor_rollout_ref.model.path": "model"},
-    for_vllm={
-        "engine_kwargs.vllm.logprobs_mode": "logprobs_mode",
-        "engine_kwargs.vllm.logits_processors": "logits_processors",
+    marks=(
+        *("val_kwargs", "engine_kwargs.vllm", "engine_kwargs.sglang", "calculate_log_probs"),
+        *("name engine_kwargs", "name response_length"),
+    ),
+    keys={"name": "backend", "/actor_rollout_ref.model.path": "model"},
+    defaults={"temperature": 1.0, "top_k": -1},
+    sends=_BASIC,
+    routes={
+        "vllm": Route(
+            keys={
+                # Null is not passed on, which leaves vLLM's own default.
+                "logprobs_mode": Key("logprobs_mode", lambda mode: "raw_logprobs" if is_null(mode) else mode),
+                **_vllm_arguments("engine_kwargs.vllm."),
+            },
+            defaults=_PROCESSED,
+            note="verl has vLLM mask the ids beyond the tokenizer's length, and a vision model's "
+            "placeholders. Score with vocab_size=len(tokenizer) to mask the first kind.",
+        ),
+        "sglang": Route(keys=_under("engine_kwargs.sglang.", *_SGLANG_ARGUMENTS)),
+        "transformers": Route(sends=("do_sample",), defaults={"do_sample": True}),
     },
-    implied={"logprobs_mode": "processed_logprobs"},
-    forwards=_BASIC,
+    assumes="vllm",
+    unrelated=r".*\b(val_kwargs|reward|reward_model)\.",
 )
-AREAL = Trainer("AReaL", sections=("gconfig",), marks=("n_samples",))
+AREAL = Trainer(
+    "AReaL",
+    sections=("gconfig",),
+    marks=("n_samples greedy", "n_samples lora_name"),
+    keys={"/rollout.backend": _ALLOCATION, "/allocation_mode": _ALLOCATION, "/actor.path": "model"},
+    defaults={"temperature": 1.0, "top_k": -1, "top_p": 1.0},
+    sends=(*_BASIC, "greedy"),
+    routes={
+        "vllm": Route(served=True),
+        "sglang": Route(keys=_under("/sglang.", "sampling_backend"), sends=("frequency_penalty",)),
+    },
+    assumes="vllm",
+    unrelated=r"(eval_gconfig|actor|ref|critic)\.",
+)
+ROLL = Trainer(
+    "ROLL",
+    sections=("actor_infer.generating_args", "train_env_manager.generating_args"),
+    keys={
+        "/actor_infer.strategy_args.strategy_name": _one_of(
+            "backend", {"vllm": "vllm", "sglang": "sglang", "hf_infer": "transformers"}
+        ),
+        "/actor_infer.model_args.dtype": "dtype",
+        "/pretrain": "model",
+    },
+    defaults={"temperature": 0.95, "top_k": 50, "top_p": 0.7},
+    sends=(*_BASIC, "repetition_penalty"),
+    routes={
+        "vllm": Route(
+            keys={
+                **_vllm_arguments("/actor_infer.strategy_args.strategy_config."),
+                "/actor_infer.strategy_args.strategy_config.vllm_use_v1": _switch("engine_kind", "v1", "v0"),
+            }
+        ),
+        "sglang": Route(keys=_under("/actor_infer.strategy_args.strategy_config.", *_SGLANG_ARGUMENTS)),
+        "transformers": Route(sends=("do_sample",), defaults={"do_sample": True}),
+    },
+    assumes="vllm",
+    unrelated=r"(validation|val_env_manager|rewards?)\.",
+)
+PRIME_RL = Trainer(
+    "prime-rl",
+    sections=("orchestrator.train.sampling", "train.sampling"),
+    signs=("orchestrator.train", "orchestrator.group_size", "orchestrator.batch_size", "train.source"),
+    keys={"/model.name": "model", "/orchestrator.model.name": "model"},
+    defaults={"backend": "v1"},
+    sends=("temperature",),
+    routes={"vllm": Route(keys=_vllm_arguments("/inference.vllm."), defaults=_PROCESSED)},
+    extras="extra_body",
+    unrelated=r"(orchestrator\.)?eval\.",
+    overrides=r"(orchestrator\.)?train\.source\[\d+\]\.sampling\.",
+)
+SKYRL = Trainer(
+    "SkyRL",
+    sections=("generator.sampling_params",),
+    signs=(
+        *("generator.inference_engine", "generator.n_samples_per_prompt", "generator trainer.policy"),
+        *("generator.sampling_params.max_generate_length", "generator.sampling_params.additional_kwargs"),
+    ),
+    marks=("max_generate_length additional_kwargs",),
+    keys={"/generator.inference_engine.backend": "backend", "/trainer.policy.model.path": "model"},
+    defaults={"backend": "v1", "temperature": 1.0, "top_k": -1, "top_p": 1.0, "min_p": 0.0, "min_tokens": 1},
+    sends=(*_BASIC, "min_p"),
+    routes={"vllm": Route(keys=_vllm_arguments("/generator.inference_engine.engine_init_kwargs."))},
+    extras="additional_kwargs",
+    extras_override=False,
+    unrelated=r"generator\.eval_sampling_params\.|trainer\.algorithm\.",
+)
+OPENRLHF = Trainer(
+    "OpenRLHF",
+    sections=("rollout",),
+    signs=("rollout.n_samples_per_prompt", "rollout vllm.num_engines", "rollout algo.advantage"),
+    keys={
+        "/actor.model_name_or_path": "model",
+        "/algo.advantage.is_correction_enable": _switch("logprobs_mode", "processed_logprobs", None),
+        "/algo.advantage.is_correction_level": Key(
+            "logprobs_mode",  # YAML reads a bare off as false
+            lambda level: None if is_null(level) or word(level) in ("off", "false") else "processed_logprobs",
+            "off, token or seq",
+        ),
+    },
+    defaults={"backend": "v1", "min_tokens": 1},
+    sends=("temperature", "top_p"),
+    unrelated=r"eval\.",
+)
 SLIME = Trainer(
     "slime",
-    marks=tuple(f"rollout_{name}" for name in _BASIC),
+    marks=(*(f"rollout_{name}" for name in _BASIC), "rollout_max_response_len", "num_rollout hf_checkpoint"),
     prefix="rollout_",
-    implied={"backend": "slime"},
+    keys={"hf_checkpoint": "model", **_under("sglang_", *_SGLANG_ARGUMENTS)},
+    defaults={"backend": "slime"},
+    sends=_BASIC,
+    unrelated="eval_",
 )
 MEGATRON_RL = Trainer(
     "Megatron RL",
     marks=tuple(f"rl_default_{name}" for name in _BASIC),
     prefix="rl_default_",
-    implied={"backend": "megatron", "logprobs_mode": "raw_logprobs"},
+    keys={"rl_default_top_p": Key("top_p", lambda p: 1 if word(p) in ("0", "0.0") else p, "a number")},
+    defaults={"backend": "megatron", "logprobs_mode": "raw_logprobs"},
+)
+MS_SWIFT = Trainer(
+    "ms-swift",
+    marks=("rlhf_type",),
+    keys={
+        "rlhf_type": _one_of("backend", {"grpo": None, "gkd": None}, ", which are those that draw rollouts"),
+        "use_vllm": _USE_VLLM,
+    },
+    defaults={"temperature": 0.9, "top_k": -1, **_PROCESSED},
+    sends=(*_BASIC, "min_p", "repetition_penalty"),
+    routes=_TRL_ROUTES,
+    assumes="transformers",  # `swift rlhf` does, but `megatron rlhf` uses vLLM
+    overrides=r"(train|rollout)\.",
+)
+TRL_ASYNC = Trainer(
+    "TRL's async trainer",
+    marks=(
+        *("max_staleness !use_vllm num_generations", "weight_sync_steps !use_vllm"),
+        *("rollout_worker_timeout !use_vllm", "vllm_server_base_url !use_vllm !vllm_mode"),
+    ),
+    keys={"model_name_or_path": "model"},
+    defaults={"backend": "v1", **_PROCESSED},
+    sends=(*_BASIC, "min_p"),
 )
 TRL = Trainer(
     "TRL",
     marks=("use_vllm", "num_generations", "generation_kwargs"),
-    elsewhere={"model_name_or_path": "model"},
-    extras=("generation_kwargs",),
-    implied={"backend": "transformers", "logprobs_mode": "processed_logprobs", "do_sample": True, "top_k": 0},
-    implied_by={("use_vllm", True): {"backend": "v1"}},
+    keys={"model_name_or_path": "model", "use_vllm": _USE_VLLM},
+    defaults={"top_k": 0, **_PROCESSED},
+    sends=(*_BASIC, "min_p", "repetition_penalty"),
+    routes=_TRL_ROUTES,
+    extras="generation_kwargs",
+    assumes="transformers",
 )
+
+# What is sent to an engine, and not a trainer's config.
 TRANSFORMERS = Trainer(
     "transformers",
     marks=("do_sample", "transformers_version", "_from_model_config"),
-    implied={"backend": "transformers"},
+    defaults={"backend": "transformers"},
     null_is_unset=True,
+    fills=True,
+)
+SGLANG_REQUEST = Trainer(
+    "a request to SGLang",
+    sections=("sampling_params",),
+    signs=(
+        *("input_ids sampling_params", "input_ids return_logprob", "return_logprob sampling_params"),
+        "text sampling_params !prompt_token_ids !token_ids",
+    ),
+    marks=("stop_strs stop_regex_strs",),  # its SamplingParams
+    keys={
+        **_under("/", "custom_logit_processor", "dtype", "model", "eos_token_id"),
+        "custom_params.return_top_p_token_ids": _switch("backend", "slime", None),
+    },
+    defaults={"backend": "sglang"},
+    unknown_keys="refused",
 )
 SAMPLING_PARAMS = Trainer(
-    "vLLM's SamplingParams",
+    "a sampling_params section",
     sections=("sampling_params",),
+    keys=_under("/", "dtype", "model", "eos_token_id"),
+    assumes="vllm",
+    unknown_keys="refused",
+)
+VLLM_PARAMS = Trainer(
+    "vLLM's SamplingParams",
     marks=("_all_stop_token_ids",),
-    elsewhere={f"/{name}": name for name in ("dtype", "model", "eos_token_id")},
+    defaults={"backend": "vllm"},
+    unknown_keys="refused",
 )
-REQUEST = Trainer(
-    "a request to vLLM's server",
-    marks=("prompt", "messages", "extra_body"),
-    extras=("extra_body",),
-    null_is_unset=True,
+PLAIN = Trainer("a mapping with vLLM's names", assumes="vllm", unknown_keys="noted", fills=True)
+REQUEST = replace(
+    PLAIN, name="a request", marks=("extra_body",), extras="extra_body", null_is_unset=True, endpoint="either"
 )
-PLAIN = Trainer("a mapping with vLLM's names")
+CHAT = replace(REQUEST, marks=("messages",), endpoint="chat")
+COMPLETIONS = replace(REQUEST, marks=("prompt",), endpoint="completions")
+GENERATION = replace(
+    NEMO_RL,
+    name="a generation section",  # the mixin's: NeMo RL's form, with no sign that NeMo RL will send it
+    sections=("generation",),
+    signs=(),
+    marks=("vllm_cfg", "vllm_kwargs", "backend", "model_name"),
+    sends=None,
+)
 
-TRAINERS = (NEMO_RL, VERL, AREAL, SLIME, MEGATRON_RL, TRL, TRANSFORMERS, SAMPLING_PARAMS, REQUEST)
-"""In the order in which they are tried: slime's arguments include Megatron RL's, which it doesn't use."""
+TRAINERS = (
+    *(NEMO_RL, VERL, AREAL, ROLL, PRIME_RL, SKYRL, OPENRLHF, SLIME, MEGATRON_RL, MS_SWIFT, TRL_ASYNC, TRL),
+    *(TRANSFORMERS, SGLANG_REQUEST, SAMPLING_PARAMS, VLLM_PARAMS, CHAT, COMPLETIONS, REQUEST, GENERATION),
+)
+"""In the order in which they are tried: slime's arguments include Megatron RL's, and ms-swift's TRL's."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import dataclasses
 import enum
 import io
@@ -10,7 +11,9 @@ import operator
 import os
 import pickle
 import re
-from collections.abc import Callable, Iterable, Mapping
+import reprlib
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -18,11 +21,14 @@ import torch
 
 from .files import Section, normal
 from .inheritance import compose
+from .limits import MAX_DEPTH, Budget, PastLimit, too_deep
 from .watch import observe
 
 MISSING = "???"
 """OmegaConf's mark for a value that the command line has to supply."""
 
+_SECTION_TYPES = (Mapping, types.SimpleNamespace, argparse.Namespace)
+_LONGEST_KEY = 100  # of those in a path that `walk` gives
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "mul": operator.mul,
@@ -39,17 +45,24 @@ class Node:
     path: str = ""  # the keys that lead here, each followed by a dot
     file: Path | None = None
     parent: Node | None = None
+    budget: Budget | None = None  # a file's, as is the next
+    resolved: dict[tuple[str, Any], Any] | None = None  # by path and key
 
     @staticmethod
     def of(source: Any) -> Node:
         if isinstance(source, str | os.PathLike):
             file = Path(source).expanduser()
-            return Node(compose(file), file=file)
+            return Node(compose(file, budget := Budget()), file=file, budget=budget, resolved={})
         if (fields := _fields(source)) is None:
             raise ValueError(
-                f"The sampling config is {source!r}. Expected a mapping, a config object or a file's path."
+                f"The sampling config is {reprlib.repr(source)}. "
+                "Expected a mapping, a config object or a file's path."
             )
-        return Node(fields)
+        return Node(
+            _undotted(fields)
+            if isinstance(fields, dict) and any("." in str(key) for key in fields)
+            else fields
+        )
 
     def names(self) -> set[str]:
         return {normal(key) for key in self.fields}
@@ -72,19 +85,51 @@ class Node:
         node = self._enter(keys[0]) if keys else None
         return node and node.child(rest)
 
+    def walk(self) -> Iterator[tuple[Node, Any, Any]]:
+        """Every key at any depth, with its section and its value as written."""
+        seen: dict[int, Any] = {}  # it holds each container, so that no id is used again
+
+        def visit(value: Any, path: str, depth: int) -> Iterator[tuple[Node, Any, Any]]:
+            if type(value).__module__.startswith("omegaconf."):
+                from omegaconf import OmegaConf
+
+                value = OmegaConf.to_container(value, resolve=False)
+            is_section = isinstance(value, _SECTION_TYPES) or dataclasses.is_dataclass(value)
+            if id(value) in seen or not (is_section or isinstance(value, list | tuple)):
+                return
+            if depth > MAX_DEPTH:
+                raise too_deep(self.file or "The config")
+            seen[id(value)] = value
+            if not is_section:
+                for index, item in enumerate(value):
+                    yield from visit(item, f"{path[:-1]}[{index}].", depth + 1)
+                return
+            node = Node(_fields(value) or {}, path)
+            for key, item in node.fields.items():
+                yield node, key, item
+                yield from visit(item, f"{path}{key!s:.{_LONGEST_KEY}}.", depth + 1)
+
+        return visit(self.fields, self.path, 0)
+
     def value(self, key: Any, pending: tuple[str, ...] = ()) -> Any:
         where = self.where(key)
         if where in pending:
             raise ValueError("it refers to itself")
         try:
             value = self.fields[key]
-            return self._resolve(value, (*pending, where)) if self.file else value
+            if self.resolved is None or not isinstance(value, list | str):
+                return value
+            if (self.path, key) not in self.resolved:
+                self.resolved[self.path, key] = self._resolve(value, (*pending, where))
+            return self.resolved[self.path, key]
         except ImportError:
             raise
         except Exception as error:  # OmegaConf's own errors, from a user's DictConfig too
             if type(error).__name__ == "MissingMandatoryValue":
                 return MISSING
             if pending:
+                raise
+            if isinstance(error, PastLimit):
                 raise
             reason = str(error).partition("\n")[0]
             raise ValueError(
@@ -93,16 +138,23 @@ class Node:
 
     def _enter(self, key: Any, pending: tuple[str, ...] = ()) -> Node | None:
         fields = _fields(self.value(key, pending))
-        return None if fields is None else Node(fields, f"{self.path}{key}.", self.file, self)
+        if fields is None:
+            return None
+        return Node(fields, f"{self.path}{key}.", self.file, self, self.budget, self.resolved)
 
     def _resolve(self, value: Any, pending: tuple[str, ...]) -> Any:
         """Evaluate `${...}` by OmegaConf's grammar, but never by its registry, which may hold an `eval`."""
         if isinstance(value, list):
             return [self._resolve(item, pending) for item in value]
-        if not isinstance(value, str) or "${" not in value:
+        if not isinstance(value, str) or "${" not in value or (budget := self.budget) is None:
             return value
+        budget.spend(len(value), "characters of ${...}", pending[0])
         from omegaconf.grammar_parser import parse
         from omegaconf.grammar_visitor import GrammarVisitor
+
+        def counted(found: Any) -> Any:
+            budget.spend(len(str(found)), "characters", pending[0])
+            return found
 
         def call(name: str, args: tuple, args_str: tuple) -> Any:
             if name in _ARITHMETIC:
@@ -115,8 +167,8 @@ class Node:
             try:
                 if name == "oc.env":
                     observe(os.environ.get, args[0])
-                    return os.environ[args[0]]
-                return self._select(args[0], pending)
+                    return counted(os.environ[args[0]])
+                return counted(self._select(args[0], pending))
             except KeyError:
                 if len(args) > 1:
                     return args[1]
@@ -127,7 +179,7 @@ class Node:
         def select(key: Any, memo: Any) -> Any:
             path = getattr(key, "raw", key)  # a plain string before OmegaConf 2.4
             try:
-                return self._select(path, pending)
+                return counted(self._select(path, pending))
             except KeyError:
                 raise ValueError(f"there is no key {path!r}") from None
 
@@ -185,6 +237,20 @@ def _fields(source: Any) -> Mapping[Any, Any] | None:
     if "transformers_version" in fields and not hasattr(source, "_get_default_generation_params"):
         fields["top_k"] = fields.get("top_k") or 0  # before transformers 5, None is off and not unset
     return fields
+
+
+def _undotted(fields: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Arguments such as {"rollout.top_p": 0.9}, nested. One whose section is also a key stays as it is."""
+    nested: dict[Any, Any] = {}
+    for key in fields:
+        *sections, last = key.split(".") if isinstance(key, str) else [key]
+        if any(".".join(sections[: n + 1]) in fields for n in range(len(sections))):
+            sections, last = [], key
+        inner = nested
+        for name in sections:
+            inner = inner.setdefault(name, {})
+        inner[last] = fields[key]
+    return nested
 
 
 def _attributes(source: Any) -> dict[str, Any]:

@@ -34,6 +34,9 @@ class Setting(NamedTuple):
     section: str | None = None  # "policy.generation.", or "" at the top level. None if no key states it.
 
 
+Settings = dict[str, Setting]
+
+
 class Rule(NamedTuple):
     """How to read a value. `read` raises TypeError or ValueError unless it is as `expected`."""
 
@@ -46,7 +49,7 @@ class Parameter:
     """One parameter, under vLLM's name."""
 
     rule: Rule  # for a config or a request. A filter that is off reads as None
-    off: Any = None  # the value that changes nothing, for those that are numbers
+    off: Any = None  # the value that changes nothing, if that is not None or an empty list
     aliases: tuple[str, ...] = ()  # its names in transformers and SGLang
     recorded: Rule | None = None  # for a rollout file: what any engine might have taken, kept as written
     shapes_distribution: bool = True
@@ -85,7 +88,9 @@ PARAMETERS: dict[str, Parameter] = {
     "top_k": _filter("top_k", lambda k: 0 < k < ANY_VOCABULARY, integer),
     "top_p": _filter("top_p", lambda p: p < 1),
     "min_p": _filter("min_p", lambda p: p > 0),
-    **dict.fromkeys(["do_sample", "greedy", *FLAGS], Parameter(_FLAG)),
+    "do_sample": Parameter(_FLAG, True),
+    "greedy": Parameter(_FLAG, False),
+    **dict.fromkeys(FLAGS, Parameter(_FLAG)),
     # Logits processors.
     "repetition_penalty": Parameter(
         Rule(within(lambda value: value > 0), "a positive number"), Edits.repetition_penalty, recorded=_NUMBER
@@ -108,7 +113,6 @@ PARAMETERS: dict[str, Parameter] = {
     "eos_token_id": Parameter(_IDS, aliases=("_eos_token_id",)),
     # The engine.
     **dict.fromkeys(["engine_kind", "backend"], Parameter(_ENGINE)),
-    "use_vllm": Parameter(_FLAG),
     "engine_version": Parameter(Rule(convert.version, "a version as text, such as '0.10.2'")),
     "logprobs_mode": Parameter(
         Rule(within(_MODES.__contains__, convert.word), f"{' or '.join(_MODES)}: logits are not logprobs")
@@ -138,6 +142,10 @@ PENALTIES: dict[str, float] = {name: one.off for name, one in PARAMETERS.items()
 EDITS = (*PENALTIES, "logit_bias", "allowed_token_ids", "bad_words", "min_tokens")
 
 
+def is_on(settings: Settings, name: str) -> bool:
+    return name in settings and settings[name].value not in (None, (), PARAMETERS[name].off)
+
+
 def parse(name: str, given: Any, origin: str, *, recorded: bool = False) -> Setting:
     """The value, or a ValueError that names `origin`. `recorded` takes the rule for rollout files."""
     if name in REFUSED:
@@ -158,6 +166,7 @@ def parse(name: str, given: Any, origin: str, *, recorded: bool = False) -> Sett
 REFUSED: dict[str, float | None] = {
     # Grammars, and the user's own code.
     **dict.fromkeys(["structured_outputs", "guided_decoding", "vllm_structured_outputs_regex"]),
+    "structured_outputs_regex": None,
     **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"]),
     **dict.fromkeys(["grammar", "json_schema", "regex", "ebnf", "response_format", "tool_choice"]),
     **dict.fromkeys(["logits_processors", "logits_processor", "custom_logit_processor", "extra_args"]),
@@ -208,6 +217,8 @@ HARMLESS = {
     *("output_kind", "output_text_buffer_length", "stream", "stream_interval", "stream_options", "echo"),
     *("skip_clone", "skip_reading_prefix_cache", "routed_experts_prompt_start", "_watermarking_skipped"),
     *("prompt", "messages", "user", "sampling_type"),
+    *("stop_strs", "stop_regex_strs", "stop_str_max_len", "stop_regex_max_len", "is_normalized"),
+    *("ebnf_full_assistant", "chat_template_kwargs"),
     *("use_cache", "return_logprob", "no_stop_trim"),
 }
 """Keys that leave each token's distribution alone, whatever their value."""

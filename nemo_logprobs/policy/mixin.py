@@ -16,7 +16,7 @@ from torch.distributed import ProcessGroup
 
 from ..api import run, score, wrap
 from ..config.load import Resolved, load_sampling, resolve
-from ..config.settings import refuse_misplaced_generation
+from ..config.recognise import refuse_misplaced_generation
 from ..config.tree import snapshot
 from ..config.watch import remembered
 from ..distributed.dtensor import Layout, is_dtensor
@@ -27,7 +27,7 @@ from ..ops.call import Head
 from ..prepare.arguments import Arguments, vocabulary_group
 from ..prepare.head import gather_head, meta_logits, validate_head
 from ..result import TokenLogprobs
-from ..sampling import Sampling
+from ..sampling import OFF, Sampling
 from .override import for_rows, for_tokens, sampling_facts
 from .sequence import align, context_group, like_ids
 
@@ -45,7 +45,7 @@ class SamplingLogprobsMixin:
 
     cfg: Any
     sampling_overrides: Mapping[str, Any] | None = None
-    _warned_of_raw_logprobs = False
+    _warned_of: frozenset[str] = frozenset()
 
     def compute_logprobs(
         self,
@@ -206,7 +206,7 @@ class _Distribution(NamedTuple):
     edits: Edits | None = None
     divided_by: float = 1.0  # the temperature that those logits are already divided by
     digest: int = 0  # of the three above
-    warning: str | None = None
+    warnings: tuple[str, ...] = ()
 
 
 _RAW = _Distribution(Sampling(), digest=text_digest(repr((Sampling(), None, 1.0))))
@@ -247,9 +247,10 @@ def _distribution(
     chosen = _cached_choice(
         generation, overrides, distribution, reference, tempered, replays and not overridden
     )
-    if chosen.warning is not None and not overridden and not worker._warned_of_raw_logprobs:
-        worker._warned_of_raw_logprobs = True
-        warnings.warn(chosen.warning, stacklevel=3)
+    for warning in () if overridden else chosen.warnings:
+        if warning not in worker._warned_of:
+            worker._warned_of |= {warning}
+            warnings.warn(warning, stacklevel=3)
     return chosen
 
 
@@ -266,7 +267,7 @@ def _choose(
     sampling, edits = loaded.drawn, loaded.edits
     if distribution == "reported":
         sampling, edits = loaded.reported, edits if loaded.reports_edits else Edits()
-        if replays and loaded.reported != loaded.drawn:
+        if replays and any(getattr(loaded.reported, name) != getattr(loaded.drawn, name) for name in OFF):
             raise ValueError(
                 f"kept was given, but the engine's logprobs ({loaded.logprobs_mode}) are not of the "
                 "distribution that those sets filter. Set logprobs_mode to processed_logprobs, or pass "
@@ -280,7 +281,7 @@ def _choose(
         sampling = Sampling(temperature=sampling.temperature or 1.0)
     sampling = dataclasses.replace(sampling, temperature=sampling.temperature / divided_by)
     chosen = sampling, _interned(edits) if edits and not reference else None, float(divided_by)
-    return _Distribution(*chosen, text_digest(repr(chosen)), warning)
+    return _Distribution(*chosen, text_digest(repr(chosen)), (*resolved.cautions, *filter(None, [warning])))
 
 
 @functools.lru_cache(maxsize=16)

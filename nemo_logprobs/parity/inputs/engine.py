@@ -10,7 +10,7 @@ from typing import Any
 from ...config.engines import ENGINE_ALIASES, SGLANG_KINDS, default_vllm_kind
 from ...config.load import Resolved, SamplingConfig, resolve
 from ...config.settings import read_settings
-from ...config.trainers import PLAIN, TRANSFORMERS
+from ...config.trainers import PLAIN
 from ...config.tree import Node
 from ...config.values import PARAMETERS, parse
 from ...rollouts.dumps.file import RolloutFile
@@ -38,12 +38,10 @@ class TrainerConfig:
         beside = next((stated[name] for name in ("temperature", "top_p", "top_k") if name in stated), None)
         section = (beside and beside.section) or ""
         self.prefix = section + trainer.prefix
-        # NeMo RL nests logprobs_mode, in vllm_cfg. A trainer with its own default for it, like verl, doesn't.
-        paths = [path for path, name in trainer.for_vllm.items() if name == "logprobs_mode"]
-        if paths and "logprobs_mode" not in trainer.implied:
-            self.keys.setdefault("logprobs_mode", section + paths[0])
+        if path := trainer.mode_key:  # such as NeMo RL's, which is in vllm_cfg
+            self.keys.setdefault("logprobs_mode", path[1:] if path.startswith("/") else section + path)
         backend = self.settings["backend"].value if "backend" in self.settings else None
-        backend = backend or ("vllm" if trainer not in (PLAIN, TRANSFORMERS) else None)
+        backend = backend or (trainer.assumes if trainer is not PLAIN else None)
         self.other_engine = None if ENGINE_ALIASES.get(backend or "", backend) == "transformers" else backend
         self._loaded: dict[tuple[str | None, ...], Resolved] = {}
 

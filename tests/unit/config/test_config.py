@@ -140,7 +140,8 @@ def test_each_trainers_spelling(source, name, reported):
 )
 def test_each_spelling_of_off(source):
     config = load_sampling(source)
-    assert (numbers(config.drawn), config.edits, config.notes) == (RAW, Edits(), ())
+    assert (numbers(config.drawn), config.edits) == (RAW, Edits())
+    assert [note for note in config.notes if "is assumed" not in note] == []
 
 
 @pytest.mark.parametrize(
@@ -217,7 +218,7 @@ def test_only_v0_rounds_its_parameters():
 
 
 def test_a_tiny_temperature_is_raised_with_a_note():
-    config = load_sampling({"temperature": 0.001}, **PROCESSED)
+    config = load_sampling({"temperature": 0.001}, engine_kind="v1", **PROCESSED)
     assert config.reported.temperature == 0.01
     assert config.notes == ("temperature is 0.001, which becomes 0.01: vLLM V1 goes no lower.",)
 
@@ -283,8 +284,7 @@ def test_edits_under_other_names_need_no_checkpoint():
     )
 
 
-def test_what_may_not_reach_the_engine_is_noted():
-    assert "does not pass it" in load_sampling(NEMO | {"min_p": 0.1}).notes[0]
+def test_an_unknown_key_is_noted():
     assert "mirostat" in load_sampling(BASIC | {"mirostat": 2}).notes[0]
 
 
@@ -293,6 +293,7 @@ BAD = [
     ({"temp": 0.7}, "temp", "meant temperature"),
     ({"generation": {**NEMO, "topk": 5}}, "generation.topk", "meant top_k"),
     ({"top-p": 0.5}, "top-p", "meant top_p"),
+    ({"num_generations": 8, "use_vlm": True}, "use_vlm", "meant use_vllm"),
     ({"rollout_top_k": 5, "rollout_topp": 0.5}, "rollout_topp", "meant rollout_top_p"),
     ({"vllm_cfg": {"logprob_mode": "raw_logprobs"}}, "vllm_cfg.logprob_mode", "meant logprobs_mode"),
     ({"sampling_params": {"mirostat": 2}}, "sampling_params.mirostat", "might change"),

@@ -39,6 +39,12 @@ def test_nemo_rls_inheritance(write):
     assert drawn(file) == (1.0, 3, None)
 
 
+def test_rolls_inheritance(write):
+    write("config/envs.yaml", "k: 7")
+    own = "actor_infer: {generating_args: {top_k: '${k}'}}"
+    assert drawn(write("runs/run.yaml", "defaults: [../config/envs@_here_]\n" + own)) == (0.95, 7, 0.7)
+
+
 def test_hydras_inheritance(write):
     write("lib/size/small.yaml", "# @package _global_\nk: 5")
     write("lib/size/large.yaml", "# A comment.\n# @package _global_\nk: 50")
@@ -98,6 +104,11 @@ def test_nemo_rls_arithmetic(write):
         ),
         ("a.yml", "x: &x {temperature: 0.7, top_k: 1}\ngeneration: {<<: *x, top_k: 20, top_p: .9}"),
         ("a.JSON", '{\r\n\t"temperature": "0.7", "top_k": 20.0, "top_p": 9e-1, "user": "é"}'),
+        (
+            "rl.TOML",
+            "# café\r\n\r\n[Orchestrator.train.sampling]\r\ntemperature = '0.7'\r\n"
+            "extra_body = { top_k = +20, top_p = 9e-1 }",
+        ),
     ],
 )
 def test_files_as_people_save_them(name, text, encoding, write):
@@ -130,6 +141,11 @@ def test_bad_files(text, message, write):
         load_sampling(write("run.yaml", text))
 
 
+def test_bad_toml(write):
+    with pytest.raises(ValueError, match=r"rl\.toml is not valid TOML: .*line 2"):
+        load_sampling(write("rl.toml", "[train.sampling]\ntemperature = 0,7"))
+
+
 @pytest.mark.filterwarnings("ignore:register_new_resolver")  # The only name that OmegaConf 2.3 has for it.
 def test_yaml_never_runs_code(write, tmp_path):
     with pytest.raises(ValueError, match=r"run\.yaml:1 is not plain YAML"):
@@ -153,7 +169,7 @@ def test_the_command_prints_each_value_with_its_origin(write, capsys):
     assert "temperature 0.01 1.0 generation.temperature in base.yaml:2" in lines
     assert "top_p 0.9 off generation.top_p in run.yaml:3" in lines
     assert "bad_words ['cat'] off generation.bad_words in base.yaml:3" in lines
-    assert sum(line.startswith("Note:") for line in lines) == 2
+    assert sum(line.startswith("Note:") for line in lines) == 3
 
     assert main(["config", "run.yaml", "--engine-kind=v0", "--dtype=bfloat16"]) == 0
     assert "top_p 0.8984375 0.8984375" in " ".join(capsys.readouterr().out.split())

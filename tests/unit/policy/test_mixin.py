@@ -204,7 +204,7 @@ def test_which_distribution(monkeypatch, generation, use_v1, keywords, expected,
     ],
 )
 def test_raw_logprobs_warn_once(generation, keywords, count):
-    worker, (logits, ids, _) = Worker(generation), batch()
+    worker, (logits, ids, _) = Worker({"backend": "vllm", **generation}), batch()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(3):
