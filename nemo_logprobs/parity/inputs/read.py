@@ -140,6 +140,8 @@ def _overridden(plan: CheckPlan, rollout: Rollout, overrides: Mapping[str, Any])
     for name, value in overrides.items():
         if (stated := getattr(rollout, name)) not in (None, value):
             plan.note(f"The file's {name}, {stated}, is replaced by {value}.")
+    if rollout.sampling_mask_logprobs and rollout.sampling_mask_logprobs != rollout.logprobs:
+        plan.note("The sampler is checked by its logprobs. Its sampling_mask_logprobs are not compared.")
     for key in OFF.keys() & rollout.extra.keys():
         plan.note(f"{key} is ignored outside sampling_params. Move it there.")
     for key in rollout.extra:

@@ -128,7 +128,7 @@ def heat_map(
         numbered, y_ticks = all(step is not None for _, step in files), {}
         name = "rollouts, by step" if numbered else "rollouts, by file"
         for number, (first, step) in enumerate(files, 1):
-            if first <= rollouts and first - 1 - max(y_ticks, default=-rollouts) >= rollouts / 16:
+            if first <= rollouts and first - 1 - max(y_ticks, default=-rollouts) >= rollouts / 10:
                 y_ticks[first - 1] = str(step if numbered else number)
         marks += [f'<path class="cut" d="{frame.path([(0, y), (positions, y)])}"/>' for y in y_ticks]
     return frame.draw(("position in the completion", name), x_ticks, y_ticks, marks, "map")

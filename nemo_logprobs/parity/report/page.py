@@ -42,7 +42,7 @@ td { border-top: 1px solid var(--rule) } code { font: 13px ui-monospace, monospa
 tr > :first-child { padding-left: 0; text-align: left; white-space: pre-wrap; min-width: 220px }
 .map path { stroke: none; fill: var(--heat); shape-rendering: crispEdges }
 .map { min-width: 440px } .map .cut { stroke: var(--ink); stroke-width: .6 } .scale { margin-bottom: 6px }
-.scale i { display: inline-block; width: 22px; height: 10px; margin: 0 4px; background: var(--heat) }
+.scale i { display: inline-block; width: 14px; height: 10px; margin: 0 3px 0 9px; background: var(--heat) }
 .h0 { --heat: var(--rule) } .h1 { --heat: #f4dc8a } .h2 { --heat: #f6b04e } .h3 { --heat: #ee7434 }
 .h4 { --heat: #cf2f33 } .h5 { --heat: #7d1150 }
 @media (prefers-color-scheme: dark) { .h1 { --heat: #5c3066 } .h2 { --heat: #9c3564 } .h3 { --heat: #dc5349 }
@@ -52,7 +52,6 @@ tr > :first-child { padding-left: 0; text-align: left; white-space: pre-wrap; mi
 svg .first { stroke: var(--mismatch); stroke-width: 1.5; stroke-dasharray: 4 3 }
 mark { background: var(--mark); color: inherit; border-radius: 3px }
 """
-_MAX_STEPS = 12  # in the table. The chart has them all
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
@@ -138,15 +137,15 @@ def _steps(report: dict[str, Any]) -> str:
         ]
 
     headings = ["file", "tokens", *(f"mean<br>|{name}|" for name in shown.values()), ""]
-    table = _table(headings, map(cells, terminal.some_steps(report, _MAX_STEPS)))
+    table = _table(headings, map(cells, terminal.some_steps(report)))
     figure = f'<figure><h2>Error by step</h2><div class="legend short">{legend}</div>{chart}</figure>'
     return f'<div class="figures wide">{figure}<section>{table}</section></div>'
 
 
 def _maps(data: dict[str, Any]) -> str:
     titles = {"sampler": "ours - sampler", "trainer": "ours - trainer", "direct": "trainer - sampler"}
-    edges = [f"{edge:g}" for edge in data["edges"]]
-    scale = "".join(f'<i class="h{level}"></i>{edge}' for level, edge in enumerate([*edges, ""]))
+    edges = [f"&lt; {edge:g}" for edge in data["edges"]]
+    scale = "".join(f'<i class="h{level}"></i>{edge}' for level, edge in enumerate([*edges, "more"]))
     figures = []
     for name, levels in data["levels"].items():
         rollouts, positions = data["rollouts"] / len(levels), data["longest"] / len(levels[0])

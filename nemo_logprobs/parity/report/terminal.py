@@ -11,8 +11,7 @@ from ...config.text import printable
 from ..inputs.sources import locate
 from ..scoring.noise import TOLERANCE
 
-WIDTH, MAX_SETTINGS, MAX_FAULTS, MAX_NOTES, MAX_STEPS = 110, 9, 3, 2, 10
-_BAD = ("rose", "large", "biased")
+WIDTH, MAX_SETTINGS, MAX_FAULTS, MAX_NOTES, MAX_STEPS = 110, 9, 3, 2, 12
 
 
 def render(report: dict[str, Any]) -> list[str]:
@@ -131,15 +130,14 @@ def step_columns(report: dict[str, Any]) -> dict[str, str]:
     return shown | {"": "ours - sampler"} if report["model"] else shown
 
 
-def some_steps(report: dict[str, Any], most: int) -> list[dict[str, Any] | int]:
-    """The first step, those around the first bad one, and others spread evenly. A number stands for a gap."""
+def some_steps(report: dict[str, Any]) -> list[dict[str, Any] | int]:
+    """Of many steps: the ends, and those around the first bad one and the first rise. A number is a gap."""
     steps = report["steps"]
-    bad = [
-        next((i for i, row in enumerate(steps) if row["bad"] in kinds), None) for kinds in (_BAD, _BAD[:1])
-    ]
-    chosen = {at + by for at in bad if at is not None for by in (-1, 0, 1) if 0 <= at + by < len(steps)}
-    spread = most if len(steps) <= most else most - len(chosen)
-    chosen |= {round(i * (len(steps) - 1) / (spread - 1)) for i in range(spread)}
+    bad = [at for at, row in enumerate(steps) if row["bad"]]
+    centres = bad[:1] + [at for at in bad if steps[at]["bad"] == "rose"][:1] or [2, len(steps) - 3]
+    chosen = {0, len(steps) - 1} | {at + by for at in centres for by in range(-2, 3)}
+    chosen |= {at + 1 for at in chosen if at + 2 in chosen}  # a gap of one would save no line
+    chosen = {at for at in range(len(steps)) if at in chosen or len(steps) <= MAX_STEPS}
     rows: list[dict[str, Any] | int] = []
     for before, at in itertools.pairwise([-1, *sorted(chosen)]):
         rows += [at - before - 1] * (at - before > 1) + [steps[at]]
@@ -151,7 +149,7 @@ def step_mark(report: dict[str, Any], row: dict[str, Any]) -> str:
 
 
 def _step_table(report: dict[str, Any]) -> Iterator[str]:
-    rows, shown = some_steps(report, MAX_STEPS), step_columns(report)
+    rows, shown = some_steps(report), step_columns(report)
     width = min(max(len("file"), *(len(row["name"]) for row in report["steps"])), 38)
     yield " " * (width + 15) + "".join(f"{heading:>19}" for heading in shown.values())
     yield f"{'file':{width}} {'step':>5} {'tokens':>8}" + f"{'mean |e|':>10}{'max':>9}" * len(shown)
