@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", type=Path, metavar="OUT", help="also write it as a page, with charts")
     origin = parser.add_argument_group("what produced the rollouts; each supplies or replaces a file's key")
     add_sampling_arguments(parser, origin)
-    origin.add_argument("--engine-version", metavar="VERSION", help="vLLM's version, such as 0.9.2")
+    origin.add_argument("--engine-version", metavar="VERSION", help="the engine's version, such as 0.9.2")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -65,8 +65,13 @@ def plain(name: str, value: Any) -> Any:
             expected = f"one dimension, and at most {MAX_NUMBERS:,} numbers"
             raise ValueError(f"{name} is a tensor of shape {list(value.shape)}. It must have {expected}.")
         return value.tolist()
-    if isinstance(value[0] if isinstance(value, list) and value else value, UnreadObject):
+    kinds = set(map(type, value)) if isinstance(value, list | tuple) else {type(value)}
+    if UnreadObject in kinds:
         raise ValueError(
             f"{name} holds an object that is not loaded, such as NumPy's. Store Python numbers, or a tensor."
+        )
+    if others := kinds - {int, float, bool, str, type(None)}:
+        raise ValueError(
+            f"{name} holds a {others.pop().__name__}. Store a flat list of numbers, or a tensor."
         )
     return value

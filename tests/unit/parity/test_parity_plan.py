@@ -62,6 +62,22 @@ def test_the_distribution_that_each_engine_reports(planned, monkeypatch, change,
 
 
 @pytest.mark.parametrize(
+    ("kind", "params", "gap", "label"),
+    [
+        ("sglang", {"temperature": 0.7, "frequency_penalty": 0.5}, None, "T=0.7 freq=0.5"),
+        ("sglang", {"temperature": 0.7, "top_p": 0.9}, "unfiltered", "T=0.7 p=0.9"),
+        ("slime", {"temperature": 0.7, "top_p": 0.9}, None, "T=0.7 p=0.9"),
+        ("slime", {"temperature": 0.7, "top_k": 20}, "unfiltered", "T=0.7 k=20"),
+    ],
+)
+def test_sglang_reports_its_filters_only_under_slimes_top_p(planned, kind, params, gap, label):
+    plan = planned({"engine_kind": kind, "sampling_params": params})
+    claim = next(plan.comparisons()).claim
+    assert (plan.declared_gap, claim.reports_drawn, list(plan.labels)) == (gap, gap is None, [label])
+    assert claim.drawn.top_p_first and ("return_sampling_mask" in plan.gap_remedy) == bool(gap)
+
+
+@pytest.mark.parametrize(
     "edit",
     [
         {"guided_decoding": {"regex": "a+"}},
