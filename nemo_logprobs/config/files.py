@@ -76,9 +76,9 @@ def _unique(entries: list[tuple[Any, Any, str]]) -> Section:
 
 def _parse_json(text: str, path: Path, budget: Budget) -> Any:
     def section(pairs: list[tuple[str, Any]]) -> Section:
-        budget.spend(1 + len(pairs), "values", path)
         return _unique([(*pair, place) for pair in pairs])
 
+    budget.spend(sum(map(text.count, ",:[{")), "values", path)
     place = str(path)
     try:
         return json.loads(text, object_pairs_hook=section, parse_int=_number_or_text(int))
@@ -127,7 +127,10 @@ def _measure_yaml(events: Iterable[Any], path: Path, budget: Budget) -> None:
         if isinstance(event, yaml.ScalarEvent):
             size = sizes[event.anchor] = 1, len(event.value)
         elif isinstance(event, yaml.AliasEvent):
-            size = sizes.get(event.anchor, (1, 0))  # the loader refuses one that is unknown or recursive
+            if any(event.anchor == anchor for anchor, *_ in opened):
+                line = event.start_mark.line + 1
+                raise ValueError(f"{path}:{line} has an alias inside its own anchor. Write the value out.")
+            size = sizes.get(event.anchor, (1, 0))  # the loader refuses one that is unknown
         elif isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, values, characters))
             size = 1, 0

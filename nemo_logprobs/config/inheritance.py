@@ -76,7 +76,8 @@ class _Composer:
             if parent is None:
                 raise ValueError(
                     f"{where} names {name!r}, and there is no such file in {path.parent / group}. "
-                    "Correct the name, which is relative to the file that gives it."
+                    "Correct the name, which is relative to the file that gives it. For one in "
+                    "hydra.searchpath, run from the trainer's folder or install its package."
                 )
             chain = (*children, path)
             if any(parent.samefile(child) for child in chain):

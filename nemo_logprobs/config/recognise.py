@@ -19,12 +19,11 @@ from .values import PENALTIES
 TELLING = (*OFF, *PENALTIES)
 """The keys that show a section to be about sampling."""
 
-SECTIONS = tuple(
-    dict.fromkeys(path for one in TRAINERS for path in one.sections if path in (one.signs or one.sections))
-)
+SECTIONS = tuple(path for one in TRAINERS for path in one.sections[:1] if path in (one.signs or one.sections))
 """The paths that identify a layout by themselves."""
 
-_TELLING_END = re.compile(rf"(?:^|[_.-])(?:{'|'.join(TELLING).replace('_', '[_-]?')})$")
+# It matches gen_top_p and topP, but not moe_router_topk.
+_TELLING_END = re.compile(rf"(?:^|[_.-])(?:{'|'.join(TELLING)})$|^(?:top|min)-?[kp]$")
 _LISTED = 6
 
 
@@ -83,7 +82,7 @@ def refuse_overrides(root: Node, trainer: Trainer, section: Node) -> None:
 
 
 def _sampling_keys(root: Node) -> Iterator[tuple[str, str]]:
-    """The path and the origin of each key at any depth that is set, and ends as top_p or gen_top_p does."""
+    """The path and the origin of each key at any depth that is set, and has the name of a setting."""
     for node, key, value in root.walk():
         if _TELLING_END.search(normal(key)) and not is_null(value):
             yield normal(f"{node.path}{key}"), node.where(key)

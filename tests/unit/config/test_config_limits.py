@@ -31,6 +31,8 @@ BOMBS = {
         "4,000,000 characters",
     ),
     "a long ${}": ("a.yaml", "a: 1\ntop_k: " + "${a}" * 2000, "4,000 characters of"),
+    "a merge of itself": ("a.yaml", "a: &a {b: 1, <<: [*a, *a]}", "its own anchor"),
+    "empty lists": ("a.json", '{"a": [' + "[]," * 10**6 + "[]]}", "300,000 values"),
     "deep YAML": ("a.yaml", "a: " + "[" * 100 + "]" * 100, "64 levels"),
     "deep JSON": ("a.json", '{"a": ' + "[" * 100_000, "64 levels"),
     "deep TOML": ("a.toml", "a = " + "[" * 10_000, "64 levels"),

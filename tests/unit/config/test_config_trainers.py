@@ -60,6 +60,7 @@ def roll(strategy, config=None, **arguments):
         "response_length": 64,
         "actor_infer": {"generating_args": arguments, "strategy_args": strategy_args},
         "validation": {"generating_args": {"temperature": 0.1}},
+        "val_env_manager": {"generating_args": {"temperature": 0.1}},
     }
 
 
@@ -115,6 +116,7 @@ SENT = {
         *("slime's SGLang", (0.7, 20, None, None), TEMPERED),
     ),
     "ms-swift": ({"rlhf_type": "grpo", "use_vllm": True, "num_generations": 8}, V1, SWIFTS, SWIFTS),
+    "ms-swift's MoE": ({"rlhf_type": "grpo", "use_vllm": 1, "moe_router_topk": 8}, V1, SWIFTS, SWIFTS),
     "ms-swift without vLLM": ({"rlhf_type": "gkd", "use_vllm": False}, "transformers", SWIFTS, SWIFTS),
     "TRL": ({"use_vllm": False, "do_sample": False, **BASIC}, "transformers", FULL, FULL),
     "NeMo RL": ({"colocated": {}, "backend": "vllm", **BASIC, "min_p": 0.1}, V1, FULL, RAW),
