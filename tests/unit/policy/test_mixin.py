@@ -389,7 +389,7 @@ def test_signatures():
     )
     assert bare_signature(Edits) == (
         "(*, repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0, logit_bias=(), "
-        "allowed_token_ids=None, bad_words=(), min_tokens=0, stop_token_ids=())"
+        "allowed_token_ids=None, bad_words=(), min_tokens=0, stop_token_ids=(), order='vllm')"
     )
 
 

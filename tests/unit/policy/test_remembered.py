@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from workers import Worker
 
 from nemo_logprobs import Sampling, token_logprobs
-from nemo_logprobs.policy import mixin
+from nemo_logprobs.policy import distribution
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*raw_logprobs")
 
@@ -37,7 +37,7 @@ def test_an_unchanged_config_is_not_parsed_again(form, tmp_path):
     generation = {"dict": loaded, "object": types.SimpleNamespace(**loaded), "path": path}[form]
     worker = Worker(generation, engine_kind="v0", dtype=torch.bfloat16)
     assert worker._get_top_k_top_p_params() == (7, None)
-    with mock.patch.object(mixin, "resolve", side_effect=AssertionError("parsed again")):
+    with mock.patch.object(distribution, "resolve", side_effect=AssertionError("parsed again")):
         assert filters(worker) == (7, None)
 
 
