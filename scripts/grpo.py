@@ -21,8 +21,9 @@ from torch.nn.functional import pad
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nemo_logprobs import TokenLogprobs
+from nemo_logprobs.compat.transformers import model_logprobs
 from nemo_logprobs.metrics import mismatch_metrics
-from nemo_logprobs.policy import SamplingLogprobsMixin
+from nemo_logprobs.policy import SamplingLogprobsMixin, load_sampling
 
 CLIP, KL_WEIGHT, MAX_NEW_TOKENS = 0.2, 0.02, 10
 
@@ -42,11 +43,8 @@ class Worker(SamplingLogprobsMixin):
 
     def score(self, ids: Tensor, mask: Tensor, **options: Any) -> TokenLogprobs:
         if self.fused:
-            hidden = self.model.base_model(ids, use_cache=False).last_hidden_state
-            head = self.model.get_output_embeddings()
-            options |= {"weight": head.weight, "bias": head.bias}
-            options["softcap"] = getattr(self.model.config, "final_logit_softcapping", None)
-            return self.compute_logprobs(hidden, ids, token_mask=mask, **options)
+            sampling = load_sampling(self.cfg["generation"]).reported
+            return model_logprobs(self.model, ids, sampling, token_mask=mask, **options)
         logits = self.model(ids, use_cache=False).logits
         return self.compute_logprobs(logits, ids, token_mask=mask, **options)
 
