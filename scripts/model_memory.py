@@ -43,7 +43,8 @@ def main() -> None:
     ids = torch.randint(args.vocab, (args.sequences, LENGTH), device=args.device)
     for name, (kind, sampling, options) in CASES.items():
         config = AutoConfig.for_model(kind, **sizes)
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(args.device)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
+        model.to(args.device)
         step(model, ids[:1, :8], sampling, options)  # so that no kernel is compiled while measuring
         peak = peak_bytes(functools.partial(step, model, ids, sampling, options), args.device)
         logits = ids.numel() * args.vocab * options.get("logits_dtype", torch.bfloat16).itemsize

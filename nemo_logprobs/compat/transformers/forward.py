@@ -27,6 +27,9 @@ Scores = TypeVar("Scores")
 _CHECKED: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 """For each head, the set-ups in which it has passed the check."""
 
+_UNUSED: weakref.WeakKeyDictionary[nn.Module, dict[str, float]] = weakref.WeakKeyDictionary()
+"""For a head that passed only without them, the values that its model's config states."""
+
 
 def run_with_head(
     model: nn.Module, inputs: Mapping[str, Any], score: Callable[[LinearHead], Scores], **overrides: Any
@@ -34,22 +37,34 @@ def run_with_head(
     """Calls `model(**inputs)`, with `score` in place of its head. `overrides` are fields of `LinearHead`.
 
     Returns what `score` did, which is any pytree of tensors, and the model's output, whose logits are
-    those of the probe.
+    those of the probe. The first call on a model may run it, and `score`, twice.
     """
     inner, head = find_head(model)
     overrides = {name: value for name, value in overrides.items() if value is not None}
     try:
         base_layer(head)  # so that most refusals come before the model runs
-        replacement = _Replacement(head, after_the_head(inner) | overrides, score)
-        output = replacement.run(model, inputs)
-        logits = output["logits"] if isinstance(output, Mapping) else output[0]
-        scores = replacement.finish(logits)
-    except Unsupported as reason:
+        stated = after_the_head(inner)
+        if not stated or _UNUSED.get(head) == stated:
+            return _Replacement(head, overrides, score).run(model, inputs)
+        try:
+            return _Replacement(head, stated | overrides, score).run(model, inputs)
+        except _Mismatch as mismatch:
+            reason = str(mismatch)
+        # Some models apply their config's scale before the head, as MiniCPM3 does, or not at all.
+        with contextlib.suppress(_Mismatch):
+            outcome = _Replacement(head, overrides, score).run(model, inputs)
+            _UNUSED[head] = stated
+            return outcome
+        raise Unsupported(reason)
+    except Unsupported as error:
         raise ValueError(
-            f"The fused head can't reproduce {type(inner).__name__}: {reason}. token_logprobs on the "
+            f"The fused head can't reproduce {type(inner).__name__}: {error}. token_logprobs on the "
             "model's logits works with any head."
-        ) from reason.__cause__
-    return scores, output
+        ) from error.__cause__
+
+
+class _Mismatch(Unsupported):
+    """The model's own logits are not the expected ones."""
 
 
 class _Replacement(Generic[Scores]):
@@ -63,14 +78,15 @@ class _Replacement(Generic[Scores]):
         self.error: ValueError | None = None
         self.unchecked: tuple[str, check.Expected] | None = None
 
-    def run(self, model: nn.Module, inputs: Mapping[str, Any]) -> Any:
+    def run(self, model: nn.Module, inputs: Mapping[str, Any]) -> tuple[Scores, Any]:
         try:
             with _replaced_forward(self.head, self):
-                return model(**inputs)
+                output = model(**inputs)
         except (RuntimeError, IndexError) as error:
             if not self.scores or isinstance(error, torch.OutOfMemoryError):
                 raise
             raise Unsupported(f"what follows its head needs the whole batch's logits ({error})") from error
+        return self._finish(output["logits"] if isinstance(output, Mapping) else output[0]), output
 
     @torch._disable_dynamo
     def __call__(self, hidden: Tensor, *others: Any, **keywords: Any) -> Tensor:
@@ -86,7 +102,7 @@ class _Replacement(Generic[Scores]):
             logits = self.own_forward(probe).detach()
         try:
             self._score(hidden, probe, logits.dtype)
-        except ValueError as error:  # It waits for `finish`: FSDP can't resume a forward that was cut short.
+        except ValueError as error:  # Raised later, as FSDP can't resume a forward that was cut short.
             self.error = error
         return _StandIn.apply(logits, *(each for each in tree_leaves(self.scores) if _has_gradient(each)))
 
@@ -98,7 +114,7 @@ class _Replacement(Generic[Scores]):
             with check.without_dropout(self.head):
                 self.unchecked = setup, check.expected(linear_head(self.head, probe, options), dtype)
 
-    def finish(self, logits: Tensor) -> Scores:
+    def _finish(self, logits: Tensor) -> Scores:
         """`logits` are the model's."""
         if self.error is not None:
             raise self.error
@@ -109,7 +125,7 @@ class _Replacement(Generic[Scores]):
             try:
                 expected.require(logits)
             except ValueError as error:  # from whichever rank found it
-                raise Unsupported(str(error)) from None
+                raise _Mismatch(str(error)) from None
             _CHECKED.setdefault(self.head, set()).add(setup)
         return tree_map_only(
             Tensor, lambda x: _Tied.apply(x, logits) if x.requires_grad else x, self.scores[0]

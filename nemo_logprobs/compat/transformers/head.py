@@ -44,11 +44,12 @@ def find_head(model: nn.Module) -> tuple[Any, Any]:
 
 
 def after_the_head(model: Any) -> dict[str, Any]:
-    """The soft cap, scale and vocabulary that the model's forward applies to the head's output."""
+    """The soft cap, scale and vocabulary that the config states for the head's output, if any."""
     config = model.config.get_text_config()
 
     def read(*names: str) -> Any:
-        return next((value for name in names if (value := getattr(config, name, None)) is not None), None)
+        values = (getattr(config, name, None) for name in names)
+        return next((value for value in values if isinstance(value, int | float)), None)
 
     softcap = read("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
     scale = read("logit_scale", "lm_head_multiplier")  # Cohere, and Falcon-H1
@@ -56,7 +57,8 @@ def after_the_head(model: Any) -> dict[str, Any]:
         scale = scaling if config.model_type.startswith("hyperclovax") else 1 / scaling
     if softcap and (before := read("output_multiplier")):  # a scale before the cap equals this one after it
         softcap, scale = softcap / before, before
-    return {"softcap": softcap, "logit_scale": scale, "vocab_size": read("unpadded_vocab_size")}
+    stated = {"softcap": softcap, "logit_scale": scale, "vocab_size": read("unpadded_vocab_size")}
+    return {name: value for name, value in stated.items() if value}
 
 
 def base_layer(head: Any) -> Any:

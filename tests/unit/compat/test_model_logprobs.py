@@ -1,5 +1,6 @@
 """`model_logprobs` gives the values and gradients of the model's own logits, or refuses the model."""
 
+import inspect
 from unittest import mock
 
 import peft
@@ -178,6 +179,15 @@ def test_it_checks_once_and_again_if_the_head_changes():
             model_logprobs(model, IDS)
 
 
+def test_a_scale_that_the_config_states_but_that_does_not_follow_the_head():
+    model, calls = trainable(logits_scaling=4.0), []
+    model.register_forward_hook(lambda *_: calls.append(None))
+    for total in (2, 3):
+        model_logprobs(model, IDS)
+        assert len(calls) == total
+    require_dense(model)
+
+
 def with_head(make):
     model = trainable()
     model.lm_head = make(model.lm_head)
@@ -202,6 +212,7 @@ def quantized(head):
 
 REFUSED = {
     "its own logits are not those of a linear layer": lambda: followed_by(lambda x: x * 1.05),
+    "a linear layer, times 0.25": lambda: followed_by(lambda x: x / 2, logits_scaling=4.0),
     "pass logit_scale or softcap": lambda: followed_by(lambda x: (x / 30).tanh() * 30, std=0.02),
     "id 7 has -inf": lambda: followed_by(lambda x: x.index_fill(2, torch.tensor(7), -torch.inf)),
     "pass vocab_size": lambda: followed_by(lambda x: x[..., :96]),
@@ -242,6 +253,14 @@ def test_bad_input():
     }.items():
         with pytest.raises(ValueError, match=message):
             model_logprobs(**{"model": model, "input_ids": IDS} | change)
+
+
+def test_signature():
+    parameters = inspect.signature(model_logprobs).parameters.values()
+    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+    assert str(bare).replace(repr(Sampling()), "Sampling()") == (
+        "(model, input_ids, sampling=Sampling(), *, token_mask=None, model_inputs=None, **options)"
+    )
 
 
 def test_the_page():
