@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .kernels.contract import BasicKernels, Counted, FusedKernels, Kernels
-from .kernels.state import MAX_CANDIDATES, SEARCH_COLUMNS, Query, Round, Scores
+from .kernels.state import MAX_CANDIDATES, SEARCH_COLUMNS, Bracket, Query, Round, Scores, Stats
 
 MAX_GATHERED_K = 128
 
@@ -52,11 +52,15 @@ def search(kernels: BasicKernels, query: Query, first: Scores | Tensor | None = 
 
 
 def by_gathering(kernels: BasicKernels, query: Query, candidates: Tensor) -> Scores:
-    """One all-gather. Results that depend on dropped tokens take an all-reduce too."""
+    """One all-gather. Whatever depends on dropped tokens takes an all-reduce too."""
     assert isinstance(kernels, FusedKernels)
-    shard, state = kernels.shard, kernels.new(torch.int64, SEARCH_COLUMNS)
-    stats, scores = kernels.merge(query, shard.gather(candidates), state)
-    if not (query.plan.unfiltered or query.plan.token_rank):
+    shard, plan, state = kernels.shard, query.plan, kernels.new(torch.int64, SEARCH_COLUMNS)
+    gathered, row_mass = shard.gather(candidates), None
+    if plan.top_p and plan.top_p_first:  # top-p's first round gives the row's mass, in its last column
+        stats, step = gathered[..., : len(Stats._fields)].amax(0), schedule(kernels.format.bits, True)[0]
+        row_mass = shard.sum(kernels.histogram(query, stats, state, None, step)[:, -1].contiguous())
+    stats, scores = kernels.merge(query, gathered, row_mass, state)
+    if not (plan.unfiltered or plan.token_rank):
         return scores
     return kernels.finish(query, stats, state, shard.sum(kernels.sums(query, stats, state, None)))
 
@@ -71,7 +75,7 @@ def by_rounds(kernels: BasicKernels, query: Query, stats: Tensor) -> Scores:
         state = kernels.new(torch.int64, SEARCH_COLUMNS) if state is None else state
         for step in schedule(kernels.format.bits, by_mass):
             last = step, kernels.histogram(query, stats, state, last, step)
-            if kernels.free_to_read and not (state[:, 0] <= state[:, 1]).any():
+            if kernels.free_to_read and not state[:, Bracket._fields.index("remaining")].any():
                 break  # no bracket is open, on any rank, since they all hold the same ones
             shard.sum(last[1])
     return kernels.finish(query, stats, state, shard.sum(kernels.sums(query, stats, state, last)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
@@ -71,6 +72,12 @@ def _worked_examples() -> Iterator[Case]:
     yield case("top-p-ties-cut", [0, 0, 0, 0], 3, s(top_p=0.3), gradient=[-0.5, 0, 0, 0.5], num_kept=2)
     yield case("min-p-first", p, 0, s(top_p=0.6, min_p=0.5), logprobs=0, num_kept=1)
     yield case("min-p-last", p, 0, s(top_p=0.6, min_p=0.5, min_p_last=True), logprobs=-0.470004, num_kept=2)
+    q, first = [math.log(prob) for prob in (0.4, 0.3, 0.2, 0.1)], functools.partial(s, top_p_first=True)
+    yield case("top-p-after-top-k", q, 0, s(top_k=3, top_p=0.75), logprobs=-0.559616, num_kept=2)
+    yield case("top-p-first", q, 0, first(top_k=3, top_p=0.75), logprobs=-0.810930, num_kept=3)
+    yield case("top-p-first-then-top-k", q, 0, first(top_k=2, top_p=0.5), logprobs=-0.559616, num_kept=2)
+    yield case("top-p-first-then-min-p", q, 0, first(top_p=0.5, min_p=0.6), logprobs=-0.559616, num_kept=2)
+    yield case("top-p-first-cuts-top-k-ties", [0] * 10, 9, first(top_k=2, top_p=0.45), num_kept=5)
     gradient = [-1.733627, 1.765379, -0.031752]
     yield case("temperature", z, 1, s(temperature=0.5), logprobs=-2.142932, gradient=gradient)
     yield case("entropy-after-temperature", z, 0, s(temperature=0.5), entropy=0.441057)
@@ -174,6 +181,15 @@ def _regimes() -> Iterator[Case]:
         yield case(f"width-{width}", flat(2, width), s(top_k=width - 1, top_p=0.9))
     for layout in ("shifted", "transposed", "sequence-first", "strided", "unaligned"):
         yield case(f"layout-{layout}", peaked(2, 2, 203), both, layout=layout)
+
+    first = functools.partial(s, top_p_first=True)
+    yield case("top-p-first-peaked", peaked(6, 2048), first(temperature=0.9, top_k=20, top_p=0.8))
+    yield case("top-p-first-per-row", peaked(5, 500), dataclasses.replace(per_row, top_p_first=True))
+    cut_k = first(top_k=40, top_p=torch.tensor([0.2, 0.35, 0.45, 0.9]), min_p=0.01, keep_top_k_ties=False)
+    yield case("top-p-first-ties", tied(4, 333), cut_k)
+    yield case(
+        "top-p-first-ties-kept", tied(3, 333), dataclasses.replace(cut_k, top_p=0.4, keep_top_p_ties=True)
+    )
 
 
 def large_cases() -> Iterator[Case]:

@@ -153,8 +153,11 @@ class FusedKernels(Kernels):
         """`row_stats`, followed by this rank's k greatest keys. All rows have the same settings."""
 
     @abc.abstractmethod
-    def merge(self, query: Query, candidates: Tensor, search: Tensor) -> tuple[Tensor, Scores]:
+    def merge(
+        self, query: Query, candidates: Tensor, row_mass: Tensor | None, search: Tensor
+    ) -> tuple[Tensor, Scores]:
         """Search [ranks, rows, ...] candidates. Gives the reduced statistics, and the scores.
 
+        `row_mass` is each whole row's, and is given if top-p comes first.
         The unfiltered results and the token's rank hold nothing of use, since they depend on dropped tokens.
         """

@@ -1,6 +1,8 @@
 """Logits processors as tables, and the two kernels that apply them. Each backend has its own `edits.py`.
 
-A row's penalties visit each distinct token of its history once, and find its count by bisection.
+A row's penalties visit each distinct token of its history once, and find its count by bisection. Its logit
+x becomes repeat(x + before) + after. In vLLM's order `before` is the bias, and `after` is what the frequency
+and presence penalties add. In SGLang's they change places.
 """
 
 from __future__ import annotations
@@ -34,6 +36,7 @@ class Editor(NamedTuple):
     tokens: Tensor  # [n, 3]: a column, and the start and stop of its occurrences in one sequence
     occurrences: Tensor  # (that start << 32) + a position, ascending
     live: Tensor  # bool [rows, blocks]: the only blocks that matter; or [0, 0] if all do
+    bias_last: bool  # SGLang's order, in which the repetition penalty also spares the prompt's tokens
 
     def select(self, rows: Tensor | slice) -> Editor:
         return self._replace(rows=self.rows[rows])

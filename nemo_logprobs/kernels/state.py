@@ -51,6 +51,7 @@ class Plan(NamedTuple):
     entropy: bool
     unfiltered: bool
     token_rank: bool = False
+    top_p_first: bool = False  # it implies `min_p_last`
 
     def without_filters(self) -> Plan:
         return self._replace(top_k=False, top_p=False, min_p=False)
@@ -168,7 +169,7 @@ class Cutoff(NamedTuple):
 
 
 class Bracket(NamedTuple):
-    """The keys among which a cutoff may still lie. A row whose search is over has low > high.
+    """The keys among which a cutoff may still lie. When a search is over, nothing remains and low > high.
 
     Bins run down from `high`, all of one width except within `zero_band` of 0: see `keys.compress`.
     """

@@ -42,8 +42,10 @@ class Prepared:
 
     def __init__(self, edits: Edits, place: Place) -> None:
         self.edits, self.place, real = edits, place, FORMATS[place.dtype].compute
+        self.bias_last = edits.order == "sglang"
         self.counts = (edits.presence_penalty, edits.frequency_penalty) != (0, 0)
         self.penalises = self.counts or edits.repetition_penalty != 1
+        self.counts |= self.bias_last
         self.dtype = real if self.penalises or any(bias for _, bias in edits.logit_bias) else place.dtype
         self.repetition = torch.full((1,), float(edits.repetition_penalty), dtype=real, device=place.device)
 
@@ -93,7 +95,7 @@ class Prepared:
             rows += [torch.zeros_like(end), (end - output < edits.min_tokens) * self.stops]
         table = torch.stack([*rows, *self._bad_words(ids, output, end)], 1)
         tables = table, self.bias, self.masked, self.repetition, lowered, tokens, occurrences
-        return Editor(backend, self.dtype, *tables, live=used.new_empty((0, 0)))
+        return Editor(backend, self.dtype, *tables, live=used.new_empty((0, 0)), bias_last=self.bias_last)
 
     def _send(self, values: list[Any], dtype: torch.dtype) -> Tensor:
         return torch.tensor(values, dtype=dtype, device="cpu").to(self.place.device, non_blocking=True)

@@ -157,7 +157,7 @@ def _plan(
         values["top_k"] = 0
     for name in ("top_k", "top_p", "min_p"):
         flags[name] = not greedy and (isinstance(values[name], Tensor) or values[name] != OFF[name])
-    flags["min_p_last"] |= flags.pop("top_p_first")
+    flags["min_p_last"] |= flags["top_p_first"]  # top-p then measures the mass before min-p too
     plan = Plan(include_outside=outside == "include", **{name: bool(flag) for name, flag in flags.items()})
     if any(isinstance(value, Tensor) for value in values.values()):
         return plan, values, None

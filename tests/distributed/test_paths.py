@@ -52,7 +52,7 @@ def test_the_table_of_cases(pool, size, engine, name):
 
 
 @pytest.mark.sizes(3)
-@pytest.mark.parametrize("flags", list(itertools.product([False, True], repeat=3)), ids=str)
+@pytest.mark.parametrize("flags", list(itertools.product([False, True], repeat=len(FLAGS))), ids=str)
 @pytest.mark.parametrize("k", [1, 7, 128])
 @pytest.mark.sample(2, 12)
 def test_more_ties_than_a_rank_sends(pool, size, engine, flags, k):
@@ -67,15 +67,17 @@ def test_more_ties_than_a_rank_sends(pool, size, engine, flags, k):
 
 
 @pytest.mark.sizes(2)
-@pytest.mark.parametrize("min_p", [None, 1e-3])
-def test_a_share_that_ends_at_the_very_edge_of_a_token(pool, size, engine, min_p):
+@pytest.mark.parametrize(
+    "others", [{}, {"min_p": 1e-3, "min_p_last": True}, {"top_k": 50, "top_p_first": True}], ids=str
+)
+def test_a_share_that_ends_at_the_very_edge_of_a_token(pool, size, engine, others):
     """A whole row starts from an estimate of its mass, which can't tell on which side these fall."""
     row = (3 * torch.randn(5000, generator=torch.Generator().manual_seed(0))).bfloat16()
     edges = row.double().softmax(0).sort(descending=True).values.cumsum(0)[[0, 3, 40]]
     nudges = torch.tensor([-1e-4, -1e-6, -1e-7, -1e-8, 0, 1e-8, 1e-7, 1e-6, 1e-4], dtype=torch.float64)
     top_p = (edges[:, None] * (1 + nudges)).flatten()
     whole, targets = row.expand(len(top_p), -1).clone(), row.argmax().expand(len(top_p))
-    sampling = Sampling(top_p=top_p.to(engine["device"]), min_p=min_p, min_p_last=True)
+    sampling = Sampling(top_p=top_p.to(engine["device"]), **others)
     assert len(set(bits(whole, targets, sampling, engine)["num_kept"].tolist())) == 6
     pool.run(size, assert_same_on_every_path, whole, targets, sampling, engine, "even", {})
 
@@ -117,10 +119,21 @@ def collectives(group, engine, sampling, options):
         (Sampling(temperature=0.6, top_k=128, top_p=0.95, min_p=0.01), {"entropy": True}, 1),
         (Sampling(top_k=20, top_p=0.95), {"unfiltered": True, "token_rank": True}, 2),
         (Sampling(top_k=129, top_p=0.95), {}, 8),
+        (Sampling(top_k=20, top_p=0.95, top_p_first=True), {}, 2),
+        (Sampling(top_k=129, top_p=0.95, top_p_first=True), {}, 8),
     ],
-    ids=["none", "top-p", "top-k", "every filter", "unfiltered too", "large k"],
+    ids=[
+        "none",
+        "top-p",
+        "top-k",
+        "every filter",
+        "unfiltered too",
+        "large k",
+        "top-p first",
+        "first, large k",
+    ],
 )
-@pytest.mark.sample(6)
+@pytest.mark.sample(8)
 def test_collectives(pool, size, engine, sampling, options, most):
     if engine["backend"] == "torch":  # It has only the rounds.
         most = 2 + 3 * (sampling.top_k is not None) + 3 * (sampling.top_p is not None)

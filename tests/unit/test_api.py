@@ -24,7 +24,7 @@ SIGNATURES = {
     "logit_scale=None, logits_dtype=None, "
     f"max_scratch_bytes=None, reduce_hidden_grad=True, {SHARD}, {SCORES}, inplace_backward=False, {LAST})",
     "Sampling": "(*, temperature=1.0, top_k=None, top_p=None, min_p=None, keep_top_k_ties=True, "
-    "keep_top_p_ties=False, min_p_last=False)",
+    "keep_top_p_ties=False, min_p_last=False, top_p_first=False)",
     "TokenLogprobs": "(*, logprobs, in_support, num_kept, entropy=None, unfiltered_logprobs=None, "
     "unfiltered_entropy=None, token_rank=None)",
     "token_logprobs": f"(logits, targets, sampling=Sampling(), *, {SHARD}, {SCORES}, "

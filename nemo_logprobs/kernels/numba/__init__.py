@@ -73,9 +73,12 @@ class NumbaKernels(FusedKernels):
         self._run(forward.candidates, self._request(query._replace(plan=plan)), out)
         return out
 
-    def merge(self, query: Query, candidates: Tensor, search: Tensor) -> tuple[Tensor, Scores]:
+    def merge(
+        self, query: Query, candidates: Tensor, row_mass: Tensor | None, search: Tensor
+    ) -> tuple[Tensor, Scores]:
         stats, scores = self.new(self.format.wire, 4), self.new_scores(query.plan)
-        self._run(forward.merge, self._request(query), candidates, stats, search, _outputs(scores))
+        masses = np.empty(0, np.int64) if row_mass is None else row_mass
+        self._run(forward.merge, self._request(query), candidates, masses, stats, search, _outputs(scores))
         return stats, scores
 
     def gradient(self, state: Tensor, upstream: Upstream, out: Tensor) -> None:

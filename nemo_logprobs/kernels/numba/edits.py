@@ -29,6 +29,7 @@ class Tables(NamedTuple):
     tokens: Array
     occurrences: Array
     live: Array
+    bias_last: bool
 
 
 def edit(editor: Editor, logits: Tensor, start: int, out: Tensor) -> None:
@@ -64,6 +65,20 @@ def _before(occurrences: Array, start: int, stop: int, position: int) -> int:
 
 
 @inline
+def _count(tables: Tables, r: int, i: int) -> int:
+    """How often token number i occurs in the row's output so far."""
+    low, high, output, end = (
+        tables.tokens[i, 1],
+        tables.tokens[i, 2],
+        tables.rows[r, OUTPUT],
+        tables.rows[r, END],
+    )
+    if output == end:
+        return 0
+    return _before(tables.occurrences, low, high, end) - _before(tables.occurrences, low, high, output)
+
+
+@inline
 def _is_live(live: Array, r: int, column: int) -> bool:
     return not len(live) or live[r, column // BLOCK]
 
@@ -80,7 +95,7 @@ def _list_live(live: Array, r: int, width: int, starts: Array) -> int:
 
 @Kernel
 def edit_rows(first: int, last: int, tables: Tables, logits: Grid, start: int, out: Grid) -> None:
-    rows, biases, masked, repetition, lowered, tokens, occurrences, live = tables
+    rows, biases, masked, repetition, lowered, tokens, _, live, bias_last = tables
     bias, penalty, starts = row_of(biases, 0), repetition[0], np.empty(out.width // BLOCK + 1, np.int64)
     for r in range(first, last):
         row, given, edited = rows[r], row_of(logits, start + r), row_of(out, r)
@@ -91,14 +106,16 @@ def edit_rows(first: int, last: int, tables: Tables, logits: Grid, start: int, o
             shift, x = values(load(bias, starts[i], BLOCK)), values(visit(given, starts, i, blocks))
             store(edited, starts[i], where(shift > -math.inf, x + shift, shift))
 
-        output, end = row[OUTPUT], row[END]
         for i in range(row[FIRST], row[LAST]):
-            column, low, high, count = tokens[i, 0], tokens[i, 1], tokens[i, 2], 0
+            column = tokens[i, 0]
             if _is_live(live, r, column):
-                if output < end:
-                    count = _before(occurrences, low, high, end) - _before(occurrences, low, high, output)
-                logit = _get(edited, column)
-                store(edited, column, repeat(_repeat(logit, logit, penalty) - lowered[count], 1))
+                logit, count = _get(edited, column), _count(tables, r, i)
+                if not bias_last:
+                    logit = _repeat(logit, logit, penalty) - lowered[count]
+                elif count and logit > -math.inf:
+                    logit = _get(given, column) - lowered[count]
+                    logit = _repeat(logit, logit, penalty) + _get(bias, column)
+                store(edited, column, repeat(logit, 1))
         for span in range(SPANS, len(row), 2):
             for i in range(row[span], row[span + 1]):
                 store(edited, masked[i], repeat(edited.fill, 1))
@@ -115,8 +132,10 @@ def chain_rows(
         for i in range(row[FIRST], row[LAST] if penalty != 1 else 0):
             column = tables.tokens[i, 0]
             if _is_live(live, r, column) and _get(edited, column) != 0:
-                logit = _get(given, column) + _get(bias, column)
-                store(edited, column, repeat(_repeat(_get(edited, column), logit, penalty), 1))
+                count = _count(tables, r, i) if tables.bias_last else 0
+                logit = _get(given, column) + (-tables.lowered[count] if count else _get(bias, column))
+                if count or not tables.bias_last:
+                    store(edited, column, repeat(_repeat(_get(edited, column), logit, penalty), 1))
         result = row_of(out, start + r)
         for block in range(0, result.width, BLOCK):
             store(result, block, values(load(edited, block, BLOCK)) if _is_live(live, r, block) else zeros)

@@ -61,7 +61,7 @@ def _close_bracket(
     reach, weights, with_total = span_of(scratch.reach, block_max.fill), scratch.histogram, by_mass
     copy_maxima(block_max, reach)
     while with_total or bracket.remaining > 0:
-        above = fill_histogram(row, reach, task, bracket, cutoff.key, by_mass, with_total, scratch, weights)
+        above = fill_histogram(row, reach, task, bracket, cutoff, by_mass, with_total, scratch, weights)
         if with_total:
             bracket, cutoff = set_top_p_target(task, bracket, cutoff, above)
         bracket, cutoff = select_bin(task, bracket, cutoff, weights, by_mass)
@@ -152,9 +152,7 @@ def histogram(
             copy_maxima(row_of(source.block_max, r), reach)
         _save(search.table[r], bracket, cutoff)
         with_total = by_mass and number == 0
-        above = fill_histogram(
-            row, reach, task, bracket, cutoff.key, by_mass, with_total, scratch, out[r, :bins]
-        )
+        above = fill_histogram(row, reach, task, bracket, cutoff, by_mass, with_total, scratch, out[r, :bins])
         if with_total:
             out[r, bins] = above
 
@@ -201,8 +199,13 @@ def candidates(first: int, last: int, source: Source, request: Request, out: Arr
 
 
 @function
-def _search_list(task: Task, listed: Array, counts: Array, weights: Array, histogram: Array) -> Cutoff:
-    """The rounds, on the keys of a list that has every token that top-k may keep."""
+def _search_list(
+    task: Task, listed: Array, counts: Array, row_mass: int, weights: Array, histogram: Array
+) -> Cutoff:
+    """The rounds, on the keys of a list that has every token that top-k may keep.
+
+    Top-p keeps its share of `row_mass`, or if that is 0, of the mass that top-k leaves.
+    """
     cutoff, form = first_cutoff(task), task.format
     for by_mass in (False, True):
         if not (task.plan.top_p if by_mass else task.plan.top_k):
@@ -212,7 +215,7 @@ def _search_list(task: Task, listed: Array, counts: Array, weights: Array, histo
             weights[i] = counts[i] * (terms_of(task, key, False)[0] if by_mass and key > cutoff.key else 1)
             above += weights[i] if key > cutoff.key else 0
         if by_mass:
-            bracket, cutoff = set_top_p_target(task, bracket, cutoff, above)
+            bracket, cutoff = set_top_p_target(task, bracket, cutoff, row_mass if row_mass else above)
         while bracket.remaining > 0:
             histogram[:], shift = 0, bin_shift(bracket, len(histogram), form)
             top_bin = compress(bracket.high, bracket.zero_band, form) >> shift
@@ -230,6 +233,7 @@ def merge(
     source: Source,
     request: Request,
     gathered: Array,
+    row_masses: Array,
     stats: Array,
     search: Array,
     out: Outputs,
@@ -253,7 +257,8 @@ def merge(
             listed[n], owners[n] = theirs[s.CANDIDATES + place - 1 if place else s.BOUND], rank
             counts[n] = 1 if place else theirs[s.BOUND_TIES]
             n += listed[n] >= max(bound, 1 - form.infinity)
-        cutoff, tied = _search_list(task, listed[:n], counts, weights, histogram), 0
+        row_mass = row_masses[r] if len(row_masses) else 0
+        cutoff, tied = _search_list(task, listed[:n], counts, row_mass, weights, histogram), 0
 
         sums[:] = 0
         for rank in range(ranks):

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...sampling import IGNORE_INDEX
 from .. import state as s
-from ..state import BLOCK, Bracket, RowState, Stats
+from ..state import BLOCK, Bracket, Cutoff, RowState, Stats
 from .compiler import function, inline
 from .floats import (
     LIGHT,
@@ -27,7 +27,7 @@ from .floats import (
     widen,
 )
 from .lanes import bits, count_ones, greatest, lane, lane_sum, lowest_one, ramp, repeat, save, truncate, where
-from .row_ops import Array, Request, Task, bin_shift, compress, key_below, settings_of, terms_of
+from .row_ops import Array, Request, Task, bin_shift, compress, key_below, measured, settings_of, terms_of
 
 Vector = Any  # Lanes, a block wide unless it says otherwise
 AHEAD = 12  # live blocks that are on their way to the cache
@@ -142,7 +142,7 @@ def _mass_between(
 ) -> int:
     """The mass of the tokens above the key `floor` and below the key `low`."""
     above, under, total = value_at(row, floor), value_at(row, low), 0
-    light = lane(mass_of(under, peak, scale)[1], 0) <= LIGHT
+    light = lane(under, 0) <= peak and lane(mass_of(under, peak, scale)[1], 0) <= LIGHT
     floor_is_massless = lane(mass_of(above, peak, scale)[1], 0) * s.ONE < 0.5
     # Top-p alone spends most of its time here. If most blocks are live, reading all beats following a list.
     if light and floor_is_massless and row.stride == 1 and 3 * live * BLOCK > 2 * row.width:
@@ -195,19 +195,19 @@ def fill_histogram(
     reach: Span,
     task: Task,
     bracket: Bracket,
-    cutoff_key: int,
+    cutoff: Cutoff,
     by_mass: bool,
     with_total: bool,
     scratch: Scratch,
     out: Array,
 ) -> int:
-    """`with_total`, it gives the mass of all the tokens above the cutoff."""
+    """`with_total`, it gives the mass of all the tokens above the `measured` cutoff."""
     out[:] = 0
-    low, high, band, _ = bracket
-    if low > high:
+    low, high, band, remaining = bracket
+    if remaining == 0:
         return 0
     form, total, slots, weights, sums = task.format, 0, scratch.slots, scratch.weights, scratch.bins
-    floor = max(cutoff_key, key_below(form, task.peak, task.temperature * s.MASSLESS))
+    floor = max(measured(task, cutoff).key, key_below(form, task.peak, task.temperature * s.MASSLESS))
     if with_total and floor < low - 1:
         live = list_blocks(row, reach, floor + 1, scratch.starts)
         total = _mass_between(row, scratch.starts, live, floor, low, task.peak, task.scale)

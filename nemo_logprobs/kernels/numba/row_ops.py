@@ -166,9 +166,15 @@ def open_search(task: Task, cutoff: Cutoff, by_mass: bool) -> Bracket:
     return Bracket(low, top, max((max(abs(low), abs(top)) >> form.mantissa) - 7, 0) << form.mantissa, 1)
 
 
+@inline
+def measured(task: Task, cutoff: Cutoff) -> Cutoff:
+    return first_cutoff(task) if task.plan.top_p_first else cutoff
+
+
 @function
 def set_top_p_target(task: Task, bracket: Bracket, cutoff: Cutoff, above: int) -> tuple[Bracket, Cutoff]:
-    total = above + terms_of(task, cutoff.key, False)[0] * cutoff.limit
+    key, limit, _ = measured(task, cutoff)
+    total = above + terms_of(task, key, False)[0] * limit
     remaining = max(math.ceil(total * task.top_p), 1) if bracket.remaining > 0 else 0
     raised = cutoff if task.late_min_p < cutoff.key else Cutoff(task.late_min_p, 0, cutoff.need)
     return Bracket(bracket.low, bracket.high, bracket.zero_band, remaining), raised

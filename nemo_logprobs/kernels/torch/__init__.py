@@ -107,8 +107,9 @@ class TorchKernels(Kernels):
                 weight *= self._z(rows, row, values).exp_().mul_(s.ONE).round_().long()
             histogram.view(-1).index_add_(0, row * histogram.shape[1] + slot * inside, weight)
         if with_total:
-            above = self._value(cutoff.key)
-            for blocks in self._blocks(live, torch.maximum(cutoff.key, row_ops.massless()) + 1):
+            floor = row_ops.measured(cutoff).key
+            above = self._value(floor)
+            for blocks in self._blocks(bracket.remaining > 0, torch.maximum(floor, row_ops.massless()) + 1):
                 mass = self._z(rows, blocks.row[:, None], blocks.values).clamp_(min=s.MASSLESS * 2).exp_()
                 mass *= _ones_where(torch.gt, blocks.values, blocks.of(above))
                 _add(histogram[:, -1], blocks, mass.mul_(s.ONE).round_())

@@ -16,17 +16,13 @@ from . import CPU_CHUNK, DEVICE_CHUNK
 def edit(editor: Editor, logits: Tensor, start: int, out: Tensor) -> None:
     forbidden = editor.bias == -math.inf
     for rows, index, part in _chunks(editor, logits, start, out):
-        part.copy_(logits[index]).add_(editor.bias).masked_fill_(forbidden, -math.inf)
-
+        part.copy_(logits[index]).add_(editor.bias)
         tokens, any_token = _slices(editor.tokens, rows[:, FIRST], rows[:, LAST], part)
         if tokens.numel():
-            column, run = tokens[..., 0], tokens[..., 1] << 32
-            output, end = (
-                torch.searchsorted(editor.occurrences, run + rows[:, i, None]) for i in (OUTPUT, END)
-            )
-            given = part.gather(1, column)
-            edited = _repeat(editor, given, given) - editor.lowered[end - output]
-            part.scatter_(1, column, edited.where(any_token, given))
+            column, x, penalty, after = _penalised(editor, rows, tokens, logits, index)
+            edited = _repeat(x, x, penalty) + after
+            part.scatter_(1, column, edited.where(any_token, part.gather(1, column)))
+        part.masked_fill_(forbidden, -math.inf)
         for first in range(SPANS, rows.shape[1], 2):
             column, any_token = _slices(editor.masked, rows[:, first], rows[:, first + 1], part)
             part.scatter_(1, column, part.gather(1, column).masked_fill_(any_token, -math.inf))
@@ -36,15 +32,27 @@ def chain(editor: Editor, grad: Tensor, logits: Tensor, start: int, out: Tensor)
     for rows, index, part in _chunks(editor, logits, start, grad):
         tokens, any_token = _slices(editor.tokens, rows[:, FIRST], rows[:, LAST], part)
         if tokens.numel():
-            column = tokens[..., 0]
-            biased = logits[(*(each[:, None] for each in index), column)] + editor.bias[column]
+            column, x, penalty, _ = _penalised(editor, rows, tokens, logits, index)
             given = part.gather(1, column)
-            part.scatter_(1, column, _repeat(editor, given, biased).where(any_token, given))
+            part.scatter_(1, column, _repeat(given, x, penalty).where(any_token, given))
         out[index] = part.to(out.dtype)
 
 
-def _repeat(editor: Editor, values: Tensor, logits: Tensor) -> Tensor:
-    return torch.where(logits > 0, values / editor.repetition, values * editor.repetition)
+def _penalised(
+    editor: Editor, rows: Tensor, tokens: Tensor, logits: Tensor, index: tuple[Tensor, ...]
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For [rows, n] tokens: the column, x + before, the repetition penalty, and `after`."""
+    column, run = tokens[..., 0], tokens[..., 1] << 32
+    output, end = (torch.searchsorted(editor.occurrences, run + rows[:, i, None]) for i in (OUTPUT, END))
+    x, bias = logits[(*(each[:, None] for each in index), column)], editor.bias[column]
+    lowered = editor.lowered[end - output]
+    if editor.bias_last:
+        return column, x - lowered, editor.repetition.where(end > output, 1), bias
+    return column, x + bias, editor.repetition, -lowered
+
+
+def _repeat(values: Tensor, logits: Tensor, penalty: Tensor) -> Tensor:
+    return torch.where(logits > 0, values / penalty, values * penalty)
 
 
 def _chunks(

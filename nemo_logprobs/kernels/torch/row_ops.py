@@ -51,9 +51,8 @@ class RowOps:
         self.filtered = (status == s.SCORED) & (temperature != 0)  # a greedy row is scored as it is
         self.status, self.peak = status, value_of(self.top, dtype).where(status == s.SCORED, 0)
         self.temperature = temperature.where(self.filtered, 1)
-        self.min_p_waits = (
-            self.plan.min_p and self.plan.min_p_last and self.plan.top_p
-        )  # it commutes with top-k
+        # Min-p commutes with top-k, so it has to wait only for top-p.
+        self.min_p_waits = self.plan.min_p and self.plan.min_p_last and self.plan.top_p
 
     def first_cutoff(self) -> Cutoff:
         """What min-p leaves if it comes first, or else all but -inf."""
@@ -75,12 +74,17 @@ class RowOps:
         zero_band = (binade - 7).clamp(min=0) << self.format.mantissa  # all below the top eight binades
         return _bracket(self.filtered & (self.top_p < 1), low, self.top, zero_band, torch.ones_like(low))
 
+    def measured(self, cutoff: Cutoff) -> Cutoff:
+        """The tokens whose mass top-p takes its share of, given that top-k left `cutoff`."""
+        return self.first_cutoff() if self.plan.top_p_first else cutoff
+
     def set_top_p_target(self, bracket: Bracket, cutoff: Cutoff, above: Tensor) -> tuple[Bracket, Cutoff]:
-        """Ask for p times the mass that `cutoff` keeps, of which `above` lies above its key.
+        """Ask for p times the `measured` mass, of which `above` lies above its key.
 
         Also gives the cutoff that stands if top-p needs the whole bracket. A last min-p may raise it.
         """
-        tied = (self._z(cutoff.key).exp() * s.ONE).round() * cutoff.limit
+        measured = self.measured(cutoff)
+        tied = (self._z(measured.key).exp() * s.ONE).round() * measured.limit
         remaining = ((above + tied) * self.top_p).ceil().long().clamp(min=1).where(bracket.remaining > 0, 0)
         floor = self._min_p_key(self.min_p_waits)
         raised = Cutoff(

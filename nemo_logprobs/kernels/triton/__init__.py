@@ -90,9 +90,12 @@ class TritonKernels(FusedKernels):
         self._run(sharded.candidates, _request(query._replace(plan=plan)), k, out, spare_bytes=8 * s.MAX_BINS)
         return out
 
-    def merge(self, query: Query, candidates: Tensor, search: Tensor) -> tuple[Tensor, Scores]:
+    def merge(
+        self, query: Query, candidates: Tensor, row_mass: Tensor | None, search: Tensor
+    ) -> tuple[Tensor, Scores]:
         stats, scores = self.new(torch.int32, 4), self.new_scores(query.plan)
-        given = candidates, int(query.settings.top_k), len(candidates), self.shard.start, self.shard.columns
+        k, place = int(query.settings.top_k), (len(candidates), self.shard.start, self.shard.columns)
+        given = candidates, row_mass, k, *place
         self._run_row_ops(
             sharded.merge, _request(query), *given, stats, search, Outputs(*scores.results, scores.state)
         )

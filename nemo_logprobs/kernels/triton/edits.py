@@ -29,6 +29,7 @@ class Tables(NamedTuple):
     tokens: Int64s
     occurrences: Int64s
     live: Bytes
+    bias_last: Int32
     live_size: Int32
     row_size: Int32
     width: Int32
@@ -109,30 +110,40 @@ def _repeat(x: tl.tensor, logit: tl.tensor, penalty: tl.tensor) -> tl.tensor:
     return tl.where(logit > 0, tl.div_rn(x, penalty), x * penalty)
 
 
+@inline
+def _penalised(
+    tables: Tables, row: tl.tensor, given: tl.tuple, first: tl.tensor, MANTISSA: tl.constexpr
+) -> tl.tuple:
+    """For some of the row's tokens: the column, whether to edit it, x + before, and `after`."""
+    output, end, slot = tl.load(row + OUTPUT), tl.load(row + END), first + tl.arange(0, TOKENS)
+    token, listed, bias_last = tables.tokens + 3 * slot, slot < tl.load(row + LAST), tables.bias_last != 0
+    column = tl.load(token, mask=listed, other=0)
+    bias = tl.load(tables.bias + column)
+    used = _is_live(tables, column // BLOCK, listed) & (bias > -INF)
+    low = tl.load(token + 1, mask=used & (output < end), other=0).to(tl.int32)
+    high = tl.load(token + 2, mask=used & (output < end), other=0).to(tl.int32)
+    count = _before(tables, low, high, end) - _before(tables, low, high, output)
+    used &= (count > 0) | ~bias_last
+    x = decode(tl.load(given[0] + column * given[1], mask=used, other=0), MANTISSA)
+    raised = -tl.load(tables.lowered + count)
+    return column, used, x + tl.where(bias_last, raised, bias), tl.where(bias_last, bias, raised)
+
+
 @Kernel
 def edit_rows(
     tables: Tables, logits: Grid, start: Int32, out: Grid, MANTISSA: tl.constexpr, EDITED: tl.constexpr
 ) -> None:
     row = tables.rows + row_number() * tables.row_size
     if tl.load(row + USED) != 0:
-        edited = row_pointer(out)
-        _copy(tables, (row_pointer(logits, start), edited), (MANTISSA, EDITED), True)
+        given, edited = row_pointer(logits, start), row_pointer(out)
+        _copy(tables, (given, edited), (MANTISSA, EDITED), True)
         tl.debug_barrier()
 
         if EDITED == FLOAT32:
-            output, end, penalty = tl.load(row + OUTPUT), tl.load(row + END), tl.load(tables.repetition)
-            first, last = tl.load(row + FIRST), tl.load(row + LAST)
+            first, last, penalty = tl.load(row + FIRST), tl.load(row + LAST), tl.load(tables.repetition)
             while first < last:
-                slot = first + tl.arange(0, TOKENS)
-                token = tables.tokens + 3 * slot
-                column = tl.load(token, mask=slot < last, other=0)
-                place, used = edited[0] + column, _is_live(tables, column // BLOCK, slot < last)
-                low = tl.load(token + 1, mask=used & (output < end), other=0).to(tl.int32)
-                high = tl.load(token + 2, mask=used & (output < end), other=0).to(tl.int32)
-                count = _before(tables, low, high, end) - _before(tables, low, high, output)
-                x = decode(tl.load(place, mask=used, other=0), EDITED)
-                x = _repeat(x, x, penalty) - tl.load(tables.lowered + count)
-                tl.store(place, encode(x, EDITED), mask=used)
+                column, used, x, after = _penalised(tables, row, given, first, MANTISSA)
+                tl.store(edited[0] + column, encode(_repeat(x, x, penalty) + after, EDITED), mask=used)
                 first += TOKENS
 
         span = tl.full([], SPANS, tl.int32)
@@ -164,13 +175,9 @@ def chain_rows(
         given, penalty = row_pointer(logits, start), tl.load(tables.repetition)
         first, last = tl.load(row + FIRST), tl.where(penalty == 1, 0, tl.load(row + LAST))
         while first < last:
-            slot = first + tl.arange(0, TOKENS)
-            column = tl.load(tables.tokens + 3 * slot, mask=slot < last, other=0)
-            used = _is_live(tables, column // BLOCK, slot < last)
-            logit = decode(tl.load(given[0] + column * given[1], mask=used, other=0), MANTISSA)
-            x = decode(tl.load(edited[0] + column, mask=used, other=0), EDITED)
-            x = _repeat(x, logit + tl.load(tables.bias + column), penalty)
-            tl.store(edited[0] + column, encode(x, EDITED), mask=used)
+            column, used, x, _ = _penalised(tables, row, given, first, MANTISSA)
+            slope = _repeat(decode(tl.load(edited[0] + column, mask=used, other=0), EDITED), x, penalty)
+            tl.store(edited[0] + column, encode(slope, EDITED), mask=used)
             first += TOKENS
         tl.debug_barrier()
     _copy(tables, (edited, row_pointer(out, start)), (EDITED, MANTISSA), False)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from ..state import Bracket, Stats, Sums
+from ..state import Bracket, Cutoff, Stats, Sums
 from .floats import (
     FLOAT32,
     INF,
@@ -27,7 +27,7 @@ from .floats import (
 )
 from .launch import inline
 from .names import IGNORE_INDEX, MASSLESS, MAX_BINS, SCORED
-from .row_ops import LOWEST, Asked, Task, bin_shift
+from .row_ops import LOWEST, Asked, Task, bin_shift, measured
 from .tiles import (
     BLOCK,
     TILE,
@@ -173,7 +173,7 @@ def fill_histogram(
     row: Logits,
     task: Task,
     bracket: Bracket,
-    cutoff_key: tl.tensor,
+    cutoff: Cutoff,
     by_mass: tl.tensor,
     round: tl.tensor,
     bins: tl.tensor,
@@ -181,15 +181,15 @@ def fill_histogram(
     MANTISSA: tl.constexpr,
     CONTIGUOUS: tl.constexpr,
 ) -> tl.tensor:
-    """int32 counts or int64 masses. In round 0 by mass, it gives the mass of all the tokens above the cutoff.
+    """int32 counts or int64 masses. In round 0 by mass, it gives the mass above the `measured` cutoff.
 
     Only float32 takes enough rounds to repay remembering which blocks have left the bracket.
     """
     word, total = tl.arange(0, 2 * MAX_BINS), tl.zeros([], tl.int64)
     tl.store(histogram.to(tl.pointer_type(tl.int32)) + word, 0, mask=word < tl.where(by_mass, 2 * bins, bins))
-    if bracket.low <= bracket.high:
+    if bracket.remaining > 0:
         massless = key_below(task.peak.to(tl.float64), task.temperature * MASSLESS, MANTISSA)
-        floor_key = tl.minimum(tl.maximum(cutoff_key, massless), bracket.low - 1)
+        floor_key = tl.minimum(tl.maximum(measured(task, cutoff).key, massless), bracket.low - 1)
         floor, shift = value_of(floor_key, MANTISSA), bin_shift(bracket, bins, MANTISSA)
         if MANTISSA == FLOAT32:
             count = list_blocks(row, bracket.low, infinity(MANTISSA), round)

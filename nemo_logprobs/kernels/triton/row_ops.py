@@ -112,10 +112,11 @@ def read_request(request: Request) -> Asked:
         _bit(options, 7),
         _bit(options, 8),
         _bit(options, 9),
+        _bit(options, 10),
     )
     temperature, top_k = _float64(request.temperature), _float64(request.top_k)
     top_p, min_p = _float64(request.top_p), _float64(request.min_p)
-    if _bit(options, 10):
+    if _bit(options, 11):
         own = request.table + r * 4
         temperature, top_k, top_p, min_p = tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)
     return Asked(plan, tl.load(request.targets + r), temperature, top_k, top_p, min_p)
@@ -192,6 +193,14 @@ def open_search(task: Task, cutoff: Cutoff, by_mass: tl.tensor, MANTISSA: tl.con
 
 
 @inline
+def measured(task: Task, cutoff: Cutoff) -> Cutoff:
+    first = task.asked.plan.top_p_first
+    return Cutoff(
+        tl.where(first, task.early_min_p, cutoff.key), tl.where(first, 0, cutoff.limit), cutoff.need
+    )
+
+
+@inline
 def top_p_share(task: Task, total: tl.tensor) -> tl.tensor:
     return tl.maximum(tl.ceil(total.to(tl.float64) * task.asked.top_p).to(tl.int64), 1)
 
@@ -200,7 +209,8 @@ def top_p_share(task: Task, total: tl.tensor) -> tl.tensor:
 def set_top_p_target(
     task: Task, bracket: Bracket, cutoff: Cutoff, above: tl.tensor, MANTISSA: tl.constexpr
 ) -> tl.tuple:
-    total = above + mass_of(value_of(cutoff.key, MANTISSA), task.peak, task.scale) * cutoff.limit
+    of = measured(task, cutoff)
+    total = above + mass_of(value_of(of.key, MANTISSA), task.peak, task.scale) * of.limit
     remaining = tl.where(bracket.remaining > 0, top_p_share(task, total), 0)
     limit = tl.where(task.late_min_p < cutoff.key, cutoff.limit, 0)
     raised = Cutoff(tl.maximum(task.late_min_p, cutoff.key), limit, cutoff.need)

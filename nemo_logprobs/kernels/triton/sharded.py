@@ -133,7 +133,7 @@ def histogram(
         bracket = open_search(task, cutoff, by_mass, MANTISSA)
     _save(search.table, bracket, cutoff)
     above = fill_histogram(
-        row, task, bracket, cutoff.key, by_mass, out.number, out.bins, bins, MANTISSA, CONTIGUOUS
+        row, task, bracket, cutoff, by_mass, out.number, out.bins, bins, MANTISSA, CONTIGUOUS
     )
     if by_mass & (out.number == 0):
         tl.store(bins.to(tl.pointer_type(tl.int64)) + out.bins, above)
@@ -239,6 +239,7 @@ def candidates(
 def merge(
     request: Request,
     gathered: Int32s,
+    row_masses: Int64s,
     k: Int32,
     ranks: Int32,
     first_id: Int32,
@@ -264,7 +265,8 @@ def merge(
     task = start(read_request(request), stats, MANTISSA)
     floor = -infinity(MANTISSA)
     tokens = Shortlist(tl.where(task.filtered & (counts > 0), keys, floor), counts, floor + 1)
-    cutoff = search_shortlist(tokens, task, 0, MANTISSA)
+    row_mass = tl.load(row_masses + row_number(), task.asked.plan.top_p & task.asked.plan.top_p_first, 0)
+    cutoff = search_shortlist(tokens, task, row_mass, MANTISSA)
     total = sum_shortlist(tokens, tl.load(theirs + FIRST_ID, used, 0) < first_id, task, cutoff.key, MANTISSA)
     store_all(stats_out + row_number() * 4, stats)
     _save(search_out, closed(), cutoff)

@@ -50,7 +50,7 @@ def close_bracket(
     while (round == 0) | (bracket.remaining > 0):
         tl.debug_barrier()
         above = fill_histogram(
-            row, task, bracket, cutoff.key, by_mass, round, MAX_BINS, histogram, MANTISSA, CONTIGUOUS
+            row, task, bracket, cutoff, by_mass, round, MAX_BINS, histogram, MANTISSA, CONTIGUOUS
         )
         tl.debug_barrier()
         if by_mass & (round == 0):
@@ -67,13 +67,15 @@ def _try_shortlist(
 ) -> tl.tuple:
     """Copy out the likely tokens, and search those. Gives whether that is sure to be right, then its results.
 
-    With top-k or an early min-p, the list holds every token that top-p may choose from. Otherwise top-p needs
-    the row's mass. It takes the estimate's lower bound, and the set stands if it also covers p of the upper.
+    With top-k or an early min-p, the list holds every token that top-p may choose from. With neither, or if
+    top-p comes first, it needs the row's mass. It takes the estimate's lower bound, and the set stands if it
+    also covers p of the upper bound, or if another filter stopped it short.
     """
     top_k, error = open_top_k(task, first_cutoff(task)), estimate * estimate_error(row)
-    floor = tl.where(top_k.remaining > 0, top_k.low - 1, task.early_min_p)
-    estimated = (top_k.remaining == 0) & (task.early_min_p == -infinity(MANTISSA)) & (estimate > 0)
-    if estimated:  # a guess: the mass that top-p drops, spread over as many tokens as the list can hold
+    has_top_k = top_k.remaining > 0
+    floor = tl.where(has_top_k, top_k.low - 1, task.early_min_p)
+    estimated = (task.early_min_p == -infinity(MANTISSA)) & (estimate > 0)
+    if estimated & ~has_top_k:  # a guess: what top-p drops, spread over as many tokens as the list can hold
         light = (1 - task.asked.top_p) * estimate * (1 / ONE / MAX_CANDIDATES)
         floor = tl.maximum(key_with_mass(task, tl.minimum(light, 1.0), MANTISSA), task.late_min_p)
 
@@ -86,8 +88,10 @@ def _try_shortlist(
     cutoff = search_shortlist(tokens, task, least, MANTISSA)
     sums = sum_shortlist(tokens, False, task, cutoff.key, MANTISSA)
 
-    enough = sums.mass + sums.each_mass * ties_taken(cutoff, sums) >= top_p_share(task, estimate + error)
-    return (size <= MAX_CANDIDATES) & (~estimated | enough | (cutoff.key == task.late_min_p)), cutoff, sums
+    mass = sums.mass + sums.each_mass * ties_taken(cutoff, sums)
+    enough = mass >= top_p_share(task, estimate + error)
+    stopped = (cutoff.key == task.late_min_p) | (has_top_k & (mass < top_p_share(task, least)))
+    return (size <= MAX_CANDIDATES) & (~estimated | enough | stopped), cutoff, sums
 
 
 @with_registers(168)
@@ -97,7 +101,7 @@ def forward(
     row, asked = open_logits(source, MANTISSA), read_request(request)
     plan = asked.plan
     has_top_p = plan.top_p & (asked.top_p < 1)
-    if has_top_p & ~(plan.top_k & (asked.top_k > 0)):
+    if has_top_p & (plan.top_p_first | ~(plan.top_k & (asked.top_k > 0))):
         top, estimate = find_block_max(row, asked, True, MANTISSA, CONTIGUOUS)
     else:
         top, estimate = find_block_max(row, asked, False, MANTISSA, CONTIGUOUS)

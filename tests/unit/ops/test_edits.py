@@ -52,17 +52,19 @@ def random_ids(*shape):
 
 
 def sampled_row(row, prompt, output, given):
-    """vLLM's steps on a whole float32 row, and the slope of each logit."""
-    row = row.clone()
-    for token, bias in given.logit_bias:
-        row[token] += bias
+    """An engine's steps on a whole float32 row, and the slope of each logit."""
+    bias = torch.zeros(VOCAB)
+    for token, value in given.logit_bias:
+        bias[token] = value
     seen, counts = (
         torch.bincount(ids[ids >= 0], minlength=VOCAB) for ids in (torch.cat([prompt, output]), output)
     )
-    penalty = torch.where(seen > 0, given.repetition_penalty, 1.0)
+    before, after = bias, -(counts * given.frequency_penalty + counts.sign() * given.presence_penalty)
+    if given.order == "sglang":
+        before, after, seen = after, before, counts
+    row, penalty = row + before, torch.where(seen > 0, given.repetition_penalty, 1.0)
     slope = torch.where(row > 0, 1 / penalty, penalty)
-    row = torch.where(row > 0, row / penalty, row * penalty)
-    row -= counts * given.frequency_penalty + counts.sign() * given.presence_penalty
+    row = torch.where(row > 0, row / penalty, row * penalty) + after
     said = output.tolist()
     banned = [word[-1] for word in given.bad_words if (*said[-4:], word[-1])[-len(word) :] == word]
     banned += given.stop_token_ids if len(said) < given.min_tokens else ()
@@ -73,6 +75,8 @@ def sampled_row(row, prompt, output, given):
 
 KINDS = {
     "all": lambda: Edits(**PENALTIES, **masks(), logit_bias={100: -9.0, 103: 9.0, 2999: 0.5}),
+    "sglang": lambda: Edits(**PENALTIES, **masks(), logit_bias={100: -9.0, 103: 9.0}, order="sglang"),
+    "sglang's repetition": lambda: Edits(repetition_penalty=1.2, order="sglang"),
     "masks": lambda: Edits(**masks()),
     "repetition": lambda: Edits(repetition_penalty=0.8),
     "frequency": lambda: Edits(frequency_penalty=0.1),
@@ -86,6 +90,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sample(12, 36)
 def test_the_kernels_give_a_samplers_bits_on_any_shard(engine, kind, layout):
     """Two long sequences, the first with two requests. Their rows come in no order."""
     given, (start, width, lay_out), device = KINDS[kind](), LAYOUTS[layout], engine["device"]
@@ -115,6 +120,14 @@ def test_the_kernels_give_a_samplers_bits_on_any_shard(engine, kind, layout):
     out = editor.chain(edited.copy_(grad[4:]), shard, shard, 4).flatten(0, 1).cpu()
     assert torch.equal(out[:4], logits[:4, start : start + width])
     torch.testing.assert_close(out[4:].float(), (grad * slopes)[4:], rtol=2**-8, atol=0)
+
+
+@pytest.mark.parametrize(("order", "expected"), [("vllm", [1, 1, 2]), ("sglang", [2, 1.75, 2])])
+def test_each_engines_order_by_hand(order, expected):
+    """The prompt is token 0, and the output so far token 1."""
+    given = Edits(repetition_penalty=2, frequency_penalty=0.5, logit_bias={1: 1}, order=order)
+    history = History(torch.tensor([0, 1]), *torch.tensor([[0], [1], [2]]))
+    assert edited_rows(torch.full((1, 3), 2.0), (torch.tensor([0]),), given, history).tolist() == [expected]
 
 
 @pytest.mark.parametrize("vocab_size", [VOCAB, 2900])
