@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .api import (
         _compute_distributed_log_softmax_with_sampling,
+        divergence,
         gather_logprobs,
         kept_sets,
+        linear_divergence,
+        linear_gather_logprobs,
         linear_token_logprobs,
         log_softmax,
         token_logprobs,
@@ -22,8 +25,11 @@ __all__ = [
     "Sampling",
     "TokenLogprobs",
     "_compute_distributed_log_softmax_with_sampling",
+    "divergence",
     "gather_logprobs",
     "kept_sets",
+    "linear_divergence",
+    "linear_gather_logprobs",
     "linear_token_logprobs",
     "log_softmax",
     "token_logprobs",

@@ -13,8 +13,11 @@ from .distributed.dtensor import Layout, is_dtensor
 from .kept import KeptSets
 from .kernels.state import Results
 from .ops import replay, scoring, selection
-from .ops.call import Call, Head
+from .ops.call import Call, Head, Teacher
+from .ops.divergence import score_divergence
 from .ops.head.chunks import score_head
+from .ops.head.divergence import score_heads
+from .ops.head.gather import gather_from_head
 from .ops.processors import score_edited
 from .prepare.agreement import agree
 from .prepare.arguments import Arguments, parse, require_placed, vocabulary_group
@@ -22,6 +25,7 @@ from .prepare.head import meta_logits
 from .result import TokenLogprobs, TopLogprobs, shaped
 from .sampling import Sampling
 
+Kind = Literal["reverse_kl", "forward_kl", "jsd"]
 Result = TypeVar("Result")
 Operation = Callable[[Arguments, Call, Layout | None], Result]
 
@@ -39,6 +43,7 @@ def token_logprobs(
     unfiltered: bool = False,
     kept: KeptSets | None = None,
     token_rank: bool = False,
+    logsumexp: bool = False,
     inplace_backward: bool = False,
     check: bool = True,
     backend: str | None = None,
@@ -64,6 +69,7 @@ def token_logprobs(
         kept: The sampler's own sets, one for each row. A set replaces the filters for its row, and only
             its logits are read. The temperature still applies. An empty set leaves its row to `sampling`.
         token_rank: Also return each target's rank in its row: 1 for the likeliest token.
+        logsumexp: Also return the log of the tempered, unfiltered softmax's normaliser.
         inplace_backward: Write the gradient over the logits. Autograd raises if it needs them afterwards.
         check: Validate the tensors' values, and that the ranks agree. False saves a collective and the
             only wait for the device. Then plain shards need `vocab_start`, and a bad id gives NaN.
@@ -86,6 +92,7 @@ def token_logprobs(
         unfiltered=unfiltered,
         kept=kept,
         token_rank=token_rank,
+        logsumexp=logsumexp,
         inplace_backward=inplace_backward,
     )
     return run(score_tokens, given, check)
@@ -111,6 +118,7 @@ def linear_token_logprobs(
     unfiltered: bool = False,
     kept: KeptSets | None = None,
     token_rank: bool = False,
+    logsumexp: bool = False,
     inplace_backward: bool = False,
     check: bool = True,
     backend: str | None = None,
@@ -153,6 +161,7 @@ def linear_token_logprobs(
         unfiltered=unfiltered,
         kept=kept,
         token_rank=token_rank,
+        logsumexp=logsumexp,
         inplace_backward=inplace_backward,
         head=head,
     )
@@ -247,6 +256,133 @@ def gather_logprobs(
     return run(_gather_logprobs, given, check)
 
 
+def linear_gather_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    ids: Tensor,
+    sampling: Sampling = Sampling(),
+    *,
+    bias: Tensor | None = None,
+    softcap: float | None = None,
+    logit_scale: float | None = None,
+    logits_dtype: torch.dtype | None = None,
+    max_scratch_bytes: int | None = None,
+    reduce_hidden_grad: bool = True,
+    group: ProcessGroup | None = None,
+    vocab_start: int | None = None,
+    vocab_size: int | None = None,
+    check: bool = True,
+    backend: str | None = None,
+) -> Tensor:
+    """`gather_logprobs` for the head of `linear_token_logprobs`, without ever holding the logits.
+
+    Backward computes each chunk's logits again. It waits for the device.
+    """
+    head = Head(
+        hidden, weight, bias, softcap, max_scratch_bytes, reduce_hidden_grad, logit_scale, logits_dtype
+    )
+    place = group, vocab_start, vocab_size, backend
+    given = Arguments("linear_gather_logprobs", meta_logits(head), None, sampling, *place, ids=ids, head=head)
+    return run(_gather_logprobs, given, check)
+
+
+def divergence(
+    logits: Tensor,
+    teacher_logits: Tensor,
+    sampling: Sampling = Sampling(),
+    *,
+    kind: Kind = "reverse_kl",
+    beta: float = 0.5,
+    mask: Tensor | None = None,
+    kept: KeptSets | None = None,
+    group: ProcessGroup | None = None,
+    vocab_start: int | None = None,
+    vocab_size: int | None = None,
+    check: bool = True,
+    backend: str | None = None,
+) -> Tensor:
+    """Each row's divergence between the student's distribution q and the teacher's p, at one temperature.
+
+    The filters, or `kept`, choose the student's kept set, and both sides are renormalised over it. The result
+    is float32, or float64 if either side is, and the same on every rank. The teacher gets no gradient.
+
+    Args:
+        logits: The student's, [..., V].
+        teacher_logits: Shaped and sharded alike. Its dtype may differ.
+        kind: "reverse_kl" is KL(q || p), and "forward_kl" is KL(p || q). "jsd" is
+            beta KL(p || m) + (1 - beta) KL(q || m), with m = beta p + (1 - beta) q.
+        beta: In (0, 1).
+        mask: bool [...]. A row that it has off is not read, and gives 0. With DTensor logits, a DTensor mask
+            gives a DTensor result. Otherwise the result is a plain tensor, for this rank's rows.
+
+    The other arguments are those of `token_logprobs`.
+    """
+    teacher, place = Teacher(teacher_logits, None, kind, beta), (group, vocab_start, vocab_size, backend)
+    given = Arguments("divergence", logits, None, sampling, *place, kept=kept, teacher=teacher, mask=mask)
+    return run(_divergence, given, check)
+
+
+def linear_divergence(
+    hidden: Tensor,
+    weight: Tensor,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    sampling: Sampling = Sampling(),
+    *,
+    kind: Kind = "reverse_kl",
+    beta: float = 0.5,
+    mask: Tensor | None = None,
+    kept: KeptSets | None = None,
+    bias: Tensor | None = None,
+    softcap: float | None = None,
+    logit_scale: float | None = None,
+    logits_dtype: torch.dtype | None = None,
+    teacher_bias: Tensor | None = None,
+    teacher_softcap: float | None = None,
+    teacher_logit_scale: float | None = None,
+    teacher_logits_dtype: torch.dtype | None = None,
+    max_scratch_bytes: int | None = None,
+    reduce_hidden_grad: bool = True,
+    group: ProcessGroup | None = None,
+    vocab_start: int | None = None,
+    vocab_size: int | None = None,
+    check: bool = True,
+    backend: str | None = None,
+) -> Tensor:
+    """`divergence` between two heads, without ever holding either one's logits.
+
+    Each head's arguments are those of `linear_token_logprobs`, and their hidden sizes may differ. With a
+    filter or `kept`, the teacher's forward pass and all of backward read only the kept tokens' rows of the
+    weights, unless those are many. `max_scratch_bytes` is for both sides. It waits for the device.
+    """
+    head = Head(
+        hidden, weight, bias, softcap, max_scratch_bytes, reduce_hidden_grad, logit_scale, logits_dtype
+    )
+    other = Head(
+        teacher_hidden,
+        teacher_weight,
+        teacher_bias,
+        teacher_softcap,
+        None,
+        False,
+        teacher_logit_scale,
+        teacher_logits_dtype,
+    )
+    teacher, place = Teacher(meta_logits(other), other, kind, beta), (group, vocab_start, vocab_size, backend)
+    given = Arguments(
+        "linear_divergence",
+        meta_logits(head),
+        None,
+        sampling,
+        *place,
+        kept=kept,
+        head=head,
+        teacher=teacher,
+        mask=mask,
+    )
+    return run(_divergence, given, check)
+
+
 def _compute_distributed_log_softmax_with_sampling(
     vocab_parallel_logits: Tensor,
     group: ProcessGroup | None,
@@ -273,11 +409,15 @@ def score_tokens(given: Arguments, call: Call, layout: Layout | None) -> TokenLo
     results = score(given, call, layout)
     if layout is not None and is_dtensor(given.targets):
         results = results.map(lambda each: layout.like_targets(each, given.targets))
-    return wrap(results)
+    if not given.unfiltered:
+        results = results._replace(unfiltered_logprobs=None, unfiltered_entropy=None)
+    return wrap(results, given.logsumexp)
 
 
-def wrap(results: Results) -> TokenLogprobs:
+def wrap(results: Results, logsumexp: bool = False) -> TokenLogprobs:
     fields: dict[str, Any] = dict(zip(Results._fields, results, strict=True))
+    if not logsumexp:
+        del fields["logsumexp"]
     return TokenLogprobs(**fields)
 
 
@@ -288,8 +428,14 @@ def _top_logprobs(given: Arguments, call: Call, layout: Layout | None) -> TopLog
 
 
 def _gather_logprobs(given: Arguments, call: Call, layout: Layout | None) -> Tensor:
-    local = shaped(selection.score_ids(call), (*call.logits.shape[:-1], given.ids.shape[-1]))
+    flat = selection.score_ids(call) if call.head is None else gather_from_head(call)
+    local = shaped(flat, (*call.logits.shape[:-1], given.ids.shape[-1]))
     return layout.like_targets(local, given.ids) if layout and is_dtensor(given.ids) else local
+
+
+def _divergence(given: Arguments, call: Call, layout: Layout | None) -> Tensor:
+    local = score_divergence(call) if call.head is None else score_heads(call)
+    return layout.like_targets(local, given.mask) if layout and is_dtensor(given.mask) else local
 
 
 def _log_softmax(given: Arguments, call: Call, layout: Layout | None) -> Tensor:

@@ -55,11 +55,7 @@ def token_logprobs(
     replayed: list[list[int]] | None = None,
 ) -> TokenLogprobs:
     """Every output of the real `token_logprobs`, in float64."""
-    kept, finite = kept_mask(logits, sampling, targets), logits > -math.inf
-    for row, ids in enumerate(replayed or []):
-        if ids:
-            kept[row] = False
-            kept[row, ids] = finite[row, ids]
+    kept, finite = _with_replayed(kept_mask(logits, sampling, targets), logits, replayed), logits > -math.inf
     is_target = torch.zeros_like(kept).scatter(1, targets[:, None], True)
     scored = kept | (is_target & finite) if outside == "include" else kept
     filtered, unfiltered = log_softmax(logits, sampling, scored), log_softmax(logits, sampling, finite)
@@ -71,7 +67,58 @@ def token_logprobs(
         unfiltered_logprobs=unfiltered[is_target],
         unfiltered_entropy=_entropy(unfiltered),
         token_rank=1 + (logits > logits[is_target][:, None]).sum(1),
+        logsumexp=(logits.double() / _columns(sampling, logits)[0]).logsumexp(1),
     )
+
+
+def divergence(
+    logits: Tensor,
+    teacher_logits: Tensor,
+    sampling: Sampling,
+    kind: str = "reverse_kl",
+    beta: float = 0.5,
+    replayed: list[list[int]] | None = None,
+) -> Tensor:
+    """Between the two distributions on the student's kept set, or on the whole of a row with no filter."""
+    temperature, top_k, top_p, min_p = _columns(sampling, logits)
+    whole = ((top_k <= 0) | (top_k >= logits.shape[1])) & (top_p == 1) & (min_p == 0)
+    kept = _with_replayed(kept_mask(logits, sampling) | whole, logits, replayed)
+    masks = [kept & (side > -math.inf) for side in (logits, teacher_logits)]
+    # Where one side has nothing in the set, it is as far from the other as can be.
+    apart = ~(masks[0].any(1) & masks[1].any(1))
+    log_q, log_p = (
+        log_softmax(side.where(mask, -math.inf).where(~apart[:, None], 0), sampling, mask | apart[:, None])
+        for side, mask in zip((logits, teacher_logits.detach()), masks, strict=True)
+    )
+    if kind == "jsd":
+        either = masks[0] | masks[1] | apart[:, None]
+        log_m = (log_p.where(either, 0) + math.log(beta)).logaddexp(
+            log_q.where(either, 0) + math.log1p(-beta)
+        )
+        value = beta * _kl(log_p, log_m) + (1 - beta) * _kl(log_q, log_m)
+        return value.where(~apart, -beta * math.log(beta) - (1 - beta) * math.log1p(-beta))
+    if kind == "reverse_kl":
+        value = _kl(log_q, log_p)
+        return value.where(~apart & (value < math.inf), math.inf)  # which has no gradient
+    # ln q is spelt out, so that the gradient is q - p even where the student has -inf.
+    x = logits.double().where(kept & ~apart[:, None], torch.where(apart[:, None], 0, -math.inf))
+    z, live = (x - x.detach().amax(1, keepdim=True)) / temperature, log_p > -math.inf
+    terms = log_p.exp() * (log_p.where(live, 0) - z.where(live, 0) + z.logsumexp(1, keepdim=True))
+    return terms.sum(1).where(~apart, math.inf)
+
+
+def _kl(log_u: Tensor, log_m: Tensor) -> Tensor:
+    both = (log_u > -math.inf) & (log_m > -math.inf)
+    value = (log_u.exp() * (log_u.where(both, 0) - log_m.where(both, 0))).sum(1)
+    return value + torch.where(((log_u > -math.inf) & ~both).any(1), math.inf, 0)
+
+
+def _with_replayed(kept: Tensor, logits: Tensor, replayed: list[list[int]] | None) -> Tensor:
+    for row, ids in enumerate(replayed or []):
+        if ids:
+            kept[row] = False
+            kept[row, ids] = logits[row, ids] > -math.inf
+    return kept
 
 
 def _entropy(logprobs: Tensor) -> Tensor:

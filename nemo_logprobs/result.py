@@ -48,6 +48,8 @@ class TokenLogprobs:
         unfiltered_entropy: With the temperature alone. Needs both.
         token_rank: 1 + the number of logits greater than the target's, whatever the filters keep. It is 0
             in an ignored or broken row. Needs `token_rank=True`.
+        logsumexp: Of the logits over the temperature, with no filter, as a z-loss wants. Needs
+            `logsumexp=True`.
     """
 
     logprobs: Tensor
@@ -57,6 +59,7 @@ class TokenLogprobs:
     unfiltered_logprobs: Tensor | None = None
     unfiltered_entropy: Tensor | None = None
     token_rank: Tensor | None = None
+    logsumexp: Tensor | None = None
 
 
 @_pytree

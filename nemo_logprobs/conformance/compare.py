@@ -86,6 +86,7 @@ def _expect_values(name: str, actual: Tensor, wanted: Tensor, logits_dtype: torc
     if actual.dtype != dtype:
         raise Mismatch(f"{name} is {actual.dtype}, expected {dtype}")
     wanted = wanted.clamp(min=torch.finfo(dtype).min).where(wanted.isfinite(), wanted)  # Overflow saturates.
+    wanted = wanted.masked_fill(wanted > torch.finfo(dtype).max, math.inf)  # Only a logsumexp can be so high.
     absolute, relative = (1e-7, 1e-7) if dtype == torch.float64 else (1e-5, 1e-6)
     expect(name, actual, wanted, absolute + relative * wanted.abs())
 

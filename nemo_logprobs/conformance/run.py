@@ -20,7 +20,7 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 CALLS = ("token_logprobs", "token_logprobs with every output", "log_softmax")
 
-OPTIONAL_OUTPUTS = ("entropy", "unfiltered_logprobs", "unfiltered_entropy")
+OPTIONAL_OUTPUTS = ("entropy", "unfiltered_logprobs", "unfiltered_entropy", "logsumexp")
 
 
 def check_case(
@@ -63,7 +63,8 @@ def check_case(
             upstream["logprobs"].fill_(1)
         logits = fresh_logits()
         options: dict[str, Any] = dict(keywords, outside=case.outside, inplace_backward=inplace_backward)
-        out = token_logprobs(logits, targets, sampling, entropy=not bare, unfiltered=not bare, **options)
+        options |= dict.fromkeys(("entropy", "unfiltered", "logsumexp"), not bare)
+        out = token_logprobs(logits, targets, sampling, **options)
         gradient = backward(logits, [getattr(out, name) for name in upstream], list(upstream.values()))
         mine = {name: getattr(out, name).detach().cpu() for name in ("in_support", "num_kept", *upstream)}
 

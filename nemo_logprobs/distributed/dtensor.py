@@ -65,7 +65,7 @@ class Layout:
                 f"{name} is on the mesh {value.device_mesh}, and the logits on {self.mesh}. Put it on "
                 "theirs, or pass this rank's rows as a plain tensor."
             )
-        if not (value.shape == rows if name in ("targets", "ids") else broadcasts(value.shape, rows)):
+        if not (value.shape == rows if name in ("targets", "ids", "mask") else broadcasts(value.shape, rows)):
             raise ValueError(
                 f"{name} has the shape {tuple(value.shape)}, but the logits' rows need {tuple(rows)}. "
                 "Give one for each row."

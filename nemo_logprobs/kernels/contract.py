@@ -97,6 +97,7 @@ class Kernels(BasicKernels):
             new(shape, dtype=real) if plan.entropy else None,
             new(shape, dtype=real) if plan.unfiltered else None,
             new(shape, dtype=real) if plan.unfiltered and plan.entropy else None,
+            new(shape, dtype=real) if plan.unfiltered else None,
             new(shape, dtype=torch.bool),
             new(shape, dtype=torch.int64),
             new(shape, dtype=torch.int64) if plan.token_rank else None,

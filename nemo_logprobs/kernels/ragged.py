@@ -127,5 +127,5 @@ class RaggedKernels(BasicKernels):
         tiles.target.fill_(-1).index_copy_(0, first, s.fields(state).target.clamp(max=0))
         self.tiles.find_block_max()
         out = self.new_like_logits(self.logits.dtype)
-        self.tiles.gradient(spread, Upstream(*(g if g is None else g.flatten()[row] for g in upstream)), out)
+        self.tiles.gradient(spread, upstream.map(lambda grad: grad.flatten()[row]), out)
         return out

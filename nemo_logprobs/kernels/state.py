@@ -6,7 +6,7 @@ as integers, in units of 1 / ONE, so that a sum has the same bits in any order a
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -53,6 +53,10 @@ class Plan(NamedTuple):
     token_rank: bool = False
     top_p_first: bool = False  # it implies `min_p_last`
 
+    @property
+    def filters(self) -> bool:
+        return self.top_k or self.top_p or self.min_p
+
     def without_filters(self) -> Plan:
         return self._replace(top_k=False, top_p=False, min_p=False)
 
@@ -97,6 +101,7 @@ class Results(NamedTuple):
     entropy: Tensor | None
     unfiltered_logprobs: Tensor | None
     unfiltered_entropy: Tensor | None
+    logsumexp: Tensor | None  # it comes with `Plan.unfiltered`
     in_support: Tensor
     num_kept: Tensor
     token_rank: Tensor | None
@@ -113,11 +118,20 @@ class Upstream(NamedTuple):
     entropy: Tensor | None = None
     unfiltered_logprobs: Tensor | None = None
     unfiltered_entropy: Tensor | None = None
+    logsumexp: Tensor | None = None
+
+    @classmethod
+    def of(cls, grads: Sequence[Tensor | None]) -> Upstream:
+        """From a gradient for each field of `Results`."""
+        return cls(*grads[: len(cls._fields)])
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Upstream:
+        return Upstream(*(each if each is None else function(each) for each in self))
 
     @property
     def unfiltered(self) -> bool:
         """Whether dropped tokens get a gradient too."""
-        return self.unfiltered_logprobs is not None or self.unfiltered_entropy is not None
+        return not (self.unfiltered_logprobs is self.unfiltered_entropy is self.logsumexp is None)
 
 
 class Round(NamedTuple):

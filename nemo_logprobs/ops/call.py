@@ -16,8 +16,7 @@ from ..kernels.contract import Kernels
 from ..kernels.state import Plan, Query, Scores, Settings
 
 
-@dataclasses.dataclass(frozen=True)
-class Head:
+class Head(NamedTuple):
     """The fused head's arguments: as the user gave them, or in a `Call` as this rank's plain tensors."""
 
     hidden: Any  # [..., H]
@@ -33,6 +32,19 @@ class Head:
     def dtype(self) -> torch.dtype:
         """The logits', once the head is in a `Call`. Then `hidden` and `bias` have the weight's dtype."""
         return self.logits_dtype or self.weight.dtype
+
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        return self.hidden, self.weight, self.bias
+
+
+class Teacher(NamedTuple):
+    """A divergence's own arguments. With a head, `logits` only stands for its shape and dtype."""
+
+    logits: Any
+    head: Head | None
+    kind: Any
+    beta: Any
 
 
 class Begun(NamedTuple):
@@ -61,6 +73,7 @@ class Call:
     n: int | None
     head: Head | None
     edits: Editing | None = None
+    teacher: Teacher | None = None
     begun: Begun | None = None
 
     @property

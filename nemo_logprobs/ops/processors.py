@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -117,9 +118,9 @@ class _ScoreEdited(torch.autograd.Function):
         (logits, chunks), backend = restore(ctx, tensors), kernels.load(ctx.editor.backend)
         out = logits.detach() if ctx.inplace else prefer_huge_pages(logits.new_empty(logits.shape))
         buffer = ctx.editor.new_rows(ctx.spans[0].stop)
-        flat = [grad if grad is None else grad.flatten() for grad in grads[:4]]
+        flat = Upstream.of(grads).map(torch.flatten)
         for span, (block_max, state, sets) in zip(ctx.spans, chunks, strict=True):
-            upstream = Upstream._make(grad if grad is None else grad[span] for grad in flat)
+            upstream = flat.map(operator.itemgetter(span))
             editor = ctx.editor.select(span)
             if sets is None:
                 editor = editor.for_gradient(block_max, state, ctx.shard.columns)

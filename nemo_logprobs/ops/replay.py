@@ -32,6 +32,7 @@ class Replay(NamedTuple):
     listing: Listing  # with nothing in the rows that aren't replayed
     targets: Tensor  # 0 if this rank holds the row's target, ELSEWHERE if not, and -100 if not replayed
     member: Tensor  # whether each row's set has its target
+    beyond: Tensor  # whether it has an id beyond the vocabulary
 
 
 class SavedSets(NamedTuple):
@@ -67,13 +68,14 @@ def lay_out_sets(call: Call) -> Replay:
 
     own_end = shard.start + shard.columns if shard.columns else 0
     end = call.vocab_size or shard.max(targets.new_full((1,), own_end))
-    known = listing.targets.masked_fill(in_row(ids >= end), ELSEWHERE).where(replayed, IGNORE_INDEX)
-    return Replay(listing, known, in_row(ids == targets[row]))
+    beyond = in_row(ids >= end) & replayed
+    known = listing.targets.masked_fill(beyond, ELSEWHERE).where(replayed, IGNORE_INDEX)
+    return Replay(listing, known, in_row(ids == targets[row]), beyond)
 
 
 def score_sets(call: Call, replay: Replay, values: Tensor) -> Scores:
     """The replayed rows' filtered results, as [rows]. `values` are the listed tokens' logits."""
-    listing, targets, member = replay
+    listing, targets, member, _ = replay
     if not call.plan.include_outside:
         values = values.clone()
         values[listing.first, 0] = values[listing.first, 0].where(member, -math.inf)
@@ -145,7 +147,7 @@ class _Replayed(torch.autograd.Function):
     def backward(ctx: Any, saved: Sequence[Tensor], *grads: Tensor | None) -> tuple[Tensor, None]:
         logits, block_max, state, sets = restore(ctx, saved)
         bound = ctx.backend(logits, ctx.shard, block_max)
-        return backward(bound, state, sets, Upstream(*grads[:4]), ctx.inplace), None
+        return backward(bound, state, sets, Upstream.of(grads), ctx.inplace), None
 
 
 def score_replayed(call: Call) -> Results:

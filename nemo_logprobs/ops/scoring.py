@@ -76,7 +76,7 @@ class _TokenLogprobs(torch.autograd.Function):
     def backward(ctx: Any, saved: Sequence[Tensor], *grads: Tensor | None) -> tuple[Tensor, None]:
         logits, block_max, state = saved
         bound = ctx.backend(logits, ctx.shard, block_max)
-        return gradient(bound, state, Upstream(*grads[:4]), ctx.inplace), None
+        return gradient(bound, state, Upstream.of(grads), ctx.inplace), None
 
 
 class _LogSoftmax(torch.autograd.Function):
@@ -97,7 +97,16 @@ class _LogSoftmax(torch.autograd.Function):
 def _asked_for(plan: Plan) -> list[bool]:
     """Which fields of `Results` are not None. A custom op can't return None, so it returns only these."""
     unfiltered_entropy = plan.entropy and plan.unfiltered
-    return [True, plan.entropy, plan.unfiltered, unfiltered_entropy, True, True, plan.token_rank]
+    return [
+        True,
+        plan.entropy,
+        plan.unfiltered,
+        unfiltered_entropy,
+        plan.unfiltered,
+        True,
+        True,
+        plan.token_rank,
+    ]
 
 
 def _with_gaps(plan: Plan, tensors: Sequence[Tensor | None]) -> list[Any]:
@@ -156,7 +165,9 @@ def backward_op(
 def _(logits: Tensor, targets: Tensor, _table: Any, _settings: Any, plan: Any, *rest: Any) -> list[Tensor]:
     dense, _, columns, _, backend = rest
     real, long = FORMATS[logits.dtype].compute, torch.int64
-    dtypes = zip([real] * 4 + [torch.bool, long, long], _asked_for(Plan(*plan)), strict=True)
+    dtypes = zip(
+        [real] * len(Upstream._fields) + [torch.bool, long, long], _asked_for(Plan(*plan)), strict=True
+    )
     results = [logits.new_empty(logits.shape[:-1], dtype=dtype) for dtype, asked in dtypes if asked]
     return [
         *([logits.new_empty(logits.shape, dtype=real)] if dense else results),
@@ -177,7 +188,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 
 def _differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
-    upstream = grads[:1] if ctx.dense else _with_gaps(ctx.plan, grads)[:4]
+    upstream = grads[:1] if ctx.dense else list(Upstream.of(_with_gaps(ctx.plan, grads)))
     return backward_op(*ctx.saved_tensors, upstream, ctx.dense, *ctx.place), *[None] * 9
 
 

@@ -8,13 +8,14 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kept import NO_TOKEN, KeptSets, assemble
 from ..kernels import state as s
+from ..kernels.contract import Kernels
 from ..kernels.keys import key_of, z_of
 from ..kernels.ragged import find_kept, put, take
 from ..kernels.state import Settings, Upstream
@@ -60,46 +61,72 @@ def score_ids(call: Call) -> Tensor:
     return _Gather.apply(call.logits, call, call.ids)[0]
 
 
+class Gathered(NamedTuple):
+    """What backward needs of `gather`."""
+
+    state: Tensor
+    columns: Tensor  # [rows, n], with -1 unless this rank holds the token and it is kept
+    logprobs: Tensor  # in float64
+
+
+def gather(call: Call, ids: Tensor) -> tuple[Kernels, Tensor, Tensor, Gathered]:
+    """The kernels that searched the logits, the logprobs of [rows, n] ids, and their logits' keys."""
+    bound, (_, state) = scoring.forward(call)
+    form, row = bound.format, s.fields(state)
+    columns = call.shard.columns_of(ids)
+    stop = bound.locate(state)  # tokens tied at the cutoff are kept below this column
+
+    keys = key_of(take(bound.logits, torch.arange(len(ids), device=ids.device), columns)).to(form.wire)
+    keys.masked_fill_(columns < 0, form.missing)
+    held = (keys > row.key[:, None]) | ((keys == row.key[:, None]) & (columns < stop[:, None]))
+    held &= (row.status == s.SCORED)[:, None]
+    keys, is_kept = call.shard.max(torch.stack([keys, held.to(form.wire)]))
+
+    z = z_of(keys.long().T, row.peak, row.temperature, bound.logits.dtype).T
+    exact = (z - row.log_mass[:, None]).where(is_kept > 0, -math.inf)
+    out = exact.clamp(min=torch.finfo(form.compute).min).where(is_kept > 0, exact).to(form.compute)
+    unknown = (keys == form.missing) & (ids != NO_TOKEN)
+    out.masked_fill_(unknown | (row.status == s.BROKEN)[:, None], math.nan)
+
+    row.logprob.zero_()  # There is no target, and backward gives no gradient unless this is finite.
+    return (
+        bound,
+        out.masked_fill_(ids == IGNORE_INDEX, 0),
+        keys,
+        Gathered(state, columns.where(held, -1), exact),
+    )
+
+
+def gather_gradient(bound: Kernels, gathered: Gathered, grad: Tensor, inplace: bool = False) -> Tensor:
+    state, columns, logprobs = gathered
+    grad = grad.double().where(logprobs > -math.inf, 0)
+    total = grad.sum(1)
+    out = scoring.gradient(bound, state, Upstream(total.to(bound.format.compute)), inplace)
+
+    # Besides the normaliser's term, a gathered token gets its own gradient, summed over repeats.
+    columns, order = columns.sort(dim=1, stable=True)
+    run = (columns.diff(dim=1, prepend=columns[:, :1]) != 0).cumsum(1)
+    own = torch.zeros_like(grad).scatter_add_(1, run, grad.gather(1, order)).gather(1, run)
+    temperature = s.fields(state).temperature[:, None]
+    values = (own - total[:, None] * logprobs.gather(1, order).exp()) / temperature
+    put(out, torch.arange(len(columns), device=columns.device), columns, values)
+    return out
+
+
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, call: Call, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """The logprobs of [rows, n] ids, and their logits' keys."""
-        bound, (_, state) = scoring.forward(call)
-        form, row = bound.format, s.fields(state)
-        columns = call.shard.columns_of(ids)
-        stop = bound.locate(state)  # tokens tied at the cutoff are kept below this column
-
-        keys = key_of(take(bound.logits, torch.arange(len(ids), device=ids.device), columns)).to(form.wire)
-        keys.masked_fill_(columns < 0, form.missing)
-        held = (keys > row.key[:, None]) | ((keys == row.key[:, None]) & (columns < stop[:, None]))
-        held &= (row.status == s.SCORED)[:, None]
-        keys, is_kept = call.shard.max(torch.stack([keys, held.to(form.wire)]))
-
-        z = z_of(keys.long().T, row.peak, row.temperature, logits.dtype).T
-        exact = (z - row.log_mass[:, None]).where(is_kept > 0, -math.inf)
-        out = exact.clamp(min=torch.finfo(form.compute).min).where(is_kept > 0, exact).to(form.compute)
-        unknown = (keys == form.missing) & (ids != NO_TOKEN)
-        out.masked_fill_(unknown | (row.status == s.BROKEN)[:, None], math.nan)
-
-        row.logprob.zero_()  # There is no target, and backward gives no gradient unless this is finite.
-        ctx.save_for_backward(logits, bound.block_max, state, columns.where(held, -1), exact)
+        bound, out, keys, gathered = gather(call, ids)
+        ctx.save_for_backward(logits, bound.block_max, *gathered)
         ctx.backend, ctx.shard = type(bound), bound.shard
-        return out.masked_fill_(ids == IGNORE_INDEX, 0), keys
+        return out, keys
 
     @staticmethod
     @first_order
     def backward(ctx: Any, tensors: Sequence[Tensor], grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-        logits, block_max, state, columns, logprobs = tensors
-        bound = ctx.backend(logits, ctx.shard, block_max)
-        grad = grad.double().where(logprobs > -math.inf, 0)
-        total = grad.sum(1)
-        out = scoring.gradient(bound, state, Upstream(total.to(bound.format.compute)))
-
-        # Besides the normaliser's term, a gathered token gets its own gradient, summed over repeats.
-        columns, order = columns.sort(dim=1, stable=True)
-        run = (columns.diff(dim=1, prepend=columns[:, :1]) != 0).cumsum(1)
-        own = torch.zeros_like(grad).scatter_add_(1, run, grad.gather(1, order)).gather(1, run)
-        temperature = s.fields(state).temperature[:, None]
-        values = (own - total[:, None] * logprobs.gather(1, order).exp()) / temperature
-        put(out, torch.arange(len(columns), device=columns.device), columns, values)
-        return out, None, None
+        logits, block_max, *gathered = tensors
+        return (
+            gather_gradient(ctx.backend(logits, ctx.shard, block_max), Gathered(*gathered), grad),
+            None,
+            None,
+        )

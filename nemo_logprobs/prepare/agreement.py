@@ -31,6 +31,7 @@ from ..sampling import EXPECTED, IGNORE_INDEX, MAX_VOCAB, OFF, in_range
 from . import selfcheck
 from .arguments import Arguments, parse, require_enough_tokens
 from .head import describe_head
+from .teacher import describe_teacher
 
 KIND = "vocabulary"
 
@@ -57,6 +58,10 @@ def agree(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
         logits, start = call.logits, call.vocab_start
         call.backend = backend = kernels.choose(call.backend, logits.device.type, logits.dtype)
         failure = selfcheck.failure(backend, logits.device, logits.dtype, sharded=group is not None)
+        if call.teacher is not None and failure is None:
+            failure = selfcheck.divergence_failure(
+                backend, logits.device, logits.dtype, call.teacher.logits.dtype
+            )
         record = Record(self_check_failed=failure is not None, width=logits.shape[-1], start=start or 0)
         summary = _summarise(given, call)
         if group is not None:
@@ -128,6 +133,7 @@ def _options(given: Arguments, call: Call) -> dict[str, Any]:
         "passing vocab_start": call.vocab_start is not None,
         "the number of ids in a row": call.n if call.ids is None else call.ids.shape[1],
         "the head": None if call.head is None else describe_head(call.head),
+        "the divergence": None if call.teacher is None else describe_teacher(call.teacher),
         "requires_grad": backward_communicates and logits.requires_grad and torch.is_grad_enabled(),
         "kind of device": logits.device.type,
     }
@@ -177,6 +183,7 @@ def _start_copy(summary: _Summary) -> Callable[[], _Summary]:
 def _begin(call: Call) -> None:
     """Launches the first kernel before the wait. Without `vocab_start`, it guesses that shards are even."""
     searches = call.kept is None and call.head is None and call.edits is None and call.n is None
+    searches = searches and call.teacher is None
     width = call.logits.shape[-1]
     if call.vocab_start is None:
         call.vocab_start = _rank(call.group) * width
@@ -200,7 +207,9 @@ def _reconcile(given: Arguments, call: Call, options: Facts, group: dist.Process
         problem = str(error)
     table = call.settings.per_row(call.targets)
     columns = (table.T + 0.0).contiguous().view(torch.int32)  # -0 becomes +0
-    values = dict(zip(OFF, columns, strict=True)) | {"targets": call.targets}
+    values = dict(zip(OFF, columns, strict=True)) | {
+        "targets" if call.teacher is None else "mask": call.targets
+    }
     values["kept or ids"] = exchange.digest(_listed(call)) if _listed(call) else None
     texts = {name: str(value) for name, value in (options | plan).items()}
     details = _invalid_setting(call), texts, exchange.digests_of(values)

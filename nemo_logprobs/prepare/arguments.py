@@ -17,13 +17,13 @@ from ..distributed.shard import checked_group, lay_out, require_supported_size
 from ..edits import Editing
 from ..kept import KeptSets
 from ..kernels import BACKENDS
-from ..kernels.keys import FORMATS
 from ..kernels.state import NO_TARGET, Plan, Settings
 from ..ops.autograd import is_plain, may_overwrite
-from ..ops.call import Call, Head
+from ..ops.call import Call, Head, Teacher
 from ..sampling import FLAGS, IGNORE_INDEX, MAX_VOCAB, OFF, Sampling, checked_setting, is_integer
 from .head import gather_head, local_head
-from .validation import describe, is_dense, require_choice, whole_number
+from .teacher import gather_teacher, local_teacher, require_mask
+from .validation import describe, is_dense, require_choice, require_logits, whole_number
 
 _CACHEABLE = frozenset({bool, int, float, str, type(None)})
 
@@ -61,6 +61,9 @@ class Arguments(NamedTuple):
     edits: Editing | None = None
     rows: BatchChecks | None = None  # of the batch that the targets came from
     facts: dict[str, Any] | None = None  # what else the ranks must agree on
+    logsumexp: Any = False
+    teacher: Teacher | None = None  # of a divergence,
+    mask: Any = None  # and which of its rows to score
 
 
 def vocabulary_group(group: Any, layout: Layout | None) -> dist.ProcessGroup | None:
@@ -72,26 +75,20 @@ def parse(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
     logits, targets, ids, sampling = given.logits, given.targets, given.ids, given.sampling
     # DTensors are redistributed before anything can raise, since no rank may miss those collectives.
     head = None if given.head is None else gather_head(given.head, layout)
+    teacher, mask = None if given.teacher is None else gather_teacher(given.teacher), given.mask
     try:
         if layout is not None:
             logits, targets = logits.to_local(), layout.local_rows("targets", targets)
-            ids = layout.local_rows("ids", ids)
+            ids, mask = layout.local_rows("ids", ids), layout.local_rows("mask", mask)
             if isinstance(sampling, Sampling):
                 local = {name: layout.local_rows(name, getattr(sampling, name)) for name in OFF}
                 sampling = dataclasses.replace(sampling, **local)
     finally:  # If the head is bad too, raise its error: the logits' shape came from it.
         head = None if head is None else local_head(head, layout)
 
-    if (
-        not isinstance(logits, Tensor)
-        or logits.dtype not in FORMATS
-        or logits.dim() == 0
-        or not is_dense(logits)
-    ):
-        raise ValueError(
-            f"logits is {describe(logits)}. It must be a [..., vocabulary] tensor of float32, bfloat16, "
-            "float16 or float64."
-        )
+    require_logits("logits", logits)
+    if teacher is not None:
+        teacher = local_teacher(teacher, given.logits, layout)
     if not isinstance(sampling, Sampling):
         raise ValueError(f"sampling is {describe(sampling)}. Pass a Sampling, such as Sampling(top_p=0.9).")
     require_choice("backend", given.backend, (None, *BACKENDS))
@@ -114,13 +111,17 @@ def parse(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
     elif group is None:
         start, size = 0, lay_out([logits.shape[-1]], [start or 0], size)[1]
 
-    key: tuple[Any, ...] = (given.outside, given.entropy, given.unfiltered, given.token_rank, size)
+    key: tuple[Any, ...] = (given.outside, given.entropy, given.unfiltered, given.token_rank)
+    key += (given.logsumexp, size)
     key += (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
     key += (sampling.keep_top_k_ties, sampling.keep_top_p_ties, sampling.min_p_last, sampling.top_p_first)
     cacheable = not torch.compiler.is_compiling() and _CACHEABLE.issuperset(map(type, key))
     plan, values, settings = (_cached_plan if cacheable else _plan)(*key)
     targets = _targets(targets, logits, required=given.operation.endswith("token_logprobs"))
-    if given.operation == "gather_logprobs":
+    if mask is not None:
+        require_mask(mask, logits)
+        targets = targets.where(mask.flatten(), IGNORE_INDEX)
+    if given.operation.endswith("gather_logprobs"):
         ids = _ids("ids", ids, logits, several=True).view(len(targets), given.ids.shape[-1])
         targets = targets.masked_fill((ids == IGNORE_INDEX).all(1), IGNORE_INDEX)
     return Call(
@@ -138,15 +139,22 @@ def parse(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
         n=_top_count(given.n) if given.operation == "top_logprobs" else None,
         head=head,
         edits=given.edits,
+        teacher=teacher,
     )
 
 
 def _plan(
-    outside: Any, entropy: Any, unfiltered: Any, token_rank: Any, vocab_size: int | None, *fields: Any
+    outside: Any,
+    entropy: Any,
+    unfiltered: Any,
+    token_rank: Any,
+    logsumexp: Any,
+    vocab_size: int | None,
+    *fields: Any,
 ) -> tuple[Plan, dict[str, Any], Settings | None]:
     """From a Sampling's `fields`: the plan, the four numbers, and `Settings` unless one is a tensor."""
     flags = dict(zip(FLAGS, fields[len(OFF) :], strict=True))
-    flags.update(entropy=entropy, unfiltered=unfiltered, token_rank=token_rank)
+    flags.update(entropy=entropy, unfiltered=unfiltered, token_rank=token_rank, logsumexp=logsumexp)
     require_choice("outside", outside, ("include", "-inf"))
     for name, flag in flags.items():
         require_choice(name, flag, (False, True))
@@ -157,6 +165,7 @@ def _plan(
         values["top_k"] = 0
     for name in ("top_k", "top_p", "min_p"):
         flags[name] = not greedy and (isinstance(values[name], Tensor) or values[name] != OFF[name])
+    flags["unfiltered"] = flags.pop("logsumexp") or unfiltered  # the same sums give both
     flags["min_p_last"] |= flags["top_p_first"]  # top-p then measures the mass before min-p too
     plan = Plan(include_outside=outside == "include", **{name: bool(flag) for name, flag in flags.items()})
     if any(isinstance(value, Tensor) for value in values.values()):

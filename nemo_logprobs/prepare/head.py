@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import numbers
 from typing import Any
@@ -114,7 +113,7 @@ def gather_head(head: Head, layout: Layout | None) -> Head:
         hidden = moved(hidden, layout.row_placements)
     if layout is not None and is_dtensor(bias) and bias.device_mesh == layout.mesh and bias.dim():
         bias = moved(bias, weight.placements)
-    return dataclasses.replace(head, hidden=hidden, bias=bias)
+    return head._replace(hidden=hidden, bias=bias)
 
 
 def local_head(head: Head, layout: Layout | None) -> Head:
@@ -125,9 +124,7 @@ def local_head(head: Head, layout: Layout | None) -> Head:
     hidden, weight, bias = (None if each is None else each.to(dtype) for each in tensors)
     softcap = None if head.softcap is None else float(head.softcap)
     scale = None if head.logit_scale in (None, 1) else float(head.logit_scale)
-    return dataclasses.replace(
-        head, hidden=hidden, weight=weight, bias=bias, softcap=softcap, logit_scale=scale
-    )
+    return head._replace(hidden=hidden, weight=weight, bias=bias, softcap=softcap, logit_scale=scale)
 
 
 def describe_head(head: Head) -> str:

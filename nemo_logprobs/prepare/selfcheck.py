@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from .. import kernels
 from ..distributed.shard import Shard
 from ..kernels.contract import FusedKernels, Kernels
+from ..kernels.divergence import JSD, REVERSE_KL, Pair, Row
 from ..kernels.state import Plan, Query, Scores, Settings, Upstream
 from ..ops import scoring
 from ..search import by_gathering, by_rounds, gathers, search
@@ -43,14 +46,50 @@ def failure(backend: str, device: torch.device, dtype: torch.dtype, sharded: boo
     """
     if not kernels.load(backend).checks_itself:
         return None
+
+    def results(name: str, plan: Plan, settings: Settings) -> dict[str, Tensor]:
+        logits, targets = _rows(device, dtype)
+        return _results(kernels.load(name), logits, Query(targets, settings, plan), sharded)
+
+    return _first_difference(backend, dtype, results, CASES)
+
+
+@functools.cache
+def divergence_failure(
+    backend: str, device: torch.device, dtype: torch.dtype, of_teacher: torch.dtype
+) -> str | None:
+    """The same for the divergence's own kernels."""
+    if not kernels.load(backend).checks_itself or of_teacher not in kernels.load(backend).dtypes:
+        return None
+
+    def results(name: str, kind: int) -> dict[str, Tensor]:
+        logits = _rows(device, dtype)[0][:2, :-2]
+        pair, width = (
+            Pair(name, kind, 0.3, logits, logits.roll(1, 0).clamp(min=-30).to(of_teacher)),
+            logits.shape[1],
+        )
+        row = Row(width, -21, width // 2, 0.8, 4, 4, 1.5, 1.25, 0.5, 2, 0)
+        table = torch.tensor([row, row._replace(edge=-math.inf)], dtype=torch.float64, device=device)
+        named = {"normalisers": pair.normalisers(table), "terms": pair.terms(table)}
+        named["gradient"] = pair.gradient(table, torch.empty_like(logits))
+        return {name: value.cpu().double() for name, value in named.items()}
+
+    return _first_difference(backend, dtype, results, [(REVERSE_KL,), (JSD,)])
+
+
+def _first_difference(
+    backend: str,
+    dtype: torch.dtype,
+    results: Callable[..., dict[str, Tensor]],
+    cases: Iterable[tuple[Any, ...]],
+) -> str | None:
+    """Between `results(backend, *case)` and the same for the torch backend."""
     # Hidden from dispatch modes: selective checkpointing expects the same operations when it recomputes.
     with _disable_current_modes(), torch.no_grad():
-        for plan, settings in CASES:
-            logits, targets = _rows(device, dtype)
-            query = Query(targets, settings, plan)
-            expected = _results(kernels.load("torch"), logits, query, sharded)
+        for case in cases:
+            expected = results("torch", *case)
             try:
-                found = _results(kernels.load(backend), logits, query, sharded)
+                found = results(backend, *case)
             except torch.OutOfMemoryError:  # This says nothing of the kernels, so it must not be cached.
                 raise
             except Exception as error:
@@ -92,7 +131,7 @@ def _rows(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 def _results(backend: type[Kernels], logits: Tensor, query: Query, sharded: bool) -> dict[str, Tensor]:
     bound = backend(logits.clone(), Shard(0, logits.shape[1] - 2, None))
     results, state = (_search_as_shard if sharded else search)(bound, query)
-    weights = zip(results, (1, -0.5, 0.25, 0.7), strict=False)
+    weights = zip(results, (1, -0.5, 0.25, 0.7, 0.1), strict=False)
     upstream = Upstream(
         *(each if each is None else torch.full_like(each, weight) for each, weight in weights)
     )

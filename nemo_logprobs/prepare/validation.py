@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kernels.keys import FORMATS
+
 
 def is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
@@ -19,6 +21,19 @@ def describe(value: Any) -> str:
     if not is_dense(value):
         return "not a dense tensor"
     return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+
+
+def require_logits(name: str, logits: Any) -> None:
+    if (
+        not isinstance(logits, Tensor)
+        or logits.dtype not in FORMATS
+        or logits.dim() == 0
+        or not is_dense(logits)
+    ):
+        raise ValueError(
+            f"{name} is {describe(logits)}. It must be a [..., vocabulary] tensor of float32, bfloat16, "
+            "float16 or float64."
+        )
 
 
 def require_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:

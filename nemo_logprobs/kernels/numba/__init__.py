@@ -18,7 +18,7 @@ from . import dense, forward
 from .compiler import Kernel, converts_float16
 from .floats import Span
 from .forward import Search
-from .passes import Grid, Source
+from .passes import Grid, Source, grid_of, grid_of_array
 from .row_ops import KeyFormat, Outputs, Request
 
 __all__: list[str] = []
@@ -83,7 +83,7 @@ class NumbaKernels(FusedKernels):
 
     def gradient(self, state: Tensor, upstream: Upstream, out: Tensor) -> None:
         flat: list[Any] = [np.empty(0) if g is None else g.flatten().double().contiguous() for g in upstream]
-        self._run(dense.backward, state, Upstream(*flat), _floats(out))
+        self._run(dense.backward, state, Upstream(*flat), grid_of(out))
 
     def locate(self, state: Tensor) -> Tensor:
         stop = self.new(torch.int64)
@@ -95,16 +95,16 @@ class NumbaKernels(FusedKernels):
 
     def log_softmax(self, state: Tensor) -> Tensor:
         out = self.new_like_logits(self.format.compute)
-        self._run(dense.log_softmax, state, _floats(out))
+        self._run(dense.log_softmax, state, grid_of(out))
         return out
 
     def sum_kept(self, state: Tensor, upstream: Tensor) -> Tensor:
         out = self.new(torch.float64)
-        self._run(dense.sum_kept, state, _floats(upstream), out)
+        self._run(dense.sum_kept, state, grid_of(upstream), out)
         return out
 
     def dense_gradient(self, state: Tensor, upstream: Tensor, total: Tensor, out: Tensor) -> None:
-        self._run(dense.dense_gradient, state, _floats(upstream), total, _floats(out))
+        self._run(dense.dense_gradient, state, grid_of(upstream), total, grid_of(out))
 
     @functools.cached_property
     def _reach(self) -> Tensor:
@@ -113,12 +113,12 @@ class NumbaKernels(FusedKernels):
 
     @functools.cached_property
     def _source(self) -> Source:
-        logits = _floats(self.logits)._replace(width=self.shard.columns)
+        logits = grid_of(self.logits)._replace(width=self.shard.columns)
         return Source(logits, self._keys(self.block_max), self.shard.start)
 
     def _keys(self, table: Tensor) -> Grid:
         array = table.numpy()
-        return _grid(array, array.dtype.type(self.format.missing))
+        return grid_of_array(array, array.dtype.type(self.format.missing))
 
     def _request(self, query: Query) -> Request:
         form, table, span = self.format, query.settings.table, Span(0, 1, 0, self._source.logits.fill)
@@ -140,22 +140,8 @@ def _search(stats: Tensor, table: Tensor | None, last: Counted | None) -> Search
 
 def _outputs(scores: Scores) -> Outputs:
     real, long = scores.results.logprobs.view(-1)[:0], scores.results.num_kept.view(-1)[:0]
-    absent = [real] * 6 + [long]
+    absent = [real] * 7 + [long]
     flat = (
         empty if each is None else each.view(-1) for each, empty in zip(scores.results, absent, strict=True)
     )
     return Outputs._make([*flat, scores.state])
-
-
-def _floats(tensor: Tensor) -> Grid:
-    form = FORMATS[tensor.dtype]
-    array = tensor.detach().view(form.integer).numpy()
-    minus_infinity = array.dtype.type(form.missing + form.infinity)
-    return _grid(array, minus_infinity.view(np.uint16) if tensor.dtype == torch.float16 else minus_infinity)
-
-
-def _grid(array: np.ndarray, fill: Any) -> Grid:
-    addresses = np.array([array.ctypes.data], np.int64)
-    for size, stride in zip(array.shape[:-1], array.strides[:-1], strict=True):
-        addresses = (addresses[:, None] + np.arange(size) * stride).ravel()
-    return Grid(addresses, array.strides[-1] // array.itemsize, array.shape[-1], fill)

@@ -55,7 +55,7 @@ def backward(
 ) -> None:
     """The upstream gradients are flat, and empty where there is none."""
     starts = np.empty(source.block_max.width, np.int64)
-    unfiltered = len(upstream[2]) > 0 or len(upstream[3]) > 0
+    unfiltered = len(upstream[2]) + len(upstream[3]) + len(upstream[4]) > 0
     for r in range(first, last):
         (row, state, live, stop), out, done = _open(source, states, r, starts), row_of(output, r), 0
         g, h = _upstream(upstream[0], r, state), _upstream(upstream[1], r, state)
@@ -64,7 +64,9 @@ def backward(
         if unfiltered and state.status == s.SCORED:
             g, h = _upstream(upstream[2], r, state), _upstream(upstream[3], r, state)
             c, d, more = grad_coeffs(state.all_logprob, state.all_log_mass, state.all_entropy, g, h)
-            at_target += more
+            of_logsumexp = _upstream(upstream[4], r, state)
+            c += of_logsumexp * np.exp(-state.all_log_mass)
+            at_target += more + of_logsumexp * np.exp(state.all_logprob)
             live = list_blocks(row, row_of(source.block_max, r), source.block_max.fill + 1, starts)
         edge, scale = value_at(row, state.key), 1 / (LN2 * state.temperature)
         for i in range(live):

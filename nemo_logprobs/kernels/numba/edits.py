@@ -10,11 +10,10 @@ from torch import Tensor
 
 from ..edits import END, FIRST, LAST, OUTPUT, SPANS, USED, Editor
 from ..state import BLOCK
-from . import _floats
 from .compiler import Kernel, inline
 from .floats import Span, load, store, values
 from .lanes import lane, repeat, where
-from .passes import Grid, row_of, visit
+from .passes import Grid, grid_of, row_of, visit
 from .row_ops import Array
 
 
@@ -33,15 +32,15 @@ class Tables(NamedTuple):
 
 
 def edit(editor: Editor, logits: Tensor, start: int, out: Tensor) -> None:
-    edit_rows(*out.shape, _tables(editor), _floats(logits), start, _floats(out))
+    edit_rows(*out.shape, _tables(editor), grid_of(logits), start, grid_of(out))
 
 
 def chain(editor: Editor, grad: Tensor, logits: Tensor, start: int, out: Tensor) -> None:
-    chain_rows(*grad.shape, _tables(editor), _floats(logits), start, _floats(grad), _floats(out))
+    chain_rows(*grad.shape, _tables(editor), grid_of(logits), start, grid_of(grad), grid_of(out))
 
 
 def _tables(editor: Editor) -> Tables:
-    return Tables(editor.rows, _floats(editor.bias), *editor[4:])
+    return Tables(editor.rows, grid_of(editor.bias), *editor[4:])
 
 
 @inline

@@ -223,6 +223,25 @@ def power(typing: Any, lanes: Lanes) -> Lowered:
     return types.UniTuple(lanes, 2)(lanes), generate
 
 
+@intrinsic
+def logarithm(typing: Any, lanes: Lanes) -> Lowered:
+    """Of normal, positive float32. For 2^e f, it is e ln 2 + 2 atanh((f - 1) / (f + 1)), by its series."""
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        real, words = args[0].type, like(args[0], I32)
+        word, one, places = builder.bitcast(args[0], words), constant(real, 1.0), constant(words, 23)
+        exponent = builder.ashr(builder.sub(word, constant(words, 0x3F3504F3)), places)  # of sqrt(1/2)
+        fraction = builder.bitcast(builder.sub(word, builder.shl(exponent, places)), real)
+        ratio = builder.fdiv(builder.fsub(fraction, one), builder.fadd(fraction, one))
+        square, series = builder.fmul(ratio, ratio), constant(real, 2 / 9)
+        for odd in (7, 5, 3, 1):
+            series = call(builder, "fmuladd", real, series, square, constant(real, 2 / odd))
+        whole = builder.fmul(builder.sitofp(exponent, real), constant(real, LN2))
+        return call(builder, "fmuladd", real, series, ratio, whole)
+
+    return lanes(lanes), generate
+
+
 def _fixed(builder: ir.IRBuilder, real: ir.Value) -> ir.Value:
     """round(x * ONE) as int64, for x in [-1, 1]. AVX2 has no such conversion, but it can add doubles."""
     x = builder.fpext(real, like(real, ir.DoubleType()))

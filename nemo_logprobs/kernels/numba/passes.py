@@ -5,9 +5,12 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ...sampling import IGNORE_INDEX
 from .. import state as s
+from ..keys import FORMATS
 from ..state import BLOCK, Bracket, Cutoff, RowState, Stats
 from .compiler import function, inline
 from .floats import (
@@ -41,6 +44,22 @@ class Grid(NamedTuple):
     stride: int
     width: int
     fill: Any  # as in Span
+
+
+def grid_of(tensor: Tensor) -> Grid:
+    form = FORMATS[tensor.dtype]
+    array = tensor.detach().view(form.integer).numpy()
+    minus_infinity = array.dtype.type(form.missing + form.infinity)
+    return grid_of_array(
+        array, minus_infinity.view(np.uint16) if tensor.dtype == torch.float16 else minus_infinity
+    )
+
+
+def grid_of_array(array: np.ndarray, fill: Any) -> Grid:
+    addresses = np.array([array.ctypes.data], np.int64)
+    for size, stride in zip(array.shape[:-1], array.strides[:-1], strict=True):
+        addresses = (addresses[:, None] + np.arange(size) * stride).ravel()
+    return Grid(addresses, array.strides[-1] // array.itemsize, array.shape[-1], fill)
 
 
 class Source(NamedTuple):

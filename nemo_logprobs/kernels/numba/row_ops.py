@@ -47,6 +47,7 @@ class Outputs(NamedTuple):
     entropy: Array
     unfiltered_logprobs: Array
     unfiltered_entropy: Array
+    logsumexp: Array
     in_support: Array
     num_kept: Array
     token_rank: Array
@@ -274,6 +275,7 @@ def finish_row(
     _store_result(out.entropy, r, kept[2], task)
     _store_result(out.unfiltered_logprobs, r, every[0], task)
     _store_result(out.unfiltered_entropy, r, every[2], task)
+    _store_result(out.logsumexp, r, task.peak / task.temperature + every[1], task)
     out.in_support[r] = inside if scored else task.status == s.IGNORED
     out.num_kept[r] = sums[0, s.COUNT] + taken if scored else 0
     if plan.token_rank:

@@ -153,7 +153,7 @@ class RowOps:
         kept = _softmax(z, finite if include_outside else inside, mass + added, moment - z * added)
         every = _softmax(z, finite, *_real(sums[:, :, s.ALL_MASS : s.ALL_MOMENT + 1]))
 
-        floats = torch.stack([kept[0], kept[2], every[0], every[2]])
+        floats = torch.stack([kept[0], kept[2], every[0], every[2], self.peak / self.temperature + every[1]])
         floats = floats.clamp(min=torch.finfo(self.format.compute).min).where(floats > -math.inf, floats)
         floats = floats.where(scored, 0).masked_fill(status == s.BROKEN, math.nan)
         in_support = torch.where(scored, inside, status == s.IGNORED)
@@ -180,11 +180,14 @@ class RowOps:
 
 
 def grad_coeffs(row: RowState, upstream: Upstream) -> GradCoeffs:
-    g, h, all_g, all_h = (
+    g, h, all_g, all_h, of_logsumexp = (
         0 * row.temperature if each is None else each.flatten() / row.temperature for each in upstream
     )
     kept, kept_z, kept_target = _coeffs(row.logprob, row.log_mass, row.entropy, g, h)
     every, every_z, every_target = _coeffs(row.all_logprob, row.all_log_mass, row.all_entropy, all_g, all_h)
+    if upstream.logsumexp is not None:  # its gradient is the unfiltered softmax
+        every = every + of_logsumexp * (-row.all_log_mass).exp()
+        every_target = every_target + of_logsumexp * row.all_logprob.exp()
     return GradCoeffs(kept, kept_z, every, every_z, kept_target + every_target)
 
 

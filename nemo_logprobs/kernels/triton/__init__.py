@@ -19,7 +19,7 @@ from .dense import PerRow
 from .launch import Kernel, serves
 from .row_ops import Outputs, Request
 from .sharded import Histogram, Search
-from .tiles import Grid, Source
+from .tiles import Source, grid_of
 
 __all__: list[str] = []
 
@@ -102,7 +102,7 @@ class TritonKernels(FusedKernels):
         return stats, scores
 
     def gradient(self, state: Tensor, upstream: Upstream, out: Tensor) -> None:
-        self._run(dense.backward, state, *map(_per_row, upstream), _grid(out), out.shape[-1])
+        self._run(dense.backward, state, *map(_per_row, upstream), grid_of(out), out.shape[-1])
 
     def locate(self, state: Tensor) -> Tensor:
         stop = self.new(torch.int64)
@@ -114,16 +114,16 @@ class TritonKernels(FusedKernels):
 
     def log_softmax(self, state: Tensor) -> Tensor:
         out = self.new_like_logits(torch.float32)
-        self._run(dense.log_softmax, state, _grid(out), out.shape[-1])
+        self._run(dense.log_softmax, state, grid_of(out), out.shape[-1])
         return out
 
     def sum_kept(self, state: Tensor, upstream: Tensor) -> Tensor:
         out = self.new(torch.float64)
-        self._run(dense.sum_kept, state, _grid(upstream), out)
+        self._run(dense.sum_kept, state, grid_of(upstream), out)
         return out
 
     def dense_gradient(self, state: Tensor, upstream: Tensor, total: Tensor, out: Tensor) -> None:
-        self._run(dense.dense_gradient, state, _grid(upstream), total, _grid(out), out.shape[-1])
+        self._run(dense.dense_gradient, state, grid_of(upstream), total, grid_of(out), out.shape[-1])
 
     def _run(self, kernel: Kernel, *arguments: Any, spare_bytes: int = 0) -> None:
         """Launch a kernel that reads the logits. The scratch lasts from one launch to the next."""
@@ -132,7 +132,7 @@ class TritonKernels(FusedKernels):
             size = (self.block_max.shape[1] * (self.format.bits // 16) + spare_bytes // 2) // 16
             scratch = self.new(torch.int16, 16 * size)
             source = Source(
-                _grid(self.logits), self.shard.columns, self.shard.start, self.block_max, scratch, size
+                grid_of(self.logits), self.shard.columns, self.shard.start, self.block_max, scratch, size
             )
             self._source = source
         contiguous = source.logits.stride == 1
@@ -141,13 +141,6 @@ class TritonKernels(FusedKernels):
 
     def _run_row_ops(self, kernel: Kernel, *arguments: Any) -> None:
         kernel(self.logits.device, self.format.mantissa, self.row_count, *arguments, self.format.mantissa)
-
-
-def _grid(tensor: Tensor) -> Grid:
-    """[V], [N, V] and [B, S, V] share their kernels."""
-    sizes, strides = tuple(tensor.shape), tensor.stride()
-    missing = 3 - len(sizes)
-    return Grid(tensor, sizes[-2::-1] + (1,) * missing, strides[-2::-1] + (0,) * missing, strides[-1])
 
 
 def _per_row(grad: Tensor | None) -> PerRow:

@@ -169,6 +169,7 @@ def backward(
     of_entropy: PerRow,
     of_all_logprob: PerRow,
     of_all_entropy: PerRow,
+    of_logsumexp: PerRow,
     output: Grid,
     width: Int32,
     MANTISSA: tl.constexpr,
@@ -177,15 +178,14 @@ def backward(
     row, state, out = open_logits(source, MANTISSA), load_state(states), row_pointer(output)
     g, h = _upstream(of_logprob, state.temperature), _upstream(of_entropy, state.temperature)
     kept, kept_z, at_target = grad_coeffs(state.logprob, state.log_mass, state.entropy, g, h)
-    every, every_z, unfiltered = (
-        double(0),
-        double(0),
-        (of_all_logprob.stride >= 0) | (of_all_entropy.stride >= 0),
-    )
+    every, every_z = double(0), double(0)
+    unfiltered = (of_all_logprob.stride >= 0) | (of_all_entropy.stride >= 0) | (of_logsumexp.stride >= 0)
     if unfiltered:
         g, h = _upstream(of_all_logprob, state.temperature), _upstream(of_all_entropy, state.temperature)
         every, every_z, more = grad_coeffs(state.all_logprob, state.all_log_mass, state.all_entropy, g, h)
-        at_target += more
+        g = _upstream(of_logsumexp, state.temperature)
+        every += g * tl.exp(-state.all_log_mass)
+        at_target += more + g * tl.exp(state.all_logprob)
     terms = (
         state.peak.to(tl.float32),
         scale_of(state.temperature),

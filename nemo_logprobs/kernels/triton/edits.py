@@ -7,10 +7,9 @@ from torch import Tensor
 
 from .. import edits
 from ..keys import FORMATS
-from . import _grid
 from .floats import FLOAT32, INF, decode, encode
 from .launch import Bytes, Float32s, Int32, Int64s, Kernel, inline
-from .tiles import BLOCK, Grid, at, is_aligned, row_number, row_pointer
+from .tiles import BLOCK, Grid, at, grid_of, is_aligned, row_number, row_pointer
 
 USED, OUTPUT, END, FIRST, LAST, SPANS = map(
     tl.constexpr, (edits.USED, edits.OUTPUT, edits.END, edits.FIRST, edits.LAST, edits.SPANS)
@@ -40,16 +39,16 @@ def edit(editor: edits.Editor, logits: Tensor, start: int, out: Tensor) -> None:
 
 
 def chain(editor: edits.Editor, grad: Tensor, logits: Tensor, start: int, out: Tensor) -> None:
-    _launch(chain_rows, editor, logits, start, grad, _grid(out))
+    _launch(chain_rows, editor, logits, start, grad, grid_of(out))
 
 
 def _launch(
     kernel: Kernel, editor: edits.Editor, logits: Tensor, start: int, edited: Tensor, *out: Any
 ) -> None:
     tables = Tables(*editor[2:], editor.live.shape[1], editor.rows.shape[1], len(editor.bias))
-    grid, formats = _grid(logits), (FORMATS[logits.dtype].mantissa, FORMATS[edited.dtype].mantissa)
+    grid, formats = grid_of(logits), (FORMATS[logits.dtype].mantissa, FORMATS[edited.dtype].mantissa)
     variant = formats, len(grid.sizes)
-    kernel(logits.device, variant, len(edited), tables, grid, start, _grid(edited), *out, *formats)
+    kernel(logits.device, variant, len(edited), tables, grid, start, grid_of(edited), *out, *formats)
 
 
 @inline

@@ -57,6 +57,7 @@ class Outputs(NamedTuple):
     entropy: Float32s
     unfiltered_logprobs: Float32s
     unfiltered_entropy: Float32s
+    logsumexp: Float32s
     in_support: Bytes
     num_kept: Int64s
     token_rank: Int64s
@@ -342,6 +343,7 @@ def finish_row(
     if plan.unfiltered:
         every = _softmax(z, finite, _real(sums.all_mass), _real(sums.all_moment))
         _store_result(out.unfiltered_logprobs, every[0], status)
+        _store_result(out.logsumexp, peak / task.temperature + every[1], status)
         if plan.entropy:
             _store_result(out.unfiltered_entropy, every[2], status)
 

@@ -9,6 +9,7 @@ A tile is [vectors, elements of a vector]: a sum over its second axis stays with
 from typing import NamedTuple
 
 import triton.language as tl
+from torch import Tensor
 
 from .. import state
 from .floats import FLOAT32, decode, infinity, missing
@@ -26,6 +27,13 @@ class Grid(NamedTuple):
     sizes: tuple[Int32, ...]  # of the rows' dimensions, innermost first
     strides: tuple[Int64, ...]
     stride: Int64  # of the columns
+
+
+def grid_of(tensor: Tensor) -> Grid:
+    """[V], [N, V] and [B, S, V] share their kernels."""
+    sizes, strides = tuple(tensor.shape), tensor.stride()
+    missing = 3 - len(sizes)
+    return Grid(tensor, sizes[-2::-1] + (1,) * missing, strides[-2::-1] + (0,) * missing, strides[-1])
 
 
 class Source(NamedTuple):

@@ -10,8 +10,8 @@ and to learn which lists of kept tokens overflowed. Backward never waits.
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -27,8 +27,8 @@ from ...kernels.state import BLOCK, Results, Scores, Upstream, fields
 from .. import replay, scoring
 from ..autograd import first_order, restore, save
 from ..call import Call, Head
-from .products import Entries, Gradients, Projection, occupied
-from .schedule import Rows, cut, row_bytes
+from .products import Entries, Projection, occupied, sum_gradients
+from .schedule import Rows, cut, row_bytes, select
 
 
 class _Sparse(NamedTuple):
@@ -52,7 +52,7 @@ class _Chunk(NamedTuple):
 
 
 class _Saved(NamedTuple):
-    inputs: tuple[Tensor, Tensor, Tensor | None]  # hidden, weight and bias
+    head: Head
     chunks: list[_Chunk]
     broken: Tensor | None  # a mask of the rows, if any is broken
     kept: tuple[Tensor, Tensor] | None  # the sets' ids and offsets, if backward may have to list them again
@@ -61,10 +61,9 @@ class _Saved(NamedTuple):
 def score_head(call: Call, editor: Editor | None = None) -> Results:
     head = call.head
     assert head is not None
-    tensors = (head.hidden, head.weight, head.bias)
-    trains = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+    trains = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in head.tensors)
     with torch.autocast(head.weight.device.type, enabled=False):
-        return Results._make(_FusedHead.apply(*tensors, call, editor, trains))
+        return Results._make(_FusedHead.apply(*head.tensors, call, editor, trains))
 
 
 class _FusedHead(torch.autograd.Function):
@@ -82,36 +81,26 @@ class _FusedHead(torch.autograd.Function):
         if trains:
             broken = _settle(chunks, results.logprobs.isnan())
             kept = _savable(call.kept) if call.kept is not None and any(c.sets for c in chunks) else None
-            save(ctx, _Saved((hidden, weight, bias), chunks, broken, kept))
+            save(ctx, _Saved(call.head, chunks, broken, kept))
         ctx.set_materialize_grads(False)
-        ctx.options = dataclasses.replace(call.head, hidden=None, weight=None, bias=None)
         ctx.backend, ctx.shard, ctx.editor = kernels.for_logits(call.backend, call.logits), call.shard, editor
         return tuple(results)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, tensors: Sequence[Tensor], *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        (hidden, weight, bias), chunks, broken, kept = restore(ctx, tensors)
-        head = dataclasses.replace(ctx.options, hidden=hidden, weight=weight, bias=bias)
-        upstream = Upstream(*(grad if grad is None else grad.flatten() for grad in grads[:4]))
+        head, chunks, broken, kept = restore(ctx, tensors)
+        upstream = Upstream.of(grads).map(torch.flatten)
         if upstream.unfiltered:  # then every token has a gradient
             chunks = [chunk._replace(sparse=None) for chunk in chunks]
-        backward = _Backward(
-            ctx.backend, ctx.shard, Projection(head, ctx.shard.columns), ctx.editor, upstream
+        projection, needed = Projection(head, ctx.shard.columns), ctx.needs_input_grad
+        backward = _Backward(ctx.backend, ctx.shard, projection, ctx.editor, upstream)
+        most = _dense_rows(head, ctx.shard.columns, ctx.editor is not None, needed[1])
+        sparse = (backward.sparse(chunk.rows, chunk.sparse) for chunk in chunks if chunk.sparse)
+        dense = (
+            partial(backward.dense, each, kept) for each in _joined([c for c in chunks if not c.sparse], most)
         )
-        with torch.autocast(weight.device.type, enabled=False):
-            entries = [backward.sparse(chunk.rows, chunk.sparse) for chunk in chunks if chunk.sparse]
-            totals = Gradients(head, backward.projection, ctx.needs_input_grad[:3], entries)
-            del entries
-            most = _dense_rows(head, ctx.shard.columns, ctx.editor is not None, ctx.needs_input_grad[1])
-            for chunk in _joined([chunk for chunk in chunks if not chunk.sparse], most):
-                totals.widen()
-                totals.add_dense(chunk.rows.numbers, *backward.dense(chunk, kept))
-        del backward  # and the projection's buffer, before the weight's gradient takes its memory
-        of_hidden, *others = totals.finish(broken)
-        if of_hidden is not None and head.reduce_hidden_grad:
-            ctx.shard.sum(of_hidden)
-        return of_hidden, *others, None, None, None
+        return *sum_gradients(head, [projection], needed, sparse, dense, broken, ctx.shard), None, None, None
 
 
 def _ignored(call: Call) -> Results:
@@ -132,23 +121,15 @@ def _savable(kept: KeptSets) -> tuple[Tensor, Tensor]:
 def _score(call: Call, head: Head, editor: Editor | None, trains: bool) -> Iterator[tuple[Results, _Chunk]]:
     projection, chunks = Projection(head, call.shard.columns), cut(call, head, editor is not None)
     listed = [rows for rows in chunks if not rows.projected]
-    layouts = [replay.lay_out_sets(_select(call, rows, with_sets=True)) for rows in listed]
+    layouts = [replay.lay_out_sets(select(call, rows, with_sets=True)) for rows in listed]
     counts = torch.stack([_count(sets.listing) for sets in layouts]).tolist() if layouts else []
     for rows, sets, count in zip(listed, layouts, counts, strict=True):
         values = projection.sparse(projection.rows(rows.numbers), sets.listing, count)
-        out, state = replay.score_sets(_select(call, rows, with_sets=False), sets, values)
+        out, state = replay.score_sets(select(call, rows, with_sets=False), sets, values)
         yield out, _Chunk(rows, _Sparse(state, sets.listing, values))
     for rows in chunks:
         if rows.projected:
-            yield _score_logits(_select(call, rows, rows.replayed > 0), projection, rows, editor, trains)
-
-
-def _select(call: Call, rows: Rows, with_sets: bool) -> Call:
-    kept = None
-    if call.kept is not None and with_sets:
-        kept = gather(call.kept, rows.numbers, rows.replayed)
-    plan = call.plan.without_filters() if rows.replayed else call.plan
-    return dataclasses.replace(call.select(rows.numbers, kept), plan=plan)
+            yield _score_logits(select(call, rows, rows.replayed > 0), projection, rows, editor, trains)
 
 
 def _score_logits(
@@ -164,7 +145,7 @@ def _score_logits(
     if sets is not None:
         sparse = _Sparse(sets.state, sets.listing, sets.values) if rows.replayed <= limit else None
         return scores.results, _Chunk(rows, sparse, scores.state, (sets.state, call.targets))
-    filtered = call.plan != call.plan.without_filters()
+    filtered = call.plan.filters
     sparse = _list_kept(bound, scores, limit) if trains and filtered and limit else None
     return scores.results, _Chunk(rows, sparse, scores.state)
 
@@ -248,8 +229,8 @@ class _Backward(NamedTuple):
         grad = self.projection.backward(grad, sparse.values.take(slots))
         return Entries(rows.numbers, row.int(), column, grad, listed.tiles.free_to_read)
 
-    def dense(self, chunk: _Chunk, kept: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor]:
-        """The chunk's hidden states, and the gradient of all its logits."""
+    def dense(self, chunk: _Chunk, kept: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor, Tensor]:
+        """The chunk's row numbers and hidden states, and the gradient of all its logits."""
         assert chunk.state is not None
         numbers, capped = chunk.rows.numbers, self.projection.softcap is not None
         hidden = self.projection.rows(numbers)
@@ -267,7 +248,7 @@ class _Backward(NamedTuple):
         grad = replay.backward(bound, chunk.state, sets, self._upstream(chunk.rows), inplace)
         if editor is not None:
             grad = editor.chain(grad, logits, torch.empty_like(logits) if capped else logits)
-        return hidden, self.projection.backward(grad, logits)
+        return numbers, hidden, self.projection.backward(grad, logits)
 
     def _upstream(self, rows: Rows) -> Upstream:
-        return Upstream._make(grad if grad is None else grad[rows.numbers] for grad in self.upstream)
+        return self.upstream.map(lambda grad: grad[rows.numbers])

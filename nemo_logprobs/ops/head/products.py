@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from ...distributed.shard import Shard
 from ...kernels.keys import FORMATS
 from ...kernels.pages import prefer_huge_pages
 from ...kernels.ragged import Listing, unravel
@@ -49,7 +50,11 @@ class Projection:
         self.softcap, self.scale = head.softcap, head.logit_scale
         self.dtype, self.compute = head.dtype, FORMATS[head.dtype].compute
         self.slab = max((CPU_SLAB if self.weight.is_cpu else DEVICE_SLAB) // self.weight.shape[1], 1)
-        self._buffer = self.weight.new_empty((0, columns), dtype=self.dtype)
+        self.release()
+
+    def release(self) -> None:
+        """Let the logits' buffer go."""
+        self._buffer = self.weight.new_empty((0, len(self.weight)), dtype=self.dtype)
 
     def rows(self, numbers: Tensor) -> Tensor:
         return self.hidden[unravel(numbers, self.hidden)]
@@ -60,7 +65,7 @@ class Projection:
         A product's last bit can depend on its shape. So backward gives the `sizes` that forward used.
         """
         if len(hidden) > len(self._buffer):
-            self._buffer = self.weight.new_empty((0, len(self.weight)))  # so that the two don't coexist
+            self.release()  # so that the two don't coexist
             stride = -(-len(self.weight) // 8) * 8  # cuBLAS's fast kernels need aligned rows
             self._buffer = prefer_huge_pages(self.weight.new_empty((len(hidden), stride), dtype=self.dtype))
         out = self._buffer[: len(hidden), : len(self.weight)]
@@ -82,7 +87,7 @@ class Projection:
         return values
 
     def backward(self, grad: Tensor, logits: Tensor) -> Tensor:
-        """From the logits' gradient to the product's, in the weight's dtype, as `Gradients` takes it.
+        """From the logits' gradient to the product's, in the weight's dtype, as `sum_gradients` takes it.
 
         It overwrites `grad`. Only with a soft cap does it read `logits`, and then it overwrites them too.
         """
@@ -114,7 +119,34 @@ class Projection:
         return logits if self.scale is None else logits.mul_(self.scale)
 
 
-class Gradients:
+def sum_gradients(
+    head: Head,
+    projections: Sequence[Projection],
+    needed: tuple[bool, ...],
+    sparse: Iterable[Entries],
+    dense: Iterable[Callable[[], tuple[Tensor, Tensor, Tensor]]],
+    broken: Tensor | None,
+    shard: Shard,
+) -> list[Any]:
+    """The gradients of the head's three tensors, from chunks that are computed as they are asked for.
+
+    A `dense` chunk gives its rows' numbers, their hidden states, and the gradient of their product. The first
+    of the `projections` is the head's own.
+    """
+    with torch.autocast(head.weight.device.type, enabled=False):
+        totals = _Gradients(head, projections[0], needed[:3], list(sparse))
+        for chunk in dense:
+            totals.widen()
+            totals.add_dense(*chunk())
+    for projection in projections:  # before the weight's gradient takes its memory
+        projection.release()
+    grads = totals.finish(broken)
+    if grads[0] is not None and head.reduce_hidden_grad:
+        shard.sum(grads[0])
+    return grads
+
+
+class _Gradients:
     """Sums the chunks' gradients for the hidden states, and in float32 or better for the weight and bias."""
 
     def __init__(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...kept import gather
 from ...kernels.keys import FORMATS
 from ...kernels.state import BLOCK
 from ...sampling import IGNORE_INDEX
@@ -38,7 +40,7 @@ def cut(call: Call, head: Head, edited: bool) -> list[Rows]:
         counts[:0] if call.kept is None else counts[order].cumsum(0),
     ]
     widest, scored_rows, replayed_rows, *offsets = torch.cat(facts).tolist()
-    size = _chunk_rows(head, scored_rows, widest, edited)
+    size = _chunk_rows(head, call.teacher and call.teacher.head, scored_rows, widest, edited)
     each = 0 if edited else max(widest // SPARSE_SHARE, SPARSE_FLOOR)
 
     def rows(span: range) -> Rows:
@@ -56,6 +58,15 @@ def cut(call: Call, head: Head, edited: bool) -> list[Rows]:
     return [*chunks, *map(rows, _evenly(range(replayed_rows, scored_rows), size))]
 
 
+def select(call: Call, rows: Rows, with_sets: bool) -> Call:
+    """The call on a chunk's rows."""
+    kept = None
+    if call.kept is not None and with_sets:
+        kept = gather(call.kept, rows.numbers, rows.replayed)
+    plan = call.plan.without_filters() if rows.replayed else call.plan
+    return dataclasses.replace(call.select(rows.numbers, kept), plan=plan)
+
+
 def row_bytes(head: Head, columns: int, edited: bool) -> int:
     """The temporary memory for one row's logits.
 
@@ -66,11 +77,14 @@ def row_bytes(head: Head, columns: int, edited: bool) -> int:
     return max(columns, 1) * (each * (1 if head.softcap is None else 2) + edited * (each + compute) + rounded)
 
 
-def _chunk_rows(head: Head, scored: int, widest: int, edited: bool) -> int:
+def _chunk_rows(head: Head, teacher: Head | None, scored: int, widest: int, edited: bool) -> int:
     budget, scratch = head.max_scratch_bytes, row_bytes(head, widest, edited)
+    least = widest * head.dtype.itemsize
+    if teacher is not None:
+        scratch, least = scratch + widest * teacher.dtype.itemsize, least + widest * teacher.dtype.itemsize
     if budget is None:
         return max(scored // CHUNKS, FEWEST_ROWS)
-    if budget < (least := widest * head.dtype.itemsize):
+    if budget < least:
         raise ValueError(
             f"max_scratch_bytes is {budget:,}, but one row of logits takes {least:,} bytes. Allow "
             f"some hundreds of rows, such as {scratch * FEWEST_ROWS:,} bytes, or pass None."

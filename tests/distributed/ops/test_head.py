@@ -26,7 +26,7 @@ from nemo_logprobs.ops import replay
 from nemo_logprobs.ops.head import schedule
 
 VOCAB, HIDDEN = 701, 12
-FLOATS = ("logprobs", "entropy", "unfiltered_logprobs", "unfiltered_entropy")
+FLOATS = ("logprobs", "entropy", "unfiltered_logprobs", "unfiltered_entropy", "logsumexp")
 FILTERS = Sampling(temperature=0.7, top_k=300, top_p=0.9)
 
 
@@ -54,12 +54,14 @@ REGIMES = {
     "mixed": {"flat": slice(5)},
     "no-filter": {"sampling": Sampling(temperature=1.3)},
     "unfiltered": {"unfiltered": True, "token_rank": True},
+    "logsumexp": {"logsumexp": True},
     "outside": {"sampling": Sampling(top_k=2), "outside": "-inf"},
     "replayed": {"sets": [1, 4, 21]},
     "replayed-outside": {"sets": [1, 4, 21], "outside": "-inf"},
     "replayed-or-not": {"sets": [0, 5, 6], "flat": slice(3)},
     "replayed-and-ranked": {"sets": [0, 5, 6], "token_rank": True},
     "replayed-and-unfiltered": {"sets": [0, 5, 6], "unfiltered": True},
+    "replayed-and-logsumexp": {"sets": [0, 5, 6], "logsumexp": True},
     "replayed-large-sets": {"sets": [301, 400]},
     "broken": {"broken": True},
     "replayed-broken": {"sets": [3], "broken": True},

@@ -10,7 +10,7 @@ import pytest
 import torch
 import variants
 
-from nemo_logprobs import Sampling, log_softmax, token_logprobs
+from nemo_logprobs import Sampling, divergence, log_softmax, token_logprobs
 from nemo_logprobs.bench.cost_model import assembly
 from nemo_logprobs.bench.cost_model.compiled import TARGETS, compiling_for, in_new_process
 from nemo_logprobs.distributed.shard import Shard
@@ -21,8 +21,10 @@ from nemo_logprobs.ops.processor_tables import Place, Prepared
 from nemo_logprobs.search import by_gathering, by_rounds
 
 WIDTH = 50_257  # No multiple of 16, so most rows start off a vector's boundary.
-NO_TILES = {"finish", "merge", "edit_rows", "chain_rows"}  # Kernels that don't read logits by `load_raw`.
-WRITERS = {"backward", "log_softmax", "dense_gradient"}
+# Kernels that don't read logits by `load_raw`. A divergence's have a loop for unaligned rows too.
+DIVERGENCE = {"normalise_rows", "sum_terms", "write_gradient"}
+NO_TILES = {"finish", "merge", "edit_rows", "chain_rows"} | DIVERGENCE
+WRITERS = {"backward", "log_softmax", "dense_gradient", "write_gradient"}
 
 LAYOUTS = {
     "ragged": lambda new: new(5, WIDTH),
@@ -67,6 +69,8 @@ def run_every_kernel(logits, turn):
     by_gathering(bound, query, bound.candidates(query))
     state = by_rounds(bound, query, bound.row_stats(query)).state
     bound.list_kept(state, bound.locate(state), torch.empty(turn, dtype=torch.int32))
+
+    divergence(logits, logits.detach(), kind="jsd" if on else "forward_kl", **options).sum().backward()
 
     place = Place(0, logits.shape[-1], logits.dtype, logits.device, 1.0)
     history = History(query.targets, *[query.targets] * 3)
@@ -129,6 +133,11 @@ def test_logits_are_loaded_128_bits_at_a_time(compiled):
     expected = 8 * compiled.dtype.itemsize if compiled.transposed else 128
     for code in (code for code in compiled.codes if code.kernel not in NO_TILES):
         assert {bits for loop in code.loops for bits in loop.load_bits} == {expected}, code.kernel
+
+
+def test_a_divergence_has_a_loop_of_128_bit_loads(compiled):
+    for code in (code for code in compiled.codes if code.kernel in DIVERGENCE):
+        assert any(set(loop.load_bits) == {128} for loop in code.loops), code.kernel
 
 
 def test_results_are_stored_128_bits_at_a_time(compiled):

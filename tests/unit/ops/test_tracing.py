@@ -54,7 +54,7 @@ def test_the_kernels_need_no_value_of_a_fake_tensor(backend, path, launches):
         query = Query(logits.new_empty(6, dtype=torch.int64), Settings(0.8, 20, 0.9, 0.01), EVERYTHING)
         results, state = PATHS[path](bound, query)
         bound.list_kept(state, query.targets, logits.new_empty(50, dtype=torch.int32))
-        gradient = scoring.gradient(bound, state, Upstream(*results[:4]))
+        gradient = scoring.gradient(bound, state, Upstream.of(results))
         with pytest.raises(RuntimeError, match="_local_scalar_dense"):
             gradient.sum().item()
     assert gradient.shape == logits.shape

@@ -1,0 +1,90 @@
+"""Validates a divergence's own arguments, and takes this rank's part of the teacher's."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..distributed.dtensor import Layout, is_dtensor
+from ..kernels.divergence import KINDS
+from ..ops.call import Teacher
+from .head import describe_head, gather_head, local_head, validate_head
+from .validation import describe, is_dense, require_choice, require_logits
+
+MIN_BETA = 1e-30  # so that it is an ordinary float32
+
+
+def gather_teacher(teacher: Teacher) -> Teacher:
+    """As `gather_head`: call it before anything that may raise."""
+    if teacher.head is None or not is_dtensor(teacher.logits):
+        return teacher
+    return teacher._replace(head=gather_head(teacher.head, Layout(teacher.logits)))
+
+
+def local_teacher(teacher: Teacher, student: Tensor, layout: Layout | None) -> Teacher:
+    """`student` is the student's logits as they were given."""
+    require_choice("kind", teacher.kind, KINDS)
+    beta, logits, head = teacher.beta, teacher.logits, teacher.head
+    if not isinstance(beta, numbers.Real) or not MIN_BETA <= float(beta) < 1:
+        raise ValueError(
+            f"beta is {beta!r}. It must be a number in (0, 1), and at least {MIN_BETA}. For the JSD's "
+            "limits at 0 and 1, pass kind='forward_kl' or 'reverse_kl'."
+        )
+    if head is None:
+        require_logits("teacher_logits", logits)
+    else:
+        try:
+            validate_head(head)
+        except ValueError as error:
+            raise ValueError(f"In the teacher's head: {error}") from None
+    _require_alike(student, logits)
+    with torch.no_grad():
+        head = None if head is None else local_head(head, layout)
+        logits = (logits.to_local() if layout else logits).detach().resolve_neg()
+    return Teacher(logits, head, teacher.kind, float(beta))
+
+
+def _require_alike(student: Any, teacher: Any) -> None:
+    if _placement(student) != _placement(teacher):
+        raise ValueError(
+            f"The student's logits are {_placement(student)}, and the teacher's {_placement(teacher)}. "
+            "Each rank must hold the same rows and tokens of both, on one device. Shard the two alike."
+        )
+    if student.shape[:-1] != teacher.shape[:-1]:
+        raise ValueError(
+            f"The student has rows of the shape {tuple(student.shape[:-1])}, and the teacher "
+            f"{tuple(teacher.shape[:-1])}. Give both the same positions."
+        )
+    if student.shape[-1] != teacher.shape[-1]:
+        raise ValueError(
+            f"The student has {student.shape[-1]:,} tokens here, and the teacher {teacher.shape[-1]:,}. "
+            "They need one vocabulary, sharded alike. If only their padding differs, slice it off both."
+        )
+
+
+def _placement(logits: Any) -> str:
+    if not is_dtensor(logits):
+        return f"a plain tensor on {logits.device}"
+    dims = [each.dim % logits.dim() if each.is_shard() else None for each in logits.placements]
+    ranks = logits.device_mesh.mesh.tolist()
+    kind = "Partial DTensor" if any(each.is_partial() for each in logits.placements) else "DTensor"
+    return f"a {logits.device.type} {kind} whose dimensions {dims} are split over the ranks {ranks}"
+
+
+def describe_teacher(teacher: Teacher) -> str:
+    """What the ranks must agree on."""
+    head = "" if teacher.head is None else f", head={describe_head(teacher.head)}"
+    return f"(kind={teacher.kind}, beta={teacher.beta}, dtype={teacher.logits.dtype}{head})"
+
+
+def require_mask(mask: Any, logits: Tensor) -> None:
+    rows = tuple(logits.shape[:-1])
+    usable = isinstance(mask, Tensor) and mask.dtype == torch.bool and is_dense(mask) and not is_dtensor(mask)
+    if not usable or mask.shape != rows or mask.device != logits.device:
+        raise ValueError(
+            f"mask is {describe(mask)}. It must be a bool tensor on {logits.device}, shaped like this rank's "
+            f"rows, {rows}, and a DTensor only if the logits are. For a mask of 0 and 1, pass mask.bool()."
+        )
