@@ -22,7 +22,8 @@ SIGNATURES = {
     "divergence": f"(logits, teacher_logits, sampling=Sampling(), *, {KIND}, {SHARD}, {LAST})",
     "linear_divergence": "(hidden, weight, teacher_hidden, teacher_weight, sampling=Sampling(), *, "
     f"{KIND}, {HEAD}, teacher_{HEAD.replace(', ', ', teacher_')}, {CHUNKS}, {SHARD}, {LAST})",
-    "linear_gather_logprobs": f"(hidden, weight, ids, sampling=Sampling(), *, {HEAD}, {CHUNKS}, {SHARD}, {LAST})",
+    "linear_gather_logprobs": f"(hidden, weight, ids, sampling=Sampling(), *, {HEAD}, {CHUNKS}, "
+    f"{SHARD}, {LAST})",
     "KeptSets": "()",
     "kept_sets": f"(logits, sampling, *, targets=None, {SHARD}, {LAST})",
     "top_logprobs": f"(logits, n, sampling=Sampling(), *, {SHARD}, {LAST})",
