@@ -22,8 +22,8 @@ TELLING = (*OFF, *PENALTIES)
 SECTIONS = tuple(path for one in TRAINERS for path in one.sections[:1] if path in (one.signs or one.sections))
 """The paths that identify a layout by themselves."""
 
-# It matches gen_top_p and topP, but not moe_router_topk.
-_TELLING_END = re.compile(rf"(?:^|[_.-])(?:{'|'.join(TELLING)})$|^(?:top|min)-?[kp]$")
+# It matches gen_top_p and topP, but not moe_router_topk, nor a checkpointer's keep_top_k.
+_TELLING_END = re.compile(rf"(?:^|(?<!keep)(?<!save)[_.-])(?:{'|'.join(TELLING)})$|^(?:top|min)-?[kp]$")
 _LISTED = 6
 
 

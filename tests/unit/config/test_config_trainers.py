@@ -120,6 +120,10 @@ SENT = {
     "ms-swift without vLLM": ({"rlhf_type": "gkd", "use_vllm": False}, "transformers", SWIFTS, SWIFTS),
     "TRL": ({"use_vllm": False, "do_sample": False, **BASIC}, "transformers", FULL, FULL),
     "NeMo RL": ({"colocated": {}, "backend": "vllm", **BASIC, "min_p": 0.1}, V1, FULL, RAW),
+    "NeMo RL's checkpoints": (
+        {"policy": {"generation": {"backend": "vllm"}}, "checkpointing": {"keep_top_k": 3}},
+        *(V1, RAW, RAW),
+    ),
     "a body for /generate": ({"input_ids": [1], "sampling_params": BASIC}, SGLANG, FULL, TEMPERED),
     "slime's body": (
         {"text": "a", "sampling_params": {**BASIC, "custom_params": {"return_top_p_token_ids": True}}},
