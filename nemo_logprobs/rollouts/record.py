@@ -117,7 +117,7 @@ def from_json(value: object) -> Rollout:
     if not fields["prompt_token_ids"]:
         raise bad("prompt_token_ids", [], "at least one token, for the first logprob to follow from")
     for name in (name for name in given if name.removeprefix("prompt_") in PER_TOKEN):
-        fields[name] = _items(name, given[name], PER_TOKEN[name.removeprefix("prompt_")])
+        fields[name] = list_of(name, given[name], PER_TOKEN[name.removeprefix("prompt_")])
         ids, part = ("prompt_token_ids", "prompt") if "prompt" in name else ("token_ids", "completion")
         if len(fields[name]) != len(fields[ids]):
             raise ValueError(
@@ -217,7 +217,7 @@ def token_ids(name: str, value: object) -> list[int]:
     value = as_python(value)
     if isinstance(value, list) and set(map(type, value)) == {int} and 0 <= min(value) <= max(value) < 2**53:
         return value.copy()  # the usual case, at C's speed: kept sets can be long
-    return _items(name, value, _token_id)
+    return list_of(name, value, _token_id)
 
 
 def as_python(value: Any) -> Any:
@@ -225,7 +225,7 @@ def as_python(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _items(name: str, value: object, convert: Callable[[Any], Any]) -> list[Any]:
+def list_of(name: str, value: object, convert: Callable[[Any], Any]) -> list[Any]:
     """Convert each item. `convert` refuses one by raising a ValueError that says what it must be."""
     if not isinstance(value := as_python(value), list | tuple):
         raise bad(name, value, "a list")
@@ -297,7 +297,7 @@ def _top_logprobs(value: Any) -> list[Logprob]:
 
     try:
         pairs = value.items() if isinstance(value, Mapping) else value or []
-        return [entry(*_items("", pair, as_python)) for pair in pairs]
+        return [entry(*list_of("", pair, as_python)) for pair in pairs]
     except (KeyError, TypeError, ValueError):
         raise ValueError("a list of [id, logprob], each of which may go on with a rank and a text") from None
 

@@ -20,7 +20,7 @@ def render(report: dict[str, Any]) -> list[str]:
         said = [entry["summary"]] * (entry["summary"] != report["reason"])
         heading = f"{side.capitalize()}: {entry['cause']}{scope(report, entry)}."
         lines += _wrap(" ".join([heading, *said]), "  ")
-        lines += _wrap(entry.get("grounds") or "", "  ")
+        lines += _wrap(entry.get("basis") or "", "  ")
         lines += _wrap(f"Remedy: {entry['remedy']}", "  ")
     if first := report.get("first_bad_step"):
         lines += _wrap(f"First bad step: {first['summary']}", "  ")

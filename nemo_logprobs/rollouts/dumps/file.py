@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..record import PER_TOKEN, Rollout, _items, bad, token_ids
+from ..record import PER_TOKEN, Rollout, bad, list_of, token_ids
 
 _MAX_KEYS = 40
 
@@ -43,11 +43,11 @@ def require(sample: Mapping[str, Any], names: Iterable[str], remedy: str) -> Non
 
 
 def flags(name: str, value: object, length: int) -> list[bool]:
-    return _sized(name, _items(name, value, PER_TOKEN["loss_mask"]), length)
+    return _sized(name, list_of(name, value, PER_TOKEN["loss_mask"]), length)
 
 
 def logprobs(name: str, value: object, length: int) -> list[float | None]:
-    return _sized(name, _items(name, value, PER_TOKEN["logprobs"]), length)
+    return _sized(name, list_of(name, value, PER_TOKEN["logprobs"]), length)
 
 
 def count(name: str, value: object, most: int) -> int:
