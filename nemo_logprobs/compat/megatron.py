@@ -17,21 +17,26 @@ __all__ = ["vocab_parallel_cross_entropy"]
 def vocab_parallel_cross_entropy(
     vocab_parallel_logits: Tensor,
     target: Tensor,
-    label_smoothing: float = 0.0,
+    label_smoothing: float | dist.ProcessGroup | None = 0.0,
+    tp_group: dist.ProcessGroup | None = None,
     *,
     sampling: Sampling = Sampling(),
-    tp_group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     """Minus each target's logprob. Unlike Megatron's, it leaves the logits as they were.
+
+    It also fits the `vocab_parallel_cross_entropy` slot of megatron-core 0.21's `LanguageModule`, which is
+    called as `(logits, labels, tp_group)`: a group, or None, in third place is taken for `tp_group`.
 
     Args:
         vocab_parallel_logits: [S, B, V / TP], not tempered.
         target: [S, B], aligned with the rows. -100 gives a loss of 0.
         label_smoothing: The mass that is spread over the other tokens of the whole vocabulary.
-        sampling: The sampler's settings. A target that the filters drop is added to the kept set.
         tp_group: By default, the tensor-parallel group in Megatron's `parallel_state`.
+        sampling: The sampler's settings. A target that the filters drop is added to the kept set.
     """
     logits = vocab_parallel_logits
+    if tp_group is None and (label_smoothing is None or isinstance(label_smoothing, dist.ProcessGroup)):
+        label_smoothing, tp_group = 0.0, label_smoothing
     group = vocabulary_group(_megatron_group() if tp_group is None else tp_group, None)
     with report_failure(group, "vocabulary", logits):
         if not isinstance(label_smoothing, int | float) or not 0 <= label_smoothing < 1:

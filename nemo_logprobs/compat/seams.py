@@ -11,7 +11,7 @@ import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 _ORIGINAL = "_nemo_logprobs_replaces"
@@ -34,11 +34,12 @@ class Host:
         if moved:
             raise self.error(*moved)
 
-    def replace(self, replacements: Mapping[str, Callable[[Any], Any]]) -> None:
+    def replace(self, replacements: Mapping[str, Callable[[Any], Any]], alone: Collection[str] = ()) -> None:
         """Sets each path to `make(original)`: all of them, or none if a path is missing or a `make` raises.
 
         A module's function or class is also replaced in the loaded modules of its package that imported it by
-        name. A path that was replaced before is left as it is, so a second call changes nothing.
+        name, unless its path is in `alone`. A path that was replaced before is left as it is, so a second
+        call changes nothing.
         """
         self.check(dict.fromkeys(replacements))
         changes = []
@@ -49,7 +50,8 @@ class Host:
                 continue
             replacement = make(original)
             setattr(replacement, _ORIGINAL, original)
-            places = _bindings(owner, original) if inspect.ismodule(owner) else [(owner, name)]
+            everywhere = inspect.ismodule(owner) and path not in alone
+            places = _bindings(owner, original) if everywhere else [(owner, name)]
             changes += [(*place, replacement) for place in places]
         for owner, name, replacement in changes:
             setattr(owner, name, replacement)
@@ -64,9 +66,13 @@ class Host:
 
 
 def original(path: str) -> Any:
-    """The host's own object at `path`, even after it was replaced."""
-    found = getattr(*_owner(path))
-    return getattr(found, "__dict__", {}).get(_ORIGINAL, found)
+    """The host's own object at `path`, even after it or its class was replaced."""
+    module, attributes = path.split(":")
+    found = importlib.import_module(module)
+    for name in attributes.split("."):
+        found = getattr(found, name)
+        found = getattr(found, "__dict__", {}).get(_ORIGINAL, found)
+    return found
 
 
 def _owner(path: str) -> tuple[Any, str]:

@@ -107,6 +107,12 @@ def test_nemo_rl_inference_only_and_off_values():
     torch.testing.assert_close(out, logits[:, :-1].log_softmax(2).gather(2, ids[:, 1:, None])[..., 0])
 
 
+def test_nemo_rl_whole_logits_may_be_padded():
+    logits, ids = make_batch()
+    out = nemo_rl.get_next_token_logprobs_from_logits(ids[:, :5], logits, sampling_params=PARAMS)
+    torch.testing.assert_close(out, by_definition(logits, ids[:, :5]))
+
+
 def test_nemo_rl_packed_targets_must_be_packed():
     logits, ids = make_batch()
     with pytest.raises(ValueError, match=re.escape("Pack it, as (1, 16)")):
@@ -177,6 +183,8 @@ def megatron_loss_with_sampling(group):
     loss = megatron.vocab_parallel_cross_entropy(mine, ids, sampling=sampling, tp_group=group)
     expected = -reference.token_logprobs(whole.flatten(0, 1), ids.flatten(), sampling).logprobs
     torch.testing.assert_close(loss, expected.view(2, 8).float(), rtol=1e-6, atol=1e-5)
+    for as_in_0_21 in [(group,), (0.0, group)]:  # LanguageModule's slot, and the plain function
+        assert megatron.vocab_parallel_cross_entropy(mine, ids, *as_in_0_21, sampling=sampling).equal(loss)
     with pytest.raises(ValueError, match="the loss is infinite"):
         megatron.vocab_parallel_cross_entropy(mine, ids, 0.1, sampling=sampling, tp_group=group)
     with pytest.raises(ValueError, match="label_smoothing is nan"):
@@ -190,8 +198,23 @@ def test_megatron_loss_with_sampling(pool, size):
 
 SHARD = "vocab_parallel_logits, target, vocab_start_index, vocab_end_index"
 V0 = "*, top_k=None, top_p=None"
+BOUNDS = "*, vocab_start_index, vocab_end_index, chunk_size=None"
 SIGNATURES = {
     nemo_rl: {
+        "ChunkedDistributedEntropy": "vocab_parallel_logits, chunk_size, tp_group, inference_only=False",
+        "ChunkedDistributedGatherLogprob": "vocab_parallel_logits, global_indices, vocab_start_index, "
+        "vocab_end_index, chunk_size, tp_group, inference_only=False",
+        "distributed_vocab_topk": f"vocab_parallel_logits, k, tp_group, {BOUNDS}",
+        "from_parallel_hidden_states_to_logprobs": "tensor_parallel_hidden_states, output_weight_layer, "
+        "runtime_gather_output, target, vocab_start_index, vocab_end_index, tp_group, inference_only=False, "
+        "cp_group=None, chunk_size=None, *, sampling_params=None",
+        "gather_logits_at_global_indices": "vocab_parallel_logits, global_indices, tp_group=None, "
+        f"cp_group=None, {BOUNDS}",
+        "get_distillation_topk_logprobs_from_logits": "student_logits, teacher_topk_logits, "
+        "teacher_topk_indices, zero_outside_topk, calculate_entropy, vocab_parallel_rank=None, "
+        "vocab_parallel_group=None, context_parallel_group=None",
+        "install": "",
+        "vocab_parallel_log_softmax": "logits, temperature, *, tp_group=None",
         "DistributedLogprob": f"{SHARD}, group, inference_only=False, top_k=None, top_p=None",
         "TrainingSamplingParams": "top_k=None, top_p=1.0, temperature=1.0",
         "dtensor_from_parallel_logits_to_logprobs": f"{SHARD}, tp_group, inference_only=False, "
@@ -209,15 +232,15 @@ SIGNATURES = {
         f"sampling_params=None, chunk_size=None, {V0}",
     },
     megatron: {
-        "vocab_parallel_cross_entropy": "vocab_parallel_logits, target, label_smoothing=0.0, *, "
-        f"sampling={Sampling()}, tp_group=None"
+        "vocab_parallel_cross_entropy": "vocab_parallel_logits, target, label_smoothing=0.0, "
+        f"tp_group=None, *, sampling={Sampling()}"
     },
 }
 
 
 @pytest.mark.parametrize("module", SIGNATURES, ids=lambda module: module.__name__)
 def test_signatures(module):
-    assert module.__all__ == list(SIGNATURES[module])
+    assert module.__all__ == sorted(SIGNATURES[module])
     for name, expected in SIGNATURES[module].items():
         public = getattr(module, name)
         parameters = inspect.signature(getattr(public, "apply", public)).parameters.values()

@@ -1,51 +1,22 @@
-"""The logprob functions of `nemo_rl.distributed.model_utils`, with their signatures and conventions.
-
-The logits are already tempered, so no temperature is applied. A token outside the kept set gives -inf, and
-no gradient. The wrappers shift the targets and return float32 [B, S - 1]. Those that take a
-context-parallel group sum the gradient over it; those that take `seq_index` don't.
-
-`top_k=` and `top_p=` are another way to pass `sampling_params`. `chunk_size` changes nothing, since there
-is no vocabulary-sized temporary to bound.
-"""
+"""NeMo RL's functions from logits to next-token logprobs."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..api import run, score, token_logprobs
-from ..distributed.dtensor import Layout, is_dtensor
-from ..distributed.exchange import raise_on_all_ranks, report_failure
-from ..policy.sequence import Alignment, align, context_group
-from ..prepare.arguments import Arguments, vocabulary_group
-from ..sampling import Sampling
-
-__all__ = [
-    "DistributedLogprob",
-    "TrainingSamplingParams",
-    "dtensor_from_parallel_logits_to_logprobs",
-    "from_parallel_logits_to_logprobs",
-    "from_parallel_logits_to_logprobs_packed_sequences",
-    "get_logprobs_from_vocab_parallel_logits",
-    "get_next_token_logprobs_from_logits",
-]
-
-
-@dataclasses.dataclass
-class TrainingSamplingParams:
-    """The filters. `temperature` is for the worker, which divides by it. NeMo RL's own class works too."""
-
-    top_k: int | None = None
-    top_p: float = 1.0
-    temperature: float = 1.0
+from ...api import run, score, token_logprobs
+from ...distributed.dtensor import Layout, is_dtensor
+from ...distributed.exchange import raise_on_all_ranks, report_failure
+from ...policy.sequence import Alignment, align, context_group
+from ...prepare.arguments import Arguments
+from .common import SumGradient, TrainingSamplingParams, VocabShard, as_sampling
 
 
 class DistributedLogprob:
@@ -63,10 +34,10 @@ class DistributedLogprob:
         top_p: float | None = None,
     ) -> Tensor:
         """The logprobs of targets that are aligned with the rows, with no shift."""
-        shard = _Shard(vocab_parallel_logits, vocab_start_index, vocab_end_index, group, inference_only)
+        shard = VocabShard(vocab_parallel_logits, vocab_start_index, vocab_end_index, group, inference_only)
         with report_failure(shard.ranks, "vocabulary", shard.logits):
             shard.validate()
-        sampling = _sampling(None, top_k, top_p)
+        sampling = as_sampling(None, top_k, top_p)
         return token_logprobs(
             shard.scored, target, sampling, group=group, vocab_start=vocab_start_index, outside="-inf"
         ).logprobs.float()
@@ -87,7 +58,7 @@ def from_parallel_logits_to_logprobs(
     top_p: float | None = None,
 ) -> Tensor:
     """For [B, S / CP, V / TP] logits in zigzag order, which may be padded beyond the [B, S] targets."""
-    shard = _Shard(vocab_parallel_logits, vocab_start_index, vocab_end_index, tp_group, inference_only)
+    shard = VocabShard(vocab_parallel_logits, vocab_start_index, vocab_end_index, tp_group, inference_only)
     cp = context_group(cp_group, None)
 
     def arrange() -> tuple[Alignment, Tensor]:
@@ -98,7 +69,7 @@ def from_parallel_logits_to_logprobs(
         return _shifted(shard.logits, ids, cp_group=cp)
 
     logprobs = _logprobs(shard, cp, arrange, (sampling_params, top_k, top_p))
-    return _SumGradient.apply(logprobs, cp)[:, 1 : target.shape[1]]
+    return SumGradient.apply(logprobs, cp)[:, 1 : target.shape[1]]
 
 
 def from_parallel_logits_to_logprobs_packed_sequences(
@@ -122,7 +93,7 @@ def from_parallel_logits_to_logprobs_packed_sequences(
 
     The result is unpacked, to [sequences, unpacked_seqlen - 1].
     """
-    shard = _Shard(vocab_parallel_logits, vocab_start_index, vocab_end_index, group, inference_only)
+    shard = VocabShard(vocab_parallel_logits, vocab_start_index, vocab_end_index, group, inference_only)
     cp = context_group(cp_group, None)
 
     def arrange() -> tuple[Alignment, Tensor]:
@@ -139,7 +110,7 @@ def from_parallel_logits_to_logprobs_packed_sequences(
         rows.given_bounds = cu_seqlens_padded
         return rows, target if target_is_pre_rolled else targets
 
-    packed = _SumGradient.apply(_logprobs(shard, cp, arrange, (sampling_params, top_k, top_p)), cp)[0]
+    packed = SumGradient.apply(_logprobs(shard, cp, arrange, (sampling_params, top_k, top_p)), cp)[0]
     bounds = cu_seqlens_padded.to(packed.device)[:, None]
     places = bounds[:-1] + torch.arange(1, unpacked_seqlen, device=packed.device)
     return F.pad(packed, (0, 1))[places.where(places < bounds[1:], -1)]
@@ -160,7 +131,7 @@ def dtensor_from_parallel_logits_to_logprobs(
     top_p: float | None = None,
 ) -> Tensor:
     """For a DTensor's local logits. Under context parallelism `target` is a DTensor on a mesh with "cp"."""
-    shard = _Shard(vocab_parallel_logits, vocab_start_index, vocab_end_index, tp_group, inference_only)
+    shard = VocabShard(vocab_parallel_logits, vocab_start_index, vocab_end_index, tp_group, inference_only)
     mesh = getattr(target, "device_mesh", None)
     cp = context_group(mesh.get_group("cp"), None) if mesh and "cp" in (mesh.mesh_dim_names or ()) else None
     arrange = functools.partial(_shifted, shard.logits, target, cp_group=cp, seq_index=seq_index)
@@ -218,7 +189,7 @@ def get_next_token_logprobs_from_logits(
         return get_logprobs_from_vocab_parallel_logits(logits, input_ids, seq_index, **filters)
     rank = (0 if group is None else group.rank()) if vocab_parallel_rank is None else vocab_parallel_rank
     start, end = rank * logits.shape[-1], (rank + 1) * logits.shape[-1]
-    if group is None and context_parallel_group is None:
+    if group is None and context_parallel_group is None and seq_index is not None:
         return dtensor_from_parallel_logits_to_logprobs(
             logits, input_ids, start, end, None, seq_index=seq_index, **filters
         )
@@ -227,39 +198,8 @@ def get_next_token_logprobs_from_logits(
     )
 
 
-@dataclasses.dataclass(frozen=True)
-class _Shard:
-    logits: Tensor
-    start: int
-    end: int
-    group: ProcessGroup | None
-    inference_only: bool
-
-    @property
-    def ranks(self) -> ProcessGroup | None:
-        return vocabulary_group(self.group, None)
-
-    def length(self, cp: ProcessGroup | None) -> int:
-        """The sequence's length over all context-parallel ranks, or 0 for logits that `align` will refuse."""
-        rows = self.logits.shape[1] if isinstance(self.logits, Tensor) and self.logits.dim() == 3 else 0
-        return rows * (1 if cp is None else cp.size())
-
-    def validate(self) -> None:
-        shape = tuple(getattr(self.logits, "shape", ()))
-        if shape[-1:] != (self.end - self.start,):
-            raise ValueError(
-                f"The logits have the shape {shape}, for the ids from {self.start} to {self.end}. "
-                "There must be a column for each. Pass its own shard, or correct vocab_end_index."
-            )
-
-    @property
-    def scored(self) -> Tensor:
-        detach = self.inference_only and isinstance(self.logits, Tensor)
-        return self.logits.detach() if detach else self.logits
-
-
 def _logprobs(
-    shard: _Shard,
+    shard: VocabShard,
     cp: ProcessGroup | None,
     arrange: Callable[[], tuple[Alignment, Tensor]],
     filters: tuple[Any, Any, Any],
@@ -270,7 +210,7 @@ def _logprobs(
         with report_failure(shard.ranks, "vocabulary", shard.logits):
             rows, targets = arrange()
             shard.validate()
-            sampling = _sampling(*filters)
+            sampling = as_sampling(*filters)
             facts |= rows.facts() | {"the filters": sampling, "dtype": shard.logits.dtype}
         given = Arguments(
             "token_logprobs",
@@ -289,33 +229,3 @@ def _logprobs(
 def _shifted(logits: Tensor, ids: Tensor, **layout: Any) -> tuple[Alignment, Tensor]:
     rows = align(logits, ids, **layout)
     return rows, rows.targets()
-
-
-def _sampling(params: Any, top_k: Any, top_p: Any) -> Sampling:
-    if params is not None:
-        if top_k is not None or top_p is not None:
-            raise ValueError(
-                f"Both sampling_params ({params}) and top_k={top_k}, top_p={top_p} were given. Pass only one."
-            )
-        if not (hasattr(params, "top_k") and hasattr(params, "top_p")):
-            raise ValueError(
-                f"sampling_params is {params!r}. Pass a TrainingSamplingParams, or top_k= and top_p=."
-            )
-        top_k, top_p = params.top_k, params.top_p
-    return Sampling(top_k=None if isinstance(top_k, int) and top_k < 0 else top_k, top_p=top_p)
-
-
-class _SumGradient(torch.autograd.Function):
-    """NeMo RL's Megatron loss divides by the context-parallel size, and counts on this sum to undo it."""
-
-    @staticmethod
-    def forward(ctx: Any, logprobs: Tensor, group: ProcessGroup | None) -> Tensor:
-        ctx.group = group
-        return logprobs.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        if ctx.group is not None:
-            grad = grad.clone(memory_format=torch.contiguous_format)
-            dist.all_reduce(grad, group=ctx.group)
-        return grad, None
