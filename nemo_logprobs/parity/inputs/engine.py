@@ -81,6 +81,10 @@ def with_settings(
             f"--{next(iter(params)).replace('_', '-')} says how to sample, but {file.name} states its own "
             "sampling_params. Leave out one of the two."
         )
+    if file.trainer and config and "temperature" not in config.settings.keys() | params.keys():
+        raise ValueError(
+            f"Neither {file.name} nor the config states a temperature. Add it, or pass --temperature."
+        )
     if not rollout.sampling_params and config is None:
         if file.trainer and "temperature" not in params:
             raise ValueError(

@@ -234,6 +234,11 @@ def test_nothing_is_guessed(rollouts, params, message):
         check_parity(rollouts, sampling_params=params)
 
 
+def test_a_config_without_a_temperature_is_not_enough():
+    with pytest.raises(ValueError, match="nor the config states a temperature"):
+        check_parity(NEMO, config={"top_p": 0.9})
+
+
 def test_limits(tmp_path, monkeypatch):
     with zipfile.ZipFile(tmp_path / "0.pt", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("0/data.pkl", bytes(10**6))
