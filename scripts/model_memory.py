@@ -18,8 +18,9 @@ LENGTH = 1024
 CASES: dict[str, tuple[str, Sampling, dict[str, Any]]] = {
     "Qwen3, no filter": ("qwen3", Sampling(), {}),
     "Qwen3, top-k 50 and top-p 0.95": ("qwen3", Sampling(top_k=50, top_p=0.95), {}),
-    "Gemma 2's soft cap, no filter": ("gemma2", Sampling(), {}),
     "Qwen3, float32 logits, no filter": ("qwen3", Sampling(), {"logits_dtype": torch.float32}),
+    "Gemma 3 with a soft cap, no filter": ("gemma3_text", Sampling(), {}),
+    "Gemma 2, no filter": ("gemma2", Sampling(), {}),
 }
 
 
@@ -42,9 +43,9 @@ def main() -> None:
     torch.manual_seed(0)
     ids = torch.randint(args.vocab, (args.sequences, LENGTH), device=args.device)
     for name, (kind, sampling, options) in CASES.items():
-        config = AutoConfig.for_model(kind, **sizes)
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
-        model.to(args.device)
+        cap = {"final_logit_softcapping": 30.0} if kind.startswith("gemma") else {}
+        config = AutoConfig.for_model(kind, **sizes, **cap)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(args.device)
         step(model, ids[:1, :8], sampling, options)  # so that no kernel is compiled while measuring
         peak = peak_bytes(functools.partial(step, model, ids, sampling, options), args.device)
         logits = ids.numel() * args.vocab * options.get("logits_dtype", torch.bfloat16).itemsize
