@@ -33,6 +33,7 @@ class BenchPlan:
     shard_of: tuple[int, ...] = (1,)
     backend: str | None = None
     head: int | None = None  # With --head, the rows at which memory is measured.
+    divergence: int | None = None  # The same for --divergence.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -99,7 +100,7 @@ class Result:
     """One contender on one case. Memory and collectives are the largest of any rank."""
 
     case: Case
-    setting: str | None  # None for a contender that does not filter.
+    setting: str | None  # None for a contender that does not filter. With --divergence, the kind.
     contender: str
     status: str = "ok"  # Or "absent" or "failed", with a reason.
     reason: str | None = None

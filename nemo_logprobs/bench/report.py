@@ -34,6 +34,13 @@ replayed        is given the kept sets of k=20; flat is top-p on noise
 ms              median of forward plus backward; speed-up is over the faster of the two dense heads
 peak            memory beyond the two gradients, in units of the logits' size"""
 
+DIVERGENCE_LEGEND = """\
+divergence      takes both sides' logits, as do eager and compiled, which are the same loss in plain torch
+two-heads       linear for each side, and then the plain loss; liger is its chunked JSD
+fused           linear_divergence with no filter; fused-both has the filters of both
+ms              median of forward plus backward, over n repeats
+peak            in units of one side's logits: on logits with the gradient, and for the heads beyond theirs"""
+
 KERNELS_SHOWN, LONGEST_NAME = 6, 24  # The JSON has them all, in full.
 
 
@@ -70,13 +77,18 @@ def _head_json(run: Run) -> dict[str, Any]:
 
 
 def as_text(run: Run) -> str:
-    legends = [HEAD_LEGEND if run.plan.head else LEGEND]
+    legend, tabulate = LEGEND, _table
+    if run.plan.head or run.plan.divergence:
+        legend, tabulate = (
+            (HEAD_LEGEND, _head_table) if run.plan.head else (DIVERGENCE_LEGEND, _divergence_table)
+        )
+    legends = [legend]
     legends += [HOST_LEGEND] * any(result.host for result in run.results)
     legends += [SHARD_LEGEND] * (max(run.plan.shard_of) > 1)
     sections = [_heading(run)]
     for _, group in itertools.groupby(run.results, lambda result: result.case):
         results = list(group)
-        sections += [(_head_table if run.plan.head else _table)(results, run), _host_and_device(results)]
+        sections += [tabulate(results, run), _host_and_device(results)]
     sections += ["\n".join(legends), _targets(run), _problems(run)]
     return "\n\n".join(section for section in sections if section)
 
@@ -117,6 +129,18 @@ def _head_table(results: list[Result], run: Run) -> str:
     return f"{title}\n{table(rows, left=1)}"
 
 
+def _divergence_table(results: list[Result], run: Run) -> str:
+    rows = [
+        ["kind", "contender", *(cell for each in run.plan.allocators for cell in (f"{each} ms", "n")), "peak"]
+    ]
+    for result in results:
+        cells = [str(result.setting), result.contender]
+        for timing in map(result.time.get, run.plan.allocators):
+            cells += [number(timing.median_ms), str(timing.repeats)] if timing else ["-", "-"]
+        rows.append([*cells, number(targets.ratio(result.peak_bytes, result.case.shard_bytes), ".3f")])
+    return f"{results[0].case}\n{table(rows, left=2)}"
+
+
 def _host_and_device(results: list[Result]) -> str:
     rows, kernels = [["setting", "contender", "host ms", "x launch", "device ms"]], ["kernels"]
     for result in results:
@@ -149,7 +173,7 @@ def _row(result: Result, run: Run) -> list[str]:
 
 
 def _targets(run: Run) -> str:
-    conditions = "" if run.plan.head else f"{targets.CONDITIONS}\n"
+    conditions = "" if run.plan.head or run.plan.divergence else f"{targets.CONDITIONS}\n"
     verdicts = list(targets.evaluate(run.results))
     return conditions + verdict_table(verdicts) if verdicts else ""
 

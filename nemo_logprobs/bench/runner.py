@@ -11,7 +11,7 @@ from typing import cast
 
 import torch
 
-from . import environment, head, inputs, malloc, meters
+from . import divergences, environment, head, inputs, malloc, meters
 from .contenders import CONTENDERS, OURS, SORTS
 from .records import Agreement, BenchPlan, Case, Result, Run, Timing
 from .team import Failed, Team
@@ -29,6 +29,7 @@ def measure(device: torch.device, plan: BenchPlan) -> Run:
     """The default allocator comes first, then the warm one, then memory: malloc cannot be reset."""
     team, unavailable = Team(), dict[str, str]()
     cases = list(head.trials(team, device, plan, plan.head)) if plan.head else []
+    cases += divergences.trials(team, device, plan, plan.divergence) if plan.divergence else []
 
     @contextlib.contextmanager
     def optional(name: str) -> Iterator[None]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Iterator
 
+from . import divergences
 from .head import DENSE, MEMORY_ROWS
 from .records import Case, Result
 
@@ -32,7 +33,9 @@ class Verdict:
 
 def evaluate(results: list[Result]) -> Iterator[Verdict]:
     for result in results:
-        if result.case.hidden_size:
+        if result.setting in divergences.KINDS:
+            yield from judge(result.case, result.setting, _divergence_targets(result, results))
+        elif result.case.hidden_size:
             case = dataclasses.replace(result.case, logits="flat" if result.contender == "flat" else "real")
             yield from judge(case, result.contender, _head_targets(result, results))
         else:
@@ -65,9 +68,11 @@ def ratio(a: float | None, b: float | None) -> float | None:
     return a / b if a is not None and b else None
 
 
-def head_speed_up(result: Result, results: list[Result], allocator: str = "default") -> float | None:
+def head_speed_up(
+    result: Result, results: list[Result], allocator: str = "default", dense: Iterable[str] = DENSE
+) -> float | None:
     """Over the faster of the two dense heads."""
-    ratios = [time_ratio(rival(result, name, results), result, allocator) for name in DENSE]
+    ratios = [time_ratio(rival(result, name, results), result, allocator) for name in dense]
     return min(filter(None, ratios)) if all(ratios) else None
 
 
@@ -79,6 +84,27 @@ def _head_targets(result: Result, results: list[Result]) -> Iterator[Target]:
             yield "fused / dense, time", 1 / speed_up, "<=", 1.4
     if result.peak_bytes is not None and result.case.rows >= MEMORY_ROWS:
         yield "peak memory / logits", result.peak_bytes / result.case.shard_bytes, "<=", 0.1
+
+
+def _divergence_targets(result: Result, results: list[Result]) -> Iterator[Target]:
+    name, peak = result.contender, ratio(result.peak_bytes, result.case.shard_bytes)
+    if name == "divergence":
+        for other, least in (("eager", 3), ("compiled", 1)):
+            yield (
+                f"{other} / divergence, time",
+                time_ratio(rival(result, other, results), result),
+                ">=",
+                least,
+            )
+        yield "divergence, peak memory / logits", peak, "<=", 1.15
+    if name in divergences.FUSED:
+        if speed_up := head_speed_up(result, results, dense=divergences.DENSE):
+            if name == "fused-both":
+                yield "two heads / fused-both, time", speed_up, ">=", 2.5
+            else:
+                yield "fused / two heads, time", 1 / speed_up, "<=", 1.6
+        if peak is not None and result.case.rows >= MEMORY_ROWS:
+            yield f"{name}, peak memory / logits", peak, "<=", 0.1
 
 
 def _targets(result: Result, results: list[Result]) -> Iterator[Target]:

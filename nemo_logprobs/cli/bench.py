@@ -69,6 +69,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const=16_384,
     )
+    count(
+        "--divergence",
+        "the same for divergence and linear_divergence, beside plain torch and Liger",
+        nargs="?",
+        const=16_384,
+    )
     add("--json", metavar="OUT", help="also write the results to this file")
     parser.epilog = (
         "Exits with 1 if filtered contenders disagree or one of ours fails, and with 2 on bad input or when "
@@ -101,13 +107,16 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_flags(args: argparse.Namespace) -> None:
-    if (args.head or args.cost_model) and (args.shard_of or args.backend):
-        raise ValueError("--shard-of and --backend don't apply to --head or --cost-model. Leave them out.")
+    own = "--head" if args.head else "--divergence" if args.divergence else None
+    if args.head and args.divergence:
+        raise ValueError("--head and --divergence are separate runs. Give one of them.")
+    if (own or args.cost_model) and (args.shard_of or args.backend):
+        raise ValueError(f"--shard-of and --backend don't apply to {own or '--cost-model'}. Leave them out.")
     sharded = args.tp not in (None, 1)
     others = (args.contenders, args.settings, args.vocab_size, args.logits_cache, args.cost_model)
-    if args.head and (any(others) or sharded or args.logits != LOGITS):
+    if own and (any(others) or sharded or args.logits != LOGITS):
         raise ValueError(
-            "--head has its own contenders and settings, on the real model's head and one rank. Leave out "
+            f"{own} has its own contenders and settings, on the real model's head and one rank. Leave out "
             "--contenders, --settings, --logits, --logits-cache, --vocab-size, --cost-model and --tp."
         )
     if args.cost_model and (args.contenders or args.allocators or sharded or args.device != "cpu"):
@@ -119,9 +128,11 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 def exit_status(found: Run) -> int:
     from ..bench.contenders import OURS
+    from ..bench.divergences import FUSED
 
+    ours = (*OURS, "divergence", *FUSED)
     for result in found.results:
-        ours_failed = result.status == "failed" and (found.plan.head or result.contender in OURS)
+        ours_failed = result.status == "failed" and (found.plan.head or result.contender in ours)
         if ours_failed or (result.agreement and not result.agreement.agrees):
             return 1
     return 0 if any(result.time for result in found.results) else 2
@@ -154,10 +165,11 @@ def _plan(args: argparse.Namespace) -> BenchPlan:
             return [name for name in CONTENDERS if name in args.contenders]
         return [name for name in CONTENDERS if kind == args.logits[0] or name not in SORTS]
 
-    kinds = () if args.head else args.logits
+    alone = args.head or args.divergence
+    kinds = () if alone else args.logits
     return BenchPlan(
         device=args.device,
-        ranks=1 if args.head else ranks,
+        ranks=1 if alone else ranks,
         threads=args.threads,
         rows=sorted(set(args.rows)),
         vocab_size=args.vocab_size,
@@ -170,6 +182,7 @@ def _plan(args: argparse.Namespace) -> BenchPlan:
         shard_of=tuple(sorted(set(args.shard_of or [1]))),
         backend=args.backend,
         head=args.head,
+        divergence=args.divergence,
     )
 
 

@@ -1,4 +1,4 @@
-"""scripts/grpo.py as a user starts it, on a tiny random model whose words are the numbers to 18."""
+"""scripts/grpo.py and distill.py as a user starts them, on a tiny random model whose words are the numbers to 18."""
 
 import contextlib
 import io
@@ -112,3 +112,12 @@ def test_the_fused_head_trains_to_the_same_losses(pool, checkpoint):
     assert len(unfused) == 4
     assert all(abs(loss) > 1e-4 for loss, _ in unfused[1:])
     torch.testing.assert_close(fused, unfused, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_distillation_lowers_the_divergence(checkpoint):
+    flags = [f"--teacher={checkpoint}", "--noise=3", "--steps=12", "--tokens=12", "--lr=5e-3"]
+    status, output = torchrun(SCRIPT.with_name("distill.py"), *flags, CUDA_VISIBLE_DEVICES="")
+    assert status == 0, output
+    values = [json.loads(line)["divergence"] for line in output.splitlines() if line.startswith("{")]
+    assert len(values) == 12 and 0 < max(values[-3:]) < values[0] / 2

@@ -276,6 +276,28 @@ def test_the_heads_memory_is_measured_at_its_own_rows_and_a_failure_is_reported(
     assert json.loads(report.as_json(broken))["head"]["unavailable"].keys() == head.FUSED.keys()
 
 
+def check_small_divergences(device):
+    generator = torch.Generator().manual_seed(0)
+    hidden, weight = (torch.randn(rows, 16, generator=generator) for rows in (5, 300))
+    plan = dataclasses.replace(PLAN, ranks=1, rows=[4], settings={}, contenders={}, divergence=8)
+    recording = mock.patch.object(recorded, "head_and_targets", return_value=(hidden, weight, None))
+    with recording, torch.compiler.set_stance("force_eager"):
+        return runner.measure(device, plan)
+
+
+@pytest.mark.slow
+def test_report_of_the_divergences():
+    run = launch.run(check_small_divergences, ranks=1, threads=1)
+    results = {(r.case.rows, r.setting, r.contender): r for r in run.results}
+    assert exit_status(run) == 0 and {r.contender for r in run.results if r.status != "ok"} <= {"liger"}
+    assert all(results[4, kind, "eager"].agreement.agrees for kind in ("reverse_kl", "jsd"))
+    assert results[8, "reverse_kl", "fused"].peak_bytes is not None
+    verdicts = {(v["target"], v["setting"]): v["value"] for v in json.loads(report.as_json(run))["targets"]}
+    eager, ours = (results[4, "jsd", name].time["default"].median_ms for name in ("eager", "divergence"))
+    assert verdicts["eager / divergence, time", "jsd"] == eager / ours
+    assert "two heads / fused-both, time" in report.as_text(run)
+
+
 @pytest.mark.slow
 def test_missing_model_is_reported(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -341,6 +363,7 @@ def test_bad_input_is_refused_before_any_work(tmp_path, capsys):
         (["--json", str(tmp_path / "nowhere" / "out.json")], "a folder that exists"),
         (["--device", "cuda", "--allocators", "warm"], "is for --device cpu"),
         (["--head", "--tp", "2"], "Leave out"),
+        (["--head", "--divergence"], "Give one of them"),
         (["--shard-of", "8", "--tp", "2"], "one rank alone"),
         (["--cost-model", "--backend", "numba"], "Leave them out"),
     ]:
