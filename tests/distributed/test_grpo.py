@@ -1,4 +1,4 @@
-"""scripts/grpo.py and distill.py as a user starts them, on a tiny random model whose words are the numbers to 18."""
+"""scripts/grpo.py and distill.py as a user starts them, on a tiny model whose words are numbers."""
 
 import contextlib
 import io
