@@ -39,7 +39,7 @@ class KeptSets:
 
     @classmethod
     def from_lists(cls, lists: Iterable[Sequence[int] | Tensor | None]) -> KeptSets:
-        """From a list of ids for each row, as vLLM's `sampling_mask` has. None is an empty set."""
+        """From a list of ids for each row, as vLLM and SGLang return. None is an empty set."""
         return _checked(_from_lists, lists)
 
     @classmethod

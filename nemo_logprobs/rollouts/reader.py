@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import gc
 import gzip
 import io
 import json
@@ -107,7 +108,9 @@ class _Parser:
                 yield from self._document(text)
                 return
             if not self._is_blank(text := self._whole_line(text).rstrip()):
-                yield self.decoder.decode(text)
+                with _without_gc():
+                    value = self.decoder.decode(text)
+                yield value
             self.line += 1
 
     def _whole_line(self, start: str) -> str:
@@ -170,7 +173,8 @@ class _Parser:
                 advance(position + 1)
                 continue
             try:
-                value, end = self.decoder.raw_decode(text, position)
+                with _without_gc():
+                    value, end = self.decoder.raw_decode(text, position)
             except json.JSONDecodeError as error:
                 lines = text.count("\n", position, error.pos)
                 if _may_be_cut_off(text[error.pos :]) and read_more():
@@ -183,6 +187,18 @@ class _Parser:
                 advance(position + 1)
         if in_array:
             raise ValueError("The array has no closing bracket, so the file may be cut off. Write it again.")
+
+
+@contextlib.contextmanager
+def _without_gc() -> Iterator[None]:
+    """JSON has no cycles, and looking for them would take most of the time that a million lists do."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _may_be_cut_off(rest: str) -> bool:

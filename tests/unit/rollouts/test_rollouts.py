@@ -96,6 +96,7 @@ BAD_LINES = [
     (LINE + " x", "Not valid JSON"),
     ("7", "A rollout is 7. It must be a JSON object"),
     ('{"a":' * 100_000, "nested too deeply"),
+    (changed(note=json.loads("[" * 101 + "]" * 101)), "may be 100 levels deep"),
     (changed(token_ids=None), "There is no token_ids"),
     (changed(token_ids=[3, 4, 5]), "token_ids has 3 entries but logprobs has 2"),
     (changed(loss_mask=[1]), "token_ids has 2 entries but loss_mask has 1"),
@@ -131,6 +132,34 @@ def test_an_error_names_the_file_the_line_and_the_cause(read, template, line, ca
 def test_a_file_that_is_cut_off_is_not_taken_for_a_shorter_one(read, data, cause):
     with pytest.raises(ValueError, match=cause):
         read(data)
+
+
+BOMBS = {
+    "a line": ('{"a":[', "[],", "decompress the file first"),
+    "an item": ("[[", "[],", "decompress the file first"),
+    "numbers": ('{"token_ids":[', "0,", "decompress the file first"),
+    "empty arrays": ("", "[]", "empty arrays in a row"),
+    "blank lines": ("", "\n", "blank lines"),
+}
+
+
+@pytest.mark.parametrize(("start", "unit", "cause"), BOMBS.values(), ids=BOMBS)
+def test_a_small_file_that_expands_without_end_is_refused_early(tmp_path, monkeypatch, start, unit, cause):
+    monkeypatch.setattr(reader, "ALWAYS_ALLOWED", 2**10)
+    member = gzip.compress(unit.encode() * 2**18)  # the error comes before the damaged end
+    (path := tmp_path / "bomb.gz").write_bytes(gzip.compress(start.encode()) + member * 10 + b"never read")
+    with pytest.raises(ValueError, match=cause):
+        list(numbered(path))
+
+
+@pytest.mark.parametrize("template", ["{}", "[{}]"])
+def test_the_limits_on_lists_and_their_depth(read, monkeypatch, template):
+    deepest = changed(note=json.loads("[" * 100 + "]" * 100))
+    assert len(read(template.format(deepest))) == 1
+    monkeypatch.setattr(reader, "MAX_LISTS", 100)
+    monkeypatch.setattr(reader, "_CHUNK", 7)
+    with pytest.raises(ValueError, match="Over 100 lists and objects"):
+        read(template.format(deepest))
 
 
 def test_an_array_is_never_held_whole(read, monkeypatch):

@@ -74,10 +74,30 @@ def test_completions_with_texts_lose_only_the_listed_ids(rollouts):
 
 
 @SEEDED
-@given(samples(ranks=False, kept=False))
-def test_sglang_round_trips(rollouts):
+@given(samples(ranks=False), st.booleans())
+def test_sglang_round_trips(rollouts, patched):
     for rollout in rollouts:
-        assert from_sglang(wire(to_sglang(rollout))) == dataclasses.replace(rollout, engine_kind="sglang")
+        kind = "slime" if patched and rollout.sampling_mask is not None else "sglang"
+        rollout = dataclasses.replace(rollout, engine_kind=kind)
+        assert from_sglang(wire(to_sglang(rollout))) == rollout
+
+
+def test_slimes_reply_and_its_request():
+    body = {"input_ids": [1], "sampling_params": {"top_p": 0.6, "max_new_tokens": 2, "stop": None}}
+    meta = {"output_token_logprobs": [[-0.5, 10, None], [0.0, 20, None]]}
+    meta |= {"top_p_token_ids": "CgAAAAsAAAAUAAAA", "top_p_token_offsets": "AAAAAAIAAAADAAAA"}
+    rollout = from_sglang({"meta_info": meta}, request=body)
+    assert (rollout.engine_kind, rollout.sampling_mask) == ("slime", [[10, 11], [20]])
+    assert (rollout.prompt_token_ids, rollout.sampling_params) == ([1], {"top_p": 0.6, "max_tokens": 2})
+    for changes, request, cause in (
+        ({"top_p_token_offsets": [0, 3]}, body, "2 entries but sampling_mask has 1"),
+        ({"top_p_token_ids": "not base64"}, body, "can't be read"),
+        ({"output_top_logprobs_val_flat": [0.0]}, body, "flat arrays"),
+        ({}, body | {"input_ids": [[1], [2]]}, "for a batch"),
+        ({}, body["sampling_params"], "the whole body"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            from_sglang({"meta_info": meta | changes}, request=request)
 
 
 def test_the_saved_replies():

@@ -1,10 +1,13 @@
-"""The client, against a server on loopback that misbehaves on request. tests/vllm has the real one."""
+"""The client, against a server on loopback that misbehaves on request. Other tests run real ones."""
 
+import contextlib
 import http.server
+import itertools
 import json
 import socket
 import threading
 import time
+from collections.abc import Iterator
 from urllib.parse import quote
 
 import pytest
@@ -35,10 +38,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if status:
             self.send_response(status)
             self.send_header("Location", "/elsewhere")
-            if status == 429:
-                self.send_header("Retry-After", "86400")
+            self.send_header("Retry-After", self.server.retry_after if status == 429 else "")
             self.end_headers()
-            self.wfile.write((reply if isinstance(reply, str) else json.dumps(reply)).encode())
+            parts = reply if isinstance(reply, Iterator) else [reply]
+            with contextlib.suppress(ConnectionError):
+                for part in parts:
+                    self.wfile.write((part if isinstance(part, str) else json.dumps(part)).encode())
 
     do_POST = do_GET
 
@@ -51,6 +56,7 @@ def server(monkeypatch):
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.seen, server.over = f"http://127.0.0.1:{server.server_port}", [], threading.Event()
+        server.retry_after = "1"
         server.routes = {
             "/v1/models": lambda _: (
                 200,
@@ -113,12 +119,105 @@ def test_vllms_engine_and_mode_are_found_out(server, version, runner_up, kind, m
     }
     (rollout,) = ServerEngine(server.url).generate([[1]])
     assert (rollout.engine_kind, rollout.engine_version, rollout.logprobs_mode) == (kind, version, mode)
-    if version == "0.9.2":
-        with pytest.raises(ValueError, match="does not take bad_words"):
-            ServerEngine(server.url).generate([[1]], bad_words="no")
     logprobs["top_logprobs"][0]["a"] = 14.0
     with pytest.raises(ValueError, match="returns logits"):
         ServerEngine(server.url)
+
+
+@pytest.mark.parametrize("version", ["0.9.2", "0.25.1", "0.26.0", None])
+def test_what_vllms_server_would_ignore_or_clamp_is_refused(server, version):
+    server.routes["/v1/models"] = lambda _: (200, {"data": [{"id": "policy", "owned_by": "vllm"}]})
+    server.routes["/version"] = lambda _: (200 if version else 404, {"version": version})
+    client = ServerEngine(server.url)
+    outcomes = {"0.26.0": contextlib.nullcontext(), None: pytest.warns(RuntimeWarning, match="may ignore")}
+    with outcomes.get(version, pytest.raises(ValueError, match="does not take bad_words")):
+        client.generate([[1]], bad_words="no")
+    assert ("bad_words" in bodies(server)[-1]) == (version in outcomes)
+    with pytest.raises(ValueError, match="server clamps it"):
+        client.generate([[1]], logit_bias={5: -101})
+    with pytest.raises(ValueError, match="ignored allowed_token_ids"):
+        client.generate([[1]], allowed_token_ids=[7, 8])
+
+
+def as_sglang(server, lead=0.5, **info):
+    """`lead` is the first listed token's over the second."""
+
+    def generate(body):
+        meta = {"prompt_tokens": min(len(body["input_ids"]), 8), "finish_reason": {"type": "stop"}}
+        meta |= {"output_token_logprobs": [[-1.0, 4, None]]}
+        meta |= {"output_top_logprobs": [[[-1.0, 4, None], [-1.0 - lead, 5, None]]]}
+        kept = {"output_token_sampling_mask": [[4, 5]], "output_token_sampling_logprobs": [-0.5]}
+        return 200, {"text": "x", "meta_info": meta | (kept if body.get("return_sampling_mask") else {})}
+
+    cards = [{"id": "policy", "root": "policy"}, {"id": "tuned", "root": "/adapter", "parent": "policy"}]
+    info = {"version": "1.0.1", "sampling_backend": "flashinfer", "sampling_mask_max_tokens": 64} | info
+    server.routes |= {
+        "/v1/models": lambda _: (200, {"data": [card | {"owned_by": "sglang"} for card in cards]}),
+        "/get_server_info": lambda _: (200, info),
+        "/generate": generate,
+    }
+
+
+def test_sglang_gets_its_own_request_and_gives_its_kept_sets(server):
+    as_sglang(server, dtype="half")
+    client = ServerEngine(server.url, model="tuned")
+    (rollout,) = client.generate([[1]], top_k=64, min_tokens=1, logit_bias={3: 1})
+    route, body, _ = server.seen[-1]
+    assert (route, body["input_ids"], body["lora_path"]) == ("/generate", [1], "tuned")
+    sent = {"min_new_tokens": 1, "max_new_tokens": 64, "logit_bias": {"3": 1}, "top_p": 1}
+    assert (
+        body["sampling_params"].items() >= (sent | {"sampling_seed": rollout.sampling_params["seed"]}).items()
+    )
+    assert (rollout.engine_kind, rollout.dtype, rollout.logprobs_mode) == (
+        "sglang",
+        "float16",
+        "processed_logprobs",
+    )
+    assert (rollout.logprobs, rollout.sampling_mask, rollout.sampling_mask_logprobs) == (
+        [-1],
+        [[4, 5]],
+        [-0.5],
+    )
+    assert client.generate([[1]], top_k=65)[0].sampling_mask is None  # it would refuse to return that many
+    with pytest.raises(ValueError, match="cut the prompt"):
+        client.generate([[1] * 9])
+    as_sglang(server, lead=5000)
+    assert ServerEngine(server.url, model="policy").generate([[1]])[0].logprobs_mode == "raw_logprobs"
+
+
+@pytest.mark.parametrize(
+    ("info", "flag", "cause"),
+    [
+        ({"version": "0.5.9"}, "--repetition-penalty=1.2", "does not take repetition_penalty"),
+        ({"watermark_default_enabled": True}, "-n1", "runs with --watermark-default-enabled"),
+        ({"speculative_algorithm": "EAGLE", "speculative_accept_threshold_acc": 0.5}, "-n1", "threshold-acc"),
+        ({"preferred_sampling_params": {"top_k": 5, "regex": "a+"}}, "-n1", "adds regex to each request"),
+        ({}, "--engine-kind=v1", "the engine's is sglang"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*ignores the seed")
+def test_what_sglang_would_ignore_or_add_is_refused(server, info, flag, cause, tmp_path, capsys):
+    as_sglang(server, **info)
+    assert (
+        cli.main(["record", f"--url={server.url}", "--model=policy", flag, f"--output={tmp_path}/out"]) == 2
+    )
+    assert cause in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_seed_that_sglang_ignores_is_not_recorded_as_choosing_its_sampler(server):
+    as_sglang(server, speculative_algorithm="EAGLE")
+    with pytest.warns(RuntimeWarning, match="ignores the seed"):
+        (rollout,) = ServerEngine(server.url, model="policy").generate([[1]], seed=1, top_k=5)
+    assert ("sampling_seed" in rollout.sampling_params, rollout.sampling_mask) == (False, None)
+    assert rollout.sampling_params["sampling_backend"] == "flashinfer"
+
+
+def test_sglang_behind_a_gateway_is_known_by_its_replies(server):
+    server.routes["/v1/completions"] = altered(matched_stop=None)
+    assert ServerEngine(server.url).generate([[1]])[0].engine_kind == "sglang"
+    with pytest.raises(ValueError, match="does not take allowed_token_ids"):
+        ServerEngine(server.url).generate([[1]], allowed_token_ids=[2])
 
 
 def test_retries_are_bounded(server):
@@ -131,12 +230,29 @@ def test_retries_are_bounded(server):
     assert len(bodies(server)) == 3 + 2
 
 
-def test_the_servers_own_wait_is_kept_up_to_a_bound(server, monkeypatch):
+@pytest.mark.parametrize(
+    ("header", "expected"),
+    [
+        ("0.5", [0.5, 0.5]),
+        ("86400", [30, 30]),
+        ("Fri, 01 Jan 2100 00:00:00 GMT", [30, 30]),
+        *[(header, [0, 1]) for header in ("soon", "-1", "nan", "Fri, 01 Jan 99999 00:00:00 GMT")],
+    ],
+)
+def test_the_servers_own_wait_is_kept_up_to_a_bound(server, monkeypatch, header, expected):
     monkeypatch.setattr(time, "sleep", (waits := []).append)
-    server.routes["/v1/completions"] = lambda _: (429, "busy")
+    server.routes["/v1/completions"], server.retry_after = lambda _: (429, "busy"), header
     with pytest.raises(ConnectionError, match="Lower the concurrency"):
         ServerEngine(server.url).generate([[1]])
-    assert waits == [30, 30]
+    assert (waits, len(bodies(server))) == (expected, 3)
+
+
+def test_a_reply_has_room_for_what_was_asked(server):
+    server.routes["/v1/models"] = lambda _: (200, {"data": [{"id": "policy", "max_model_len": "unknown"}]})
+    server.routes["/v1/completions"] = altered(text="x" * 5_000_000)
+    assert len(ServerEngine(server.url).generate([[1]], max_tokens=4000)[0].text) == 5_000_000
+    with pytest.raises(ValueError, match="more than the request can need"):
+        ServerEngine(server.url).generate([[1]], max_tokens=1000)
 
 
 def test_a_tokenizer_by_name_stands_in_for_the_servers(server, tmp_path):
@@ -175,6 +291,10 @@ BAD_REPLIES = {
     "not a completion": lambda _: (200, {"status": "ok"}),
     "answered 200, with <html>": lambda _: (200, "<html>"),
     "answered 400, with too long": lambda _: (400, "too long"),
+    "answered 200, with over 4,2": lambda _: (200, itertools.repeat("[]," * 10**5)),  # it never ends
+    "answered 503, with over 4,2": lambda _: (503, itertools.repeat("[]," * 10**5)),
+    "answered 200, with [[[": lambda _: (200, "[" * 10**5),
+    "OverflowError": altered(token_ids=[1e999], logprobs={"content": [{"token_id": 1e999, "logprob": 0}]}),
     "answered 307": lambda _: (307, ""),
 }
 
