@@ -394,7 +394,16 @@ def _compute_distributed_log_softmax_with_sampling(
 
 
 def score(given: Arguments, call: Call, layout: Layout | None) -> Results:
-    """The targets' results, as plain tensors that are shaped like this rank's rows."""
+    """The results that were asked for, as plain tensors that are shaped like this rank's rows."""
+    results = _score(call)
+    if call.plan.unfiltered and not given.logsumexp:  # The kernels give these three together.
+        return results._replace(logsumexp=None)
+    if call.plan.unfiltered and not given.unfiltered:
+        return results._replace(unfiltered_logprobs=None, unfiltered_entropy=None)
+    return results
+
+
+def _score(call: Call) -> Results:
     if call.edits is not None:
         results = score_edited(call)
     elif call.head is not None:
@@ -409,15 +418,11 @@ def score_tokens(given: Arguments, call: Call, layout: Layout | None) -> TokenLo
     results = score(given, call, layout)
     if layout is not None and is_dtensor(given.targets):
         results = results.map(lambda each: layout.like_targets(each, given.targets))
-    if not given.unfiltered:
-        results = results._replace(unfiltered_logprobs=None, unfiltered_entropy=None)
-    return wrap(results, given.logsumexp)
+    return wrap(results)
 
 
-def wrap(results: Results, logsumexp: bool = False) -> TokenLogprobs:
+def wrap(results: Results) -> TokenLogprobs:
     fields: dict[str, Any] = dict(zip(Results._fields, results, strict=True))
-    if not logsumexp:
-        del fields["logsumexp"]
     return TokenLogprobs(**fields)
 
 

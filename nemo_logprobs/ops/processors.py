@@ -53,12 +53,16 @@ def score_edited(call: Call) -> Results:
     if not call.plan.unfiltered:
         return _score(call, editor)
 
-    call = dataclasses.replace(call, plan=call.plan._replace(unfiltered=False), inplace_backward=False)
+    call = dataclasses.replace(call, inplace_backward=False)
     raw = dataclasses.replace(call, plan=call.plan.without_filters()._replace(token_rank=False), kept=None)
     # This comes first so that its backward runs last, once the processed copy has been freed.
     unedited = scoring.score_targets(raw) if call.head is None else score_head(raw)
-    edited = _score(call, editor)
-    return edited._replace(unfiltered_logprobs=unedited.logprobs, unfiltered_entropy=unedited.entropy)
+    edited = _score(dataclasses.replace(call, plan=call.plan._replace(unfiltered=False)), editor)
+    return edited._replace(
+        unfiltered_logprobs=unedited.logprobs,
+        unfiltered_entropy=unedited.entropy,
+        logsumexp=unedited.logsumexp,
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

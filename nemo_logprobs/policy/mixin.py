@@ -65,6 +65,7 @@ class SamplingLogprobsMixin:
         unfiltered: bool = False,
         kept: KeptSets | None = None,
         token_rank: bool = False,
+        logsumexp: bool = False,
         inplace_backward: bool = False,
         check: bool = True,
         backend: str | None = None,
@@ -141,7 +142,9 @@ class SamplingLogprobsMixin:
                 editing = None if edits is None else Editing(edits, rows.history(), chosen.divided_by)
                 if check and (tp is not None or cp is not None):
                     facts.update(outside=outside, entropy=entropy, unfiltered=unfiltered)
-                    facts.update(token_rank=token_rank, inplace_backward=inplace_backward)
+                    facts.update(
+                        token_rank=token_rank, logsumexp=logsumexp, inplace_backward=inplace_backward
+                    )
                     facts |= {"vocab_size": vocab_size, "passing kept": kept is not None, **rows.facts()}
                     facts |= {"the settings": chosen.digest, "dtype": logits.dtype}
                     facts["softcap and bias"] = softcap and float(softcap), bias is None
@@ -165,6 +168,7 @@ class SamplingLogprobsMixin:
                     unfiltered=unfiltered,
                     kept=sets,
                     token_rank=token_rank,
+                    logsumexp=logsumexp,
                     inplace_backward=inplace_backward,
                     head=head,
                     edits=editing,
@@ -173,7 +177,9 @@ class SamplingLogprobsMixin:
                 )
             results = run(score, given, check)
         results = rows.restore(results)
-        return wrap(like_ids(results, input_ids, logits) if cp is None and is_dtensor(input_ids) else results)
+        if cp is None and is_dtensor(input_ids):
+            results = like_ids(results, input_ids, logits)
+        return wrap(results)
 
     def _get_top_k_top_p_params(self) -> tuple[int | None, float | None]:
         """The filters behind the engine's logprobs. Each is None if it is off, or if those are raw."""

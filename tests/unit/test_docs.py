@@ -23,6 +23,7 @@ BASE = "policy:\n  generation:\n    backend: vllm\n    temperature: 0.7\n    top
         ("docs/api.md", "student"),
         ("docs/kept-sets.md", "logits"),
         ("docs/head.md", "hidden"),
+        ("docs/distillation.md", "hidden"),
     ],
 )
 def test_pages_that_stand_alone(page, leaf):

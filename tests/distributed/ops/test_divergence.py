@@ -179,8 +179,8 @@ def counts(group, engine, sampling):
 def test_collectives_and_waits(pool, size, engine, name, collectives):
     for forward, backward, waits in pool.run(size, counts, engine, SAMPLINGS[name]):
         assert backward == 0
-        if engine["backend"] != "torch" or name == "none":  # Its search takes rounds.
-            assert (forward, waits) == (collectives, 0)
+        assert forward == collectives or (engine["backend"], name) == ("torch", "top-k")  # which takes rounds
+        assert waits == 0 or engine["backend"] != "triton"  # The others read a CPU's tensors freely.
 
 
 def on_a_mesh(group, grid):

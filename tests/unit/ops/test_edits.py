@@ -122,6 +122,16 @@ def test_the_kernels_give_a_samplers_bits_on_any_shard(engine, kind, layout):
     torch.testing.assert_close(out[4:].float(), (grad * slopes)[4:], rtol=2**-8, atol=0)
 
 
+def test_logsumexp_is_that_of_the_unedited_logits():
+    ids, logits = random_ids(1, 6), torch.randn(1, 6, VOCAB, generator=torch.Generator().manual_seed(0))
+    policy, options = worker(temperature=0.5, **PENALTIES), {"token_mask": torch.arange(6)[None] > 0}
+    out = policy.compute_logprobs(logits.requires_grad_(), ids, logsumexp=True, **options)
+    found, expected = out.logsumexp[:, 1:], (logits[:, :-1] / 0.5).logsumexp(2)
+    assert out.unfiltered_logprobs is None
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), logits) for each in (found, expected)))
+
+
 @pytest.mark.parametrize(("order", "expected"), [("vllm", [1, 1, 2]), ("sglang", [2, 1.75, 2])])
 def test_each_engines_order_by_hand(order, expected):
     """The prompt is token 0, and the output so far token 1."""

@@ -385,7 +385,7 @@ def test_signatures():
         "softcap=None, logit_scale=None, logits_dtype=None, "
         "max_scratch_bytes=None, reduce_hidden_grad=True, group=None, vocab_start=None, "
         "vocab_size=None, outside='include', entropy=False, unfiltered=False, kept=None, token_rank=False, "
-        "inplace_backward=False, check=True, backend=None)"
+        "logsumexp=False, inplace_backward=False, check=True, backend=None)"
     )
     assert bare_signature(Edits) == (
         "(*, repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0, logit_bias=(), "
