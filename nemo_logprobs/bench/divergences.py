@@ -7,13 +7,14 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 from .. import divergence, linear_divergence
+from ..api import Kind
 from . import meters, recorded
 from .records import SETTINGS, BenchPlan, Case, Result
 from .team import Team
@@ -53,16 +54,18 @@ def liger(*heads: Tensor) -> Tensor:
 class DivergenceTrial(Trial):
     """From both sides' logits, or from both heads, to the student's gradients."""
 
-    inputs: list[Tensor]
+    inputs: list[Any]
+    loss: Callable[..., Tensor] = dataclasses.field(init=False)
 
     def _load(self) -> None:
-        name, kind = self.result.contender, self.result.setting
-        self.loss: Callable[..., Any] = liger
+        name, kind = self.result.contender, cast(Kind, self.result.setting)
         if name == "divergence":
             self.loss = functools.partial(divergence, kind=kind)
         elif name in FUSED:
             self.loss = functools.partial(linear_divergence, sampling=FUSED[name], kind=kind)
-        elif name != "liger":
+        elif name == "liger":
+            self.loss = liger
+        else:
             loss = plain if name in ON_LOGITS else two_heads
             self.loss = functools.partial(torch.compile(loss) if name.endswith("compiled") else loss, kind)
         if name in ON_LOGITS:

@@ -275,7 +275,8 @@ def results(backend="torch"):
     found = {}
     for name, call in cases.items():
         out = call(leaf := logits.clone().requires_grad_())
-        tensors = {"logprobs": out} if isinstance(out, torch.Tensor) else dict(vars(out))
+        tensors = {"logprobs": out} if isinstance(out, torch.Tensor) else vars(out)
+        tensors = {key: value for key, value in tensors.items() if value is not None}
         total = sum(t[t.isfinite()].sum() for t in tensors.values() if t.requires_grad)
         (tensors["gradient"],) = torch.autograd.grad(total, leaf)
         found[name] = {key: tensor.detach().clone() for key, tensor in tensors.items()}
