@@ -26,9 +26,11 @@ FUNCTIONS = [
     f"gather_logits_at_global_indices(vocab_parallel_logits, global_indices, tp_group, cp_group, {BOUNDS})",
     "get_distillation_topk_logprobs_from_logits(student_logits, teacher_topk_logits, teacher_topk_indices, "
     f"zero_outside_topk, calculate_entropy, {GROUPS})",
+    "_gpt_forward_with_linear_ce_fusion(self, labels, return_logprobs_for_linear_ce_fusion)",
     "vocab_parallel_log_softmax(logits, temperature, tp_group)",
 ]
 CLASSES = {
+    "DistributedCrossEntropy": "student_logits, target_logits, group",
     "DistributedLogprob": f"{SHARD}, group",
     "ChunkedDistributedEntropy": "vocab_parallel_logits, chunk_size, tp_group",
     "ChunkedDistributedGatherLogprob": f"vocab_parallel_logits, global_indices, {BOUNDS}, tp_group",

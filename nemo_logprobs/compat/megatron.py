@@ -35,8 +35,11 @@ def vocab_parallel_cross_entropy(
         sampling: The sampler's settings. A target that the filters drop is added to the kept set.
     """
     logits = vocab_parallel_logits
-    if tp_group is None and (label_smoothing is None or isinstance(label_smoothing, dist.ProcessGroup)):
-        label_smoothing, tp_group = 0.0, label_smoothing
+    if tp_group is None and isinstance(label_smoothing, dist.ProcessGroup):
+        tp_group = label_smoothing
+        label_smoothing = 0.0
+    elif tp_group is None and label_smoothing is None:
+        label_smoothing = 0.0
     group = vocabulary_group(_megatron_group() if tp_group is None else tp_group, None)
     with report_failure(group, "vocabulary", logits):
         if not isinstance(label_smoothing, int | float) or not 0 <= label_smoothing < 1:

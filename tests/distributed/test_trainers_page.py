@@ -1,10 +1,14 @@
-"""The lines that docs/trainers.md tells a user to write, given what each trainer has in scope there."""
+"""The lines that the trainers' pages tell a user to write, given what each trainer has in scope there."""
+
+from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 import torch
 from megatron_groups import megatron_groups
 from snippets import blocks, run_snippets
 from torch.nn.functional import pad
+from toy_nemo_rl import toy_nemo_rl
 
 from nemo_logprobs import Sampling, reference
 from nemo_logprobs.policy import SamplingLogprobsMixin
@@ -35,6 +39,7 @@ def scope():
         "old_logprobs": pad(exact(0.7).float().view(2, 3), (0, 1)),
         "advantages": 0.0,
         "beta": 1.0,
+        "model": SimpleNamespace(),
         "self": worker,
         "input_ids": IDS,
         "seq_index": None,
@@ -55,19 +60,24 @@ def test_the_kl_term_pulls_towards_another_reference(scope):
     assert (scope["logits"].grad[:, :-1].flatten(0, 1).gather(1, TARGETS[:, None]) > 0).all()
 
 
-def test_nemo_rl(scope):
-    names = run_snippets(PAGE, **scope)
+def test_nemo_rl(scope, tmp_path):
+    with toy_nemo_rl(tmp_path):
+        names = run_snippets("docs/nemo-rl.md", **scope)
+        params = SimpleNamespace(top_k=None, top_p=0.9)
+        expect(import_module("nemo_rl.algorithms.loss.utils").prepare(LOGITS, IDS, params), 1)
     expect(names["logprobs"][:, 1:], 1)
     expect(names["next_token_logprobs"], 1)
 
 
-def run_megatrons_diff(_):
+def run_megatrons_recipes(_, scope):
+    slot = run_snippets(PAGE, **scope)["model"].vocab_parallel_cross_entropy
     (diff,), names = blocks(PAGE, "diff"), {"logits": ROWS, "labels": TARGETS}
-    with megatron_groups(1):
+    with megatron_groups(1) as group:
+        expect(-slot(ROWS, TARGETS, group), 0.7)
         exec("\n".join(line[1:] for line in diff.splitlines() if line.startswith("+")), names)
     expect(-names["loss"], 0.7)
 
 
 @pytest.mark.sizes(1)
-def test_megatron(pool, size):
-    pool.run(pool.size, run_megatrons_diff)
+def test_megatron(pool, size, scope):
+    pool.run(pool.size, run_megatrons_recipes, scope)

@@ -13,6 +13,7 @@ from .common import TrainingSamplingParams
 from .distillation import (
     ChunkedDistributedEntropy,
     ChunkedDistributedGatherLogprob,
+    DistributedCrossEntropy,
     distributed_vocab_topk,
     gather_logits_at_global_indices,
     get_distillation_topk_logprobs_from_logits,
@@ -32,6 +33,7 @@ from .switch import install
 __all__ = [
     "ChunkedDistributedEntropy",
     "ChunkedDistributedGatherLogprob",
+    "DistributedCrossEntropy",
     "DistributedLogprob",
     "TrainingSamplingParams",
     "distributed_vocab_topk",

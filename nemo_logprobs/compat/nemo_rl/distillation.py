@@ -1,4 +1,4 @@
-"""NeMo RL's functions for distillation: a teacher's top k, and the student's values at those ids."""
+"""NeMo RL's functions for distillation: a teacher's top k, the student's values there, and cross-entropy."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ...api import gather_logprobs, log_softmax, token_logprobs, top_logprobs
+from ...api import divergence, gather_logprobs, log_softmax, token_logprobs, top_logprobs
 from ...distributed.dtensor import Layout, is_dtensor
 from ...distributed.exchange import raise_on_all_ranks, report_failure
 from ...kept import NO_TOKEN
@@ -51,6 +51,20 @@ class ChunkedDistributedEntropy:
         """Each row's sum of p log p. Despite the name, that is minus the entropy."""
         logits = vocab_parallel_logits.detach() if inference_only else vocab_parallel_logits
         return -_entropy(logits, tp_group)
+
+
+class DistributedCrossEntropy:
+    @staticmethod
+    def apply(
+        student_logits: Tensor,
+        target_logits: Tensor,
+        group: ProcessGroup | None,
+        inference_only: bool = False,
+    ) -> Tensor:
+        """KL(target || student) plus the target's entropy, for each row. The target gets no gradient."""
+        student = student_logits.detach() if inference_only else student_logits
+        kl = divergence(student, target_logits, kind="forward_kl", group=group)
+        return kl.float() + _entropy(target_logits.detach(), group)
 
 
 def vocab_parallel_log_softmax(

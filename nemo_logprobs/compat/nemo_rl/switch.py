@@ -23,6 +23,7 @@ AUTOMODEL = "nemo_rl.models.automodel.train"
 MEGATRON = "nemo_rl.models.megatron.train"
 V1_WORKER = "nemo_rl.models.policy.workers.dtensor_policy_worker"
 WORKER_GROUPS = "nemo_rl.distributed.worker_groups"
+POLICY = "nemo_rl.models.policy.lm_policy"
 GRPO = "nemo_rl.algorithms.grpo"
 
 COUNTERPARTS: list[Any] = [
@@ -35,6 +36,7 @@ COUNTERPARTS: list[Any] = [
     fused.from_parallel_hidden_states_to_logprobs,
     distillation.ChunkedDistributedEntropy,
     distillation.ChunkedDistributedGatherLogprob,
+    distillation.DistributedCrossEntropy,
     distillation.distributed_vocab_topk,
     distillation.gather_logits_at_global_indices,
     distillation.get_distillation_topk_logprobs_from_logits,
@@ -69,7 +71,10 @@ def _seams() -> dict[str, list[_Seam]]:
     """By module. Each backend's environment can import only some of them."""
     forward = "..., post_processing_fn, sampling_params, use_fused_linear_logprobs"
     return {
-        UTILS: [seam for ours in COUNTERPARTS for seam in _counterpart(ours)],
+        UTILS: [
+            *(seam for ours in COUNTERPARTS for seam in _counterpart(ours)),
+            _Seam("_gpt_forward_with_linear_ce_fusion", "..., labels, return_logprobs_for_linear_ce_fusion"),
+        ],
         AUTOMODEL: [
             _Seam("LogprobsPostProcessor.__init__", "..., sampling_params"),
             _Seam("LogprobsPostProcessor._compute_local_logprobs", "self, logits, input_ids", _score_whole),
@@ -82,6 +87,7 @@ def _seams() -> dict[str, list[_Seam]]:
         WORKER_GROUPS: [
             _Seam("RayWorkerBuilder.__init__", "self, ray_actor_class_fqn, args, kwargs", _pass_on)
         ],
+        POLICY: [_Seam("Policy.__init__", "..., init_reference_model"), _Seam("RayWorkerBuilder", None)],
         GRPO: [_Seam("need_top_k_or_top_p_filtering", "sampling_params", _allow_fused_filters)],
     }
 

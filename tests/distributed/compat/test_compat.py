@@ -214,6 +214,7 @@ SIGNATURES = {
         "teacher_topk_indices, zero_outside_topk, calculate_entropy, vocab_parallel_rank=None, "
         "vocab_parallel_group=None, context_parallel_group=None",
         "install": "",
+        "DistributedCrossEntropy": "student_logits, target_logits, group, inference_only=False",
         "vocab_parallel_log_softmax": "logits, temperature, *, tp_group=None",
         "DistributedLogprob": f"{SHARD}, group, inference_only=False, top_k=None, top_p=None",
         "TrainingSamplingParams": "top_k=None, top_p=1.0, temperature=1.0",

@@ -98,6 +98,26 @@ def test_functions_on_uneven_shards(pool, size):
     pool.run(size, on_uneven_shards)
 
 
+def cross_entropy(group):
+    whole, teacher, mine = (
+        randn(2, 3, VOCAB).requires_grad_(),
+        randn(2, 3, VOCAB, seed=1),
+        slice(*uneven(group)),
+    )
+    teacher[0, :, :2] = -math.inf
+    dense = -(teacher.softmax(2) * whole.log_softmax(2)).sum(2)
+    shards = whole[..., mine], teacher.requires_grad_()[..., mine]
+    ours = nemo_rl.DistributedCrossEntropy.apply(*shards, group)
+    compare([ours], [dense], [whole], [group])
+    assert torch.autograd.grad(ours.sum(), teacher, allow_unused=True) == (None,)
+    assert not nemo_rl.DistributedCrossEntropy.apply(*shards, group, True).requires_grad
+
+
+@pytest.mark.sizes(1, 3)
+def test_cross_entropy(pool, size):
+    pool.run(size, cross_entropy)
+
+
 def test_the_top_k_of_a_broken_row_is_nan():
     logits = torch.tensor([[[0.0, math.nan, 1.0], [0.0, 2.0, 1.0]]])
     values, _ = nemo_rl.distributed_vocab_topk(logits, 1, None, vocab_start_index=0, vocab_end_index=3)
