@@ -99,8 +99,8 @@ def _header(report: dict[str, Any], source: str) -> Iterator[str]:
     for side, entry in terminal.faults(report):
         summary = entry["summary"] if entry["summary"] != report["reason"] else ""
         yield f"<p><b>{side.capitalize()}: <code>{entry['cause']}</code></b>"
-        said = " ".join(filter(None, [summary, entry.get("basis"), entry["remedy"]]))
-        yield f"{_text(terminal.scope(report, entry))}. {_text(said)}</p>"
+        said = " ".join(filter(None, [summary, terminal.evidence(entry)]))
+        yield f"{_text(terminal.scope(report, entry))}. {_text(said)}<br>Remedy: {_text(entry['remedy'])}</p>"
     for side, entry in sorted(report["diagnosis"].items()):
         if entry and entry["cause"] == "none" and report["verdict"] == "mismatch" and report["model"]:
             yield f"<p><b>{side.capitalize()}:</b> {_text(entry['summary'])}</p>"

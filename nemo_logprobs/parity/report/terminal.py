@@ -20,7 +20,7 @@ def render(report: dict[str, Any]) -> list[str]:
         said = [entry["summary"]] * (entry["summary"] != report["reason"])
         heading = f"{side.capitalize()}: {entry['cause']}{scope(report, entry)}."
         lines += _wrap(" ".join([heading, *said]), "  ")
-        lines += _wrap(entry.get("basis") or "", "  ")
+        lines += _wrap(evidence(entry), "  ")
         lines += _wrap(f"Remedy: {entry['remedy']}", "  ")
     if first := report.get("first_bad_step"):
         lines += _wrap(f"First bad step: {first['summary']}", "  ")
@@ -42,6 +42,13 @@ def faults(report: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
     found = [(side, entry) for side, entry in sorted(report["diagnosis"].items()) if entry]
     found += [(side, other) for side, entry in found for other in entry["others"]]
     return [(side, entry) for side, entry in found if entry["cause"] != "none"]
+
+
+def evidence(entry: dict[str, Any]) -> str:
+    """Whether an experiment confirmed the cause, and what shows it. An older report has neither."""
+    if not (basis := entry.get("basis")) or entry["cause"] == "unexplained":
+        return basis or ""
+    return f"{'Confirmed' if entry['confirmed'] else 'Suggested'}: {basis}"
 
 
 def scope(report: dict[str, Any], entry: dict[str, Any]) -> str:

@@ -138,6 +138,14 @@ def test_the_map_shows_where_the_errors_lie_and_stays_small():
     assert '<path class="h3" d="M571 173H1090V228H571"/>' in small.to_html()
 
 
+@pytest.mark.parametrize(("confirmed", "word"), [(True, "Confirmed"), (False, "Suggested")])
+def test_the_evidence_is_shown_with_its_standing(model, confirmed, word):
+    report = check_parity(rescored(model, draw(model, 5), {}), model=model)
+    report._data["diagnosis"]["sampler"] |= {"confirmed": confirmed, "basis": "It shows in <line> 1."}
+    assert f"{word}: It shows in <line> 1." in str(report)
+    assert f"{word}: It shows in &lt;line&gt; 1." in report.to_html()
+
+
 def test_an_array_on_one_line_reads_like_lines(model, tmp_path):
     rollouts = draw(model, 30) + draw(model, 5, prompt=(4, 5, 6)) + draw(model, 12)
     rollouts[2]["logprobs"][9] -= 1
