@@ -1,0 +1,7 @@
+"""For verl's `actor_rollout_ref.model.external_lib`. Importing this module adapts verl. See docs/verl.md."""
+
+from .workers import install as _install
+
+__all__: list[str] = []
+
+_install()
