@@ -12,7 +12,7 @@ from ..divergence import FORWARD_KL, JSD, NEAR, REVERSE_KL, Pair, Row
 from ..state import BLOCK
 from .compiler import Kernel, inline
 from .floats import LN2, Span, doubles, load, logarithm, power, store, values
-from .lanes import bits, ramp, repeat, save, where
+from .lanes import bits, fma, ramp, repeat, save, where
 from .passes import Grid, Vector, grid_of, row_of
 from .row_ops import Array
 
@@ -80,32 +80,31 @@ def _read(row: Row, student: Span, teacher: Span, start: int) -> tuple[bool, Vec
 
 
 @inline
-def _exp(z: Vector) -> Vector:
-    return power(z * (1 / LN2))[1]
+def _exp(z: Vector, less: float) -> Vector:
+    """exp(z - less)."""
+    return power(fma(z, 1 / LN2, -less / LN2))[1]
 
 
 @inline
-def _probabilities(row: Row, x: Vector, y: Vector) -> tuple[Vector, Vector, Vector, Vector]:
-    """q and p; ln(q / p), which is finite even where one of them is 0; and the less over the greater."""
+def _probabilities(row: Row, x: Vector, y: Vector) -> tuple[Vector, Vector, Vector]:
+    """q, p and ln(q / p), which is finite even where one of them is 0. Those that go unused cost nothing."""
     a, b = _max((x - row.peak) * row.scale, LOWEST), _max((y - row.teacher_peak) * row.scale, LOWEST)
-    d = a - b - (row.log_mass - row.teacher_log_mass)
-    greater = _exp(where(d > 0, a - row.log_mass, b - row.teacher_log_mass))
-    less = _exp(where(d > 0, d * -1, d))
-    return where(d > 0, greater, greater * less), where(d > 0, greater * less, greater), d, less
+    return _exp(a, row.log_mass), _exp(b, row.teacher_log_mass), a - b - (row.log_mass - row.teacher_log_mass)
 
 
 @inline
-def _log_mixture(d: Vector, less: Vector, beta: float) -> Vector:
+def _log_mixture(d: Vector, beta: float) -> Vector:
     """ln(m / max(q, p))."""
-    mixed = where(d > 0, less * beta + (1 - beta), less * (1 - beta) + beta)
+    less = _exp(_max(d, d * -1) * -1, 0.0)
+    mixed = where(d > 0, fma(less, beta, 1 - beta), fma(less, 1 - beta, beta))
     return where(d == 0, d, logarithm(mixed))
 
 
 @inline
 def _term(u: Vector, m: Vector, r: Vector) -> Vector:
     """u r - u + m, where r is ln(u / m)."""
-    series = (((r * (1 / 720) - 1 / 120) * r + 1 / 24) * r - 1 / 6) * r + 1 / 2
-    return where(r * r < NEAR * NEAR, u * r * r * series, u * r - u + m)
+    series, square = fma(fma(fma(fma(r, 1 / 720, -1 / 120), r, 1 / 24), r, -1 / 6), r, 1 / 2), r * r
+    return where(square < NEAR * NEAR, u * square * series, fma(u, r, m - u))
 
 
 @inline
@@ -155,9 +154,9 @@ def sum_terms(first: int, last: int, sides: Sides, out: Array) -> None:
                 live, x, y = _read(row, student, teacher, start)
                 if not live:
                     continue
-                q, p, d, less = _probabilities(row, x, y)
+                q, p, d = _probabilities(row, x, y)
                 if sides.kind == JSD:
-                    m, shift = q * (1 - beta) + p * beta, _log_mixture(d, less, beta)
+                    m, shift = fma(q, 1 - beta, p * beta), _log_mixture(d, beta)
                     some = some + _term(q, m, where(d < 0, d, 0) - shift)
                     teacher_some = teacher_some + _term(p, m, where(d > 0, d * -1, 0) - shift)
                 elif sides.kind == REVERSE_KL:
@@ -179,8 +178,10 @@ def write_gradient(first: int, last: int, sides: Sides, output: Grid) -> None:
             if start < row.columns:
                 live, x, y = _read(row, student, teacher, start)
                 if live:  # a dropped token has q = p = 0
-                    q, p, ratio, less = _probabilities(row, x, y)
-                    if sides.kind == JSD:
-                        ratio = where(ratio < 0, ratio, 0) - _log_mixture(ratio, less, sides.beta)
-                    grad = (q - p if sides.kind == FORWARD_KL else q * ratio - q * row.baseline) * row.factor
+                    q, p, d = _probabilities(row, x, y)
+                    if sides.kind == FORWARD_KL:
+                        grad = (q - p) * row.factor
+                    else:
+                        ratio = where(d < 0, d, 0) - _log_mixture(d, sides.beta) if sides.kind == JSD else d
+                        grad = fma(q, ratio, q * -row.baseline) * row.factor
             store(out, start, grad)

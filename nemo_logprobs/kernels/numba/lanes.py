@@ -118,6 +118,19 @@ def where(typing: Any, mask: Lanes, lanes: Lanes, other: Any) -> Lowered:
 
 
 @intrinsic
+def fma(typing: Any, lanes: Lanes, factor: Any, term: Any) -> Lowered:
+    """lanes * factor + term, in one instruction if the host has it."""
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        others = (
+            _broadcast(context, builder, *each, lanes) for each in zip(args[1:], (factor, term), strict=True)
+        )
+        return call(builder, "fmuladd", args[0].type, args[0], *others)
+
+    return lanes(lanes, factor, term), generate
+
+
+@intrinsic
 def lane(typing: Any, lanes: Lanes, index: Any) -> Lowered:
     return lanes.dtype(lanes, index), lambda _, builder, __, args: builder.extract_element(*args)
 
