@@ -18,7 +18,7 @@ REVERSE_KL, FORWARD_KL, JSD, NEAR, FIELDS = map(
     tl.constexpr,
     (divergence.REVERSE_KL, divergence.FORWARD_KL, divergence.JSD, divergence.NEAR, len(Row._fields)),
 )
-VECTORS, WIDE = tl.constexpr(128), tl.constexpr(8)  # the shape of a tile
+VECTORS, WIDE = tl.constexpr(256), tl.constexpr(8)  # the shape of a tile
 NORMALISERS, TERMS, GRADIENT = map(tl.constexpr, range(3))
 
 
@@ -162,10 +162,9 @@ def _sweep(
         lead = vector if ALIGNED else column  # a vector is loaded whole or not at all
         read = lead < tl.minimum(last, row.columns)
         x = decode(tl.load(at(student[0], student[1], 0, column, ALIGNED), read, 0), FORMATS[0])
+        y = decode(tl.load(at(teacher[0], teacher[1], 0, column, ALIGNED), read, 0), FORMATS[1])
         dropped = (column >= tl.minimum(last, row.columns)) | (x < row.edge)
         dropped |= (x == row.edge) & (column >= row.stop)
-        read &= tl.min(dropped.to(tl.int32), 1)[:, None] == 0
-        y = decode(tl.load(at(teacher[0], teacher[1], 0, column, ALIGNED), read, 0), FORMATS[1])
         x, y = tl.where(dropped, -INF, x), tl.where(dropped, -INF, y)
         if STEP == NORMALISERS:
             peak, own = _add_mass(x, row.scale, peak, own)
@@ -197,7 +196,7 @@ def _merged(peaks: tl.tensor, masses: tl.tensor, scale: tl.tensor) -> tl.tuple:
     return peak, tl.sum(masses * _exp((peaks - peak) * scale).to(tl.float64))
 
 
-@Kernel
+@with_registers(168)
 def normalise_rows(sides: Sides, out: Float64s, MANTISSA: tl.constexpr, TEACHER: tl.constexpr) -> None:
     row = _load_row(sides.table)
     sums = _whole_row(sides, row, row_pointer(sides.student), NORMALISERS, (MANTISSA, TEACHER))
@@ -211,6 +210,6 @@ def sum_terms(sides: Sides, out: Float64s, MANTISSA: tl.constexpr, TEACHER: tl.c
     store_all(out + row_number() * 2, (tl.sum(sums[2]), tl.sum(sums[3])))
 
 
-@Kernel
+@with_registers(168)
 def write_gradient(sides: Sides, out: Grid, MANTISSA: tl.constexpr, TEACHER: tl.constexpr) -> None:
     _whole_row(sides, _load_row(sides.table), row_pointer(out), GRADIENT, (MANTISSA, TEACHER))

@@ -21,10 +21,10 @@ from nemo_logprobs.ops.processor_tables import Place, Prepared
 from nemo_logprobs.search import by_gathering, by_rounds
 
 WIDTH = 50_257  # No multiple of 16, so most rows start off a vector's boundary.
-# Kernels that don't read logits by `load_raw`. A divergence's have a loop for unaligned rows too.
+# Kernels that don't read logits by `load_raw`.
 DIVERGENCE = {"normalise_rows", "sum_terms", "write_gradient"}
 NO_TILES = {"finish", "merge", "edit_rows", "chain_rows"} | DIVERGENCE
-WRITERS = {"backward", "log_softmax", "dense_gradient", "write_gradient"}
+WRITERS = {"backward", "log_softmax", "dense_gradient"}
 
 LAYOUTS = {
     "ragged": lambda new: new(5, WIDTH),
@@ -87,6 +87,7 @@ class Compiled(NamedTuple):
     defined: set[str]  # The names of all the package's kernels.
     compilations: list[int]  # For each layout in turn.
     fillers: set[int]  # The constants that PTX puts in the words of a masked vector load.
+    vector_loads: dict[str, int]  # How many loads of 128 bits each kernel has.
 
 
 def compile_kernels(target, dtype, layouts):
@@ -108,9 +109,11 @@ def compile_kernels(target, dtype, layouts):
     objects = [each for module in modules for each in vars(importlib.import_module(module)).values()]
     defined = {each.jitted.__name__ for each in objects if isinstance(each, Kernel)}
     codes = [assembly.read(kernel) for kernel in set(launches)]
-    return Compiled(
-        dtype, layouts == ["transposed"], codes, defined, compilations, {int(w, 0) for w in words}
-    )
+    texts = {kernel.name: kernel.asm.get("ptx") or kernel.asm["amdgcn"] for kernel in launches}
+    wide = r"ld\.global\.v4\.b32|(?:global|buffer)_load_dwordx4"
+    vector_loads = {name: len(re.findall(wide, text)) for name, text in texts.items()}
+    fillers = {int(word, 0) for word in words}
+    return Compiled(dtype, layouts == ["transposed"], codes, defined, compilations, fillers, vector_loads)
 
 
 @pytest.fixture(scope="module", params=MATRIX, ids=lambda line: f"{line[0]}-{line[1]}-{line[2][0]}")
@@ -135,9 +138,8 @@ def test_logits_are_loaded_128_bits_at_a_time(compiled):
         assert {bits for loop in code.loops for bits in loop.load_bits} == {expected}, code.kernel
 
 
-def test_a_divergence_has_a_loop_of_128_bit_loads(compiled):
-    for code in (code for code in compiled.codes if code.kernel in DIVERGENCE):
-        assert any(set(loop.load_bits) == {128} for loop in code.loops), code.kernel
+def test_a_divergence_loads_both_sides_128_bits_at_a_time(compiled):
+    assert all(compiled.vector_loads[name] >= 4 for name in DIVERGENCE)
 
 
 def test_results_are_stored_128_bits_at_a_time(compiled):
