@@ -25,7 +25,7 @@ from ..result import shaped
 from ..sampling import IGNORE_INDEX, MAX_VOCAB, in_range
 from ..search import search
 from . import replay, scoring
-from .autograd import first_order, restore, save
+from .autograd import first_order, is_plain, restore, save
 from .call import Call
 
 
@@ -54,6 +54,15 @@ class Listed(NamedTuple):
 def columns_of(table: Tensor) -> Row:
     """Views of them."""
     return Row._make(table.unbind(1))
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """As raw memory, for the kernels. The result of an asynchronous collective has none of its own."""
+    if not is_plain(tensor):
+        from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+        tensor = tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+    return tensor.resolve_neg()
 
 
 def pair_of(call: Call, student: Tensor, teacher: Tensor) -> Pair:
@@ -165,8 +174,9 @@ def weighted(table: Tensor, upstream: Tensor) -> Tensor:
 
 class _Divergence(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, call: Call) -> Tensor:
+    def forward(ctx: Any, given: Tensor, call: Call) -> Tensor:
         assert call.teacher is not None
+        logits = readable(given)
         dense, table = pair_of(call, logits, call.teacher.logits), open_rows(call)
         listed, query = None, call.query
         if call.kept is not None:
@@ -178,17 +188,15 @@ class _Divergence(torch.autograd.Function):
             bound = scoring.bind(call.backend, call.shard, logits)
             apply_filters(call, table, bound, search(bound, query))
         out = compare(call, table, dense, listed)
-        save(ctx, (table, dense, listed))
+        save(ctx, (table, dense, listed, given))  # `given`, so that autograd notices if it changes
         return shaped(out, logits.shape[:-1])
 
     @staticmethod
     @first_order
     def backward(ctx: Any, tensors: Sequence[Tensor], upstream: Tensor) -> tuple[Tensor, None]:
-        table, dense, listed = restore(ctx, tensors)
-        table, out = (
-            weighted(table, upstream),
-            prefer_huge_pages(dense.student.new_empty(dense.student.shape)),
-        )
+        table, dense, listed, _ = restore(ctx, tensors)
+        table = weighted(table, upstream)
+        out = prefer_huge_pages(dense.student.new_empty(dense.student.shape))
         dense.gradient(_unlisted(table, listed), out)
         if listed is not None:
             sparse = listed.pair.gradient(listed.per_tile(table), torch.empty_like(listed.pair.student))

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..distributed.dtensor import Layout, is_dtensor
 from ..kernels.divergence import KINDS
 from ..ops.call import Teacher
+from ..ops.divergence import readable
 from .head import describe_head, gather_head, local_head, validate_head
 from .validation import describe, is_dense, require_choice, require_logits
 
@@ -42,9 +43,25 @@ def local_teacher(teacher: Teacher, student: Tensor, layout: Layout | None) -> T
             raise ValueError(f"In the teacher's head: {error}") from None
     _require_alike(student, logits)
     with torch.no_grad():
-        head = None if head is None else local_head(head, layout)
-        logits = (logits.to_local() if layout else logits).detach().resolve_neg()
+        logits = _constant(logits.to_local() if layout else logits)
+        if head is not None:
+            head = local_head(head, layout)
+            bias = None if head.bias is None else _constant(head.bias)
+            head = head._replace(hidden=_constant(head.hidden), weight=_constant(head.weight), bias=bias)
     return Teacher(logits, head, teacher.kind, float(beta))
+
+
+def _constant(tensor: Tensor) -> Tensor:
+    """Detached, and fit to be saved for backward.
+
+    Autograd refuses to save a tensor that was made in inference mode, as a teacher's often are. A clone would
+    double its memory, so an ordinary tensor is put on the same storage.
+    """
+    tensor = readable(tensor).detach()
+    if not tensor.is_inference():
+        return tensor
+    place = tensor.storage_offset(), tensor.shape, tensor.stride()
+    return tensor.new_empty(0).set_(tensor.untyped_storage(), *place)
 
 
 def _require_alike(student: Any, teacher: Any) -> None:
@@ -61,7 +78,8 @@ def _require_alike(student: Any, teacher: Any) -> None:
     if student.shape[-1] != teacher.shape[-1]:
         raise ValueError(
             f"The student has {student.shape[-1]:,} tokens here, and the teacher {teacher.shape[-1]:,}. "
-            "They need one vocabulary, sharded alike. If only their padding differs, slice it off both."
+            "They need one vocabulary, sharded alike. If only their padding differs, slice it off both "
+            "before sharding them, so that each rank's two shards start at the same id."
         )
 
 

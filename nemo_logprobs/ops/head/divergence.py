@@ -1,7 +1,7 @@
 """The divergence between two fused heads, a chunk of rows at a time.
 
 If a chunk's kept tokens are few, only their logits are computed for the teacher, and backward is sparse.
-Otherwise backward recomputes both sides' logits. Ranks may choose differently: the collectives are the same.
+Otherwise the products are dense, and backward recomputes both sides' logits unless replayed sets list them.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.ragged import Listing, find_kept, list_columns, take
+from ...kernels.ragged import Listing, find_kept, list_columns, put, take
 from ...result import shaped
 from ...search import search
 from .. import divergence, scoring
@@ -27,8 +27,8 @@ from .schedule import Rows, cut, select
 class _Chunk(NamedTuple):
     numbers: Tensor  # of its rows
     table: Tensor
-    listed: Listed | None  # None if backward is dense
-    tokens: int = 0  # how many are listed
+    listed: Listed | None = None
+    tokens: int | None = None  # how many are listed, if backward is sparse
 
 
 def score_heads(call: Call) -> Tensor:
@@ -39,17 +39,15 @@ def score_heads(call: Call) -> Tensor:
 
 def _compare(call: Call, rows: Rows, student: Projection, teacher: Projection) -> tuple[Tensor, _Chunk]:
     """`call` has only the chunk's rows."""
-    table, sides = (
-        divergence.open_rows(call),
-        [(each, each.rows(rows.numbers)) for each in (student, teacher)],
-    )
+    table = divergence.open_rows(call)
+    sides = [(each, each.rows(rows.numbers)) for each in (student, teacher)]
 
-    def from_list(listing: Listing, count: int, sparse: bool) -> tuple[Tensor, _Chunk]:
-        # Both sides are computed alike, so that equal heads give equal logits.
+    def from_list(listing: Listing, count: int | None) -> tuple[Tensor, _Chunk]:
+        """Both sides are computed alike, so that equal heads give equal logits: sparsely, given a `count`."""
         values = (
-            side.sparse(hidden, listing, count)
-            if sparse
-            else take(side.dense(hidden), listing.row, listing.columns)
+            take(side.dense(hidden), listing.row, listing.columns)
+            if count is None
+            else side.sparse(hidden, listing, count)
             for side, hidden in sides
         )
         listed = Listed(torch.ones_like(rows.numbers, dtype=torch.bool), listing, pair_of(call, *values))
@@ -57,7 +55,7 @@ def _compare(call: Call, rows: Rows, student: Projection, teacher: Projection) -
 
     if call.kept is not None:
         listing = divergence.list_replayed(call, table)[1]
-        return from_list(listing, int((listing.columns >= 0).sum()), sparse=not rows.projected)
+        return from_list(listing, None if rows.projected else int((listing.columns >= 0).sum()))
     logits = student.dense(sides[0][1])
     if call.plan.filters:
         bound = scoring.bind(call.backend, call.shard, logits)
@@ -65,11 +63,9 @@ def _compare(call: Call, rows: Rows, student: Projection, teacher: Projection) -
         divergence.apply_filters(call, table, bound, scores)
         if (scores.results.num_kept.sum() <= rows.sparse_limit) & divergence.is_filtered(call).all():
             row, column = find_kept(bound, scores)
-            return from_list(
-                list_columns(row, column, torch.full_like(rows.numbers, -1)), len(row), sparse=True
-            )
+            return from_list(list_columns(row, column, torch.full_like(rows.numbers, -1)), len(row))
     dense = pair_of(call, logits, teacher.dense(sides[1][1]))
-    return divergence.compare(call, table, dense, None), _Chunk(rows.numbers, table, None)
+    return divergence.compare(call, table, dense, None), _Chunk(rows.numbers, table)
 
 
 class _TwoHeads(torch.autograd.Function):
@@ -95,29 +91,33 @@ class _TwoHeads(torch.autograd.Function):
         student, teacher = (Projection(each, ctx.shard.columns) for each in (head, teacher_head))
         upstream = upstream.flatten()
 
-        def sparse(chunk: _Chunk, listed: Listed) -> Entries:
-            slots, row, column = occupied(listed.listing, chunk.tokens)
-            logits, table = (
-                listed.pair.student,
-                listed.per_tile(weighted(chunk.table, upstream[chunk.numbers])),
-            )
-            grad = listed.pair.gradient(table, torch.empty_like(logits)).take(slots)
-            return Entries(
-                chunk.numbers, row.int(), column, student.backward(grad, logits.take(slots)), grad.is_cpu
-            )
+        def of_tiles(chunk: _Chunk, listed: Listed) -> Tensor:
+            """The gradient of the listed tokens' products."""
+            logits, table = listed.pair.student, weighted(chunk.table, upstream[chunk.numbers])
+            grad = listed.pair.gradient(listed.per_tile(table), torch.empty_like(logits))
+            return student.backward(grad, logits.clone())  # which may overwrite them
+
+        def sparse(chunk: _Chunk) -> Entries:
+            assert chunk.listed is not None and chunk.tokens is not None
+            slots, row, column = occupied(chunk.listed.listing, chunk.tokens)
+            grad = of_tiles(chunk, chunk.listed).take(slots)
+            return Entries(chunk.numbers, row.int(), column, grad, grad.is_cpu)
 
         def dense(chunk: _Chunk) -> tuple[Tensor, Tensor, Tensor]:
             hidden = student.rows(chunk.numbers)
+            if chunk.listed is not None:
+                listing, grad = chunk.listed.listing, hidden.new_zeros((len(hidden), ctx.shard.columns))
+                put(grad, listing.row, listing.columns, of_tiles(chunk, chunk.listed))
+                return chunk.numbers, hidden, grad
             logits = student.dense(hidden)
             pair = ctx.pair._replace(student=logits, teacher=teacher.dense(teacher.rows(chunk.numbers)))
-            out = (
-                logits if head.softcap is None else torch.empty_like(logits)
-            )  # the cap's gradient needs them
-            pair.gradient(weighted(chunk.table, upstream[chunk.numbers]), out)
-            return chunk.numbers, hidden, student.backward(out, logits)
+            capped = head.softcap is not None  # Its gradient needs the logits.
+            grad = torch.empty_like(logits) if capped else logits
+            pair.gradient(weighted(chunk.table, upstream[chunk.numbers]), grad)
+            return chunk.numbers, hidden, student.backward(grad, logits)
 
         parts = (
-            (sparse(c, c.listed) for c in chunks if c.listed),
-            (partial(dense, c) for c in chunks if not c.listed),
+            (sparse(chunk) for chunk in chunks if chunk.tokens is not None),
+            (partial(dense, chunk) for chunk in chunks if chunk.tokens is None),
         )
         return *sum_gradients(head, (student, teacher), ctx.needs_input_grad, *parts, broken, ctx.shard), None

@@ -8,6 +8,7 @@ import pytest
 import torch
 from counting import counting
 from meshes import GRIDS, make_mesh, of_rows, spread
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import Replicate, Shard
 
 from nemo_logprobs import KeptSets, Sampling, divergence, reference
@@ -162,6 +163,30 @@ def broken_rows(group, engine, kind):
 @pytest.mark.sample(4, 12)
 def test_a_broken_row_on_either_side_is_nan(pool, size, engine, kind):
     pool.run(size, broken_rows, engine, kind)
+
+
+def test_lazy_logits_are_read_as_plain_ones(engine):
+    """Tensor-parallel models give their gathered logits as an AsyncCollectiveTensor, whose address is 0."""
+    student, teacher = (side[:2].to(engine["device"], torch.bfloat16) for side in sides(0))
+
+    def results(wrap):
+        x = wrap(student.clone()).requires_grad_()
+        out = divergence(x, wrap(teacher), backend=engine["backend"])
+        return out, *torch.autograd.grad(out.sum(), x)
+
+    for wrap in (AsyncCollectiveTensor, lambda side: torch._neg_view(-side)):
+        assert all(map(torch.equal, results(wrap), results(torch.clone)))
+
+
+def test_a_teacher_from_inference_mode_is_saved_with_no_copy():
+    student, teacher = sides(0)
+    with torch.inference_mode():
+        frozen = teacher.clone()
+    x, saved = student[:2, 5:].requires_grad_(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        found, wanted = (divergence(x, side[:2, 5:], backend="torch") for side in (frozen, teacher))
+    assert frozen[:2, 5:].data_ptr() in [each.data_ptr() for each in saved]
+    assert torch.equal(*(torch.autograd.grad(each.sum(), x)[0] for each in (found, wanted)))
 
 
 def counts(group, engine, sampling):

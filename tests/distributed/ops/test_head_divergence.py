@@ -22,6 +22,7 @@ from nemo_logprobs.conformance import SHARDINGS
 from nemo_logprobs.conformance.compare import expect
 from nemo_logprobs.conformance.shards import Shards
 from nemo_logprobs.kernels.divergence import KINDS
+from nemo_logprobs.ops.head import products
 from nemo_logprobs.ops.head.products import Projection
 
 ROWS, VOCAB = (3, 4), 701
@@ -148,8 +149,8 @@ def test_linear_gather_logprobs(pool, size, engine, regime):
     pool.run(size, gather_equals_unfused, engine, regime, 3 * list(REGIMES).index(regime) + size)
 
 
-@pytest.mark.parametrize(("regime", "products"), [("few kept", 1), ("no filter", 4)])
-def test_equal_heads_give_zero_and_a_filter_spares_the_dense_products(regime, products):
+@pytest.mark.parametrize(("regime", "count"), [("few kept", 1), ("no filter", 4)])
+def test_equal_heads_give_zero_and_a_filter_spares_the_dense_products(regime, count):
     generator = torch.Generator().manual_seed(0)
     hidden, weight = (
         torch.randn(n, 64, generator=generator).bfloat16().requires_grad_() for n in (40, VOCAB)
@@ -157,8 +158,30 @@ def test_equal_heads_give_zero_and_a_filter_spares_the_dense_products(regime, pr
     with mock.patch.object(Projection, "dense", autospec=True, side_effect=Projection.dense) as dense:
         out = linear_divergence(hidden, weight, hidden, weight, REGIMES[regime][0])
         out.sum().backward()
-    assert dense.call_count == products
+    assert dense.call_count == count
     assert not (out.any() or hidden.grad.any() or weight.grad.any())
+
+
+@pytest.mark.parametrize(("regime", "sparse"), [("replayed or not", True), ("large sets", False)])
+def test_large_sets_take_a_dense_backward_pass(regime, sparse):
+    student, teacher = (make_head(8, torch.float32, n)[:2] for n in (0, 1))
+    weight, kept = student[1].requires_grad_(), KeptSets.from_lists(REGIMES[regime][1])
+    out = linear_divergence(*student, *teacher, kept=kept, softcap=4.0, backend="torch").sum()
+    with mock.patch.object(products, "embedding_bag", side_effect=products.embedding_bag) as bag:
+        first, second = (torch.autograd.grad(out, weight, retain_graph=True)[0] for _ in range(2))
+    assert bag.called == sparse
+    assert first.any() and torch.equal(first, second)
+
+
+def test_a_teacher_from_inference_mode():
+    (hidden, weight, _), teacher = (make_head(8, torch.float32, n) for n in (0, 1))
+    with torch.inference_mode():
+        frozen = [each.clone() for each in teacher]
+    outs = (
+        linear_divergence(hidden, weight.requires_grad_(), *head[:2], teacher_bias=head[2], backend="torch")
+        for head in (frozen, teacher)
+    )
+    assert torch.equal(*(torch.autograd.grad(out.sum(), weight)[0] for out in outs))
 
 
 def test_a_teacher_that_changes_before_backward_is_noticed():
