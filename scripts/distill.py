@@ -13,6 +13,7 @@ import os
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.functional import linear, pad
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from nemo_logprobs import Sampling, linear_divergence
@@ -27,13 +28,15 @@ PROMPTS = (
 )
 
 
+@torch.no_grad()
 def load(name: str, device: str) -> tuple[PreTrainedModel, Tensor]:
     """A model whose head is a plain product, and a copy of this rank's rows of that head's weight."""
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
-    head = model.get_output_embeddings()
-    head.weight = torch.nn.Parameter(
-        head.weight.clone(), requires_grad=False
-    )  # untied, and only for sampling
+    head, ids = model.get_output_embeddings(), torch.arange(4, device=device)[None]
+    if not torch.allclose(linear(model.base_model(ids)[0], head.weight), model(ids).logits, atol=1e-3):
+        raise SystemExit(f"{name}'s head has a bias, a soft cap or a scale. Pass it to linear_divergence.")
+    # Untied from the embedding, and used only for sampling.
+    head.weight = torch.nn.Parameter(head.weight.clone(), requires_grad=False)
     return model, head.weight.tensor_split(dist.get_world_size())[dist.get_rank()].clone()
 
 
@@ -61,7 +64,7 @@ def train(args: argparse.Namespace, device: str) -> None:
         lengths = {"min_new_tokens": args.tokens, "max_new_tokens": args.tokens}
         ids = student.generate(**prompts, **settings, **lengths, do_sample=True)
         dist.broadcast(ids, 0)
-        attended = torch.nn.functional.pad(prompts.attention_mask, (0, args.tokens), value=1)
+        attended = pad(prompts.attention_mask, (0, args.tokens), value=1)
         inputs = {"attention_mask": attended, "position_ids": (attended.cumsum(1) - 1).clamp(min=0)}
         hidden = student.base_model(ids, **inputs).last_hidden_state
         with torch.no_grad():
