@@ -105,6 +105,8 @@ SGLANG_KINDS = ("sglang", "slime")
 _V1_IS_DEFAULT = (0, 8)
 _V1_HAS_MODES = (0, 10)
 V0_IS_GONE = (0, 11)
+SGLANG_1 = (1, 0)
+"""From here a seed alone chooses its torch sampler, and every sampler measures top-p on the whole row."""
 _RELEASES: list[tuple[tuple[str, ...], Version, Version, dict[str, Any]]] = [
     # Engines, the first version, the first version after, and what is different in between.
     (VLLM_KINDS, (0,), (0, 8), {"fills": ()}),
@@ -181,22 +183,23 @@ def choose_engine(settings: Settings, assumed: str) -> tuple[EngineSpec, str]:
 
 
 def _sglang_as_run(engine: EngineSpec, settings: Settings) -> EngineSpec:
-    """SGLang's ties depend on its sampling backend, and its logprobs on which filters are on."""
+    """Its ties and its order depend on the sampling backend, and its logprobs on which filters are on."""
     stated = {name: setting.value for name, setting in settings.items()}
     backend = stated.get("sampling_backend", "flashinfer")
-    if backend not in _SGLANG_KEEPS_TIES:
+    if backend not in _SGLANG_KEEPS_TIES and any(map(stated.get, ("top_k", "top_p", "min_p"))):
         raise ValueError(
             f"{settings['sampling_backend'].origin} is {backend!r}, whose sampler we don't know. "
             f"It must be one of {', '.join(_SGLANG_KEEPS_TIES)}."
         )
-    seeded = "sampling_seed" in stated or stated.get("enable_deterministic_inference")  # these use torch's
-    keeps_ties = _SGLANG_KEEPS_TIES[backend] and not seeded
+    is_old = stated.get("engine_version", SGLANG_1) < SGLANG_1
+    seeded = stated.get("enable_deterministic_inference") or ("sampling_seed" in stated and not is_old)
+    keeps_ties = _SGLANG_KEEPS_TIES.get(backend, True) and not seeded  # seeds go to the torch sampler
+    if is_old and keeps_ties and stated.get("min_p"):  # it renormalises after top-k, and again after top-p
+        engine = dataclasses.replace(engine, top_p_first=False, min_p_last=True)
     modes = engine.modes if stated.get("top_p") else _SGLANG.modes  # slime's patch acts only with top-p
     if "engine_kind" not in settings and str(observe(os.environ.get, _ORIGINAL)).lower() in ("1", "true"):
-        modes, engine = (
-            {"raw_logprobs": ("edits",), **modes},
-            dataclasses.replace(engine, remedy=f"Unset {_ORIGINAL}."),
-        )
+        modes = {"raw_logprobs": ("edits",), **modes}
+        engine = dataclasses.replace(engine, remedy=f"Unset {_ORIGINAL}.")
     if stated.get("top_k") == 1:  # it takes the argmax, and returns before it applies the temperature
         modes, keeps_ties = dict.fromkeys(modes, ("edits",)), False
     return dataclasses.replace(engine, modes=modes, keep_top_k_ties=keeps_ties, keep_top_p_ties=keeps_ties)

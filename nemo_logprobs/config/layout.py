@@ -16,6 +16,7 @@ class Key(NamedTuple):
     name: str
     translate: Callable[[Any], Any]  # its value, even null, to ours. It may raise ValueError
     expected: str = "true or false"
+    is_fallback: bool = False  # it counts only if no earlier key states the setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +56,13 @@ class Trainer:
     unknown_keys: Literal["its own", "noted", "refused"] = "its own"
     fills: bool = False  # the checkpoint's generation_config.json fills what it omits
     endpoint: Literal["chat", "completions", "either"] | None = None  # for a request to an OpenAI route
+
+    def route(self, engine: str) -> Route:
+        """On transformers a trainer samples, with its own default for top-k, unless `routes` says more."""
+        if engine == "transformers" and engine not in self.routes and self.sends is not None:
+            defaults = {"do_sample": True, "top_k": self.defaults.get("top_k", 0)}
+            return Route(sends=("do_sample",), defaults=defaults)
+        return self.routes.get(engine, Route())
 
     @property
     def mode_key(self) -> str | None:

@@ -24,6 +24,7 @@ _DTYPES = {
     **{spelling: None if name == "float32" else getattr(torch, name) for spelling, name in DTYPES.items()},
     **{"fp8": torch.bfloat16, "float64": None, "auto": None},  # an fp8 model's logits are bfloat16
 }
+_FILTERS = ("top_k", "top_p", "min_p")
 _MAX_SERVED_BIAS = 100.0
 
 
@@ -80,7 +81,7 @@ def load_sampling(
         engine_kind: "v0" or "v1" for vLLM; "transformers", "sglang", "slime" (its patched SGLang),
             "megatron" or "trtllm". By default the engine that `source` names.
             For vLLM, `NRL_VLLM_USE_V1` then decides, and otherwise V1.
-        engine_version: vLLM's, such as "0.10.2".
+        engine_version: vLLM's or SGLang's, such as "0.10.2".
         logprobs_mode: "raw_logprobs" or "processed_logprobs".
         dtype: Of the engine's logits. V0 rounds its parameters to it.
         model: The checkpoint's folder or name. It is opened for bad words given as text, for `min_tokens`,
@@ -105,7 +106,7 @@ def resolve(source: Any, keywords: Mapping[str, Any], spell_words: bool = True) 
 
     engine, engine_origin = choose_engine(settings, trainer.assumes)
     if not settings.keys() & {"engine_kind", "backend"}:
-        remedy = "Name it in the config, or give engine_kind."
+        remedy = "Give engine_kind, in the config or as an argument."
         notes.append(Caution(f"No engine is named, so {engine.name} is assumed. {remedy}"))
     checkpoint = Checkpoint(settings["model"]) if "model" in settings else None
     _consult_checkpoint(settings, engine, trainer, checkpoint, notes)
@@ -200,11 +201,15 @@ def _alter(settings: Settings, engine: EngineSpec, trainer: Trainer, notes: list
             f"With top_k=1, {engine.name}'s logprobs have no temperature, unless the batch also holds "
             "requests that sample. It is taken not to."
         )
+    unversioned = engine.kind in SGLANG_KINDS and "engine_version" not in settings
+    if unversioned and engine.keep_top_p_ties and all(is_on(settings, name) for name in _FILTERS):
+        remedy = "Earlier ones apply top-k before top-p while min-p is on. Give engine_version."
+        notes.append(Caution(f"{engine.name} is taken to be version 1.0 or later. {remedy}"))
     if _value(settings, "temperature", 1.0) < engine.greedy_below:
         change("temperature", 0.0, f"{engine.name} is greedy below {engine.greedy_below}")
     temperature = _value(settings, "temperature", 1.0)
     if temperature == 0:
-        for name in ("top_k", "top_p", "min_p"):
+        for name in _FILTERS:
             if name in settings:
                 change(name, None, "greedy decoding has no filters")
     elif temperature < engine.min_temperature:
@@ -246,7 +251,7 @@ def _reported_steps(settings: Settings, engine: EngineSpec, notes: list[str]) ->
 
 def _only(drawn: Sampling, steps: tuple[str, ...]) -> Sampling:
     """`drawn` with only these steps. With no filter among them, the tie flags are reset too."""
-    if not {"top_k", "top_p", "min_p"}.intersection(steps):
+    if not set(_FILTERS).intersection(steps):
         return Sampling(temperature=drawn.temperature if "temperature" in steps else 1.0)
     left_out: dict[str, Any] = {name: None for name in OFF if name not in steps}
     return dataclasses.replace(drawn, **left_out)

@@ -11,7 +11,7 @@ from ..sampling import OFF
 from .convert import is_null
 from .files import normal
 from .layout import Trainer
-from .text import near_miss
+from .text import Caution, near_miss
 from .trainers import PLAIN, TRAINERS, TRANSFORMERS
 from .tree import Node
 from .values import PENALTIES
@@ -24,6 +24,7 @@ SECTIONS = tuple(path for one in TRAINERS for path in one.sections[:1] if path i
 
 # It matches gen_top_p and topP, but not moe_router_topk, nor a checkpointer's keep_top_k.
 _TELLING_END = re.compile(rf"(?:^|(?<!keep)(?<!save)[_.-])(?:{'|'.join(TELLING)})$|^(?:top|min)-?[kp]$")
+_VALIDATION = re.compile(r"(?<![a-z])(?:e?val|validation|evaluation)(?![a-z])")
 _LISTED = 6
 
 
@@ -35,8 +36,7 @@ def recognise(root: Node) -> tuple[Trainer, Node]:
     for trainer in TRAINERS:
         if _passes(root, trainer.signs or trainer.sections):
             nodes = (node for path in trainer.sections if (node := root.child(path)))
-            left_out = Node({}, f"{trainer.sections[0]}.", root.file, root) if trainer.signs else None
-            if section := next(nodes, left_out):
+            if section := next(nodes, None) or _left_out(root, trainer):
                 claimed.setdefault(section.path, (trainer, section))
     found = [pair for pair in claimed.values() if pair[1].names() & OFF.keys()] or [*claimed.values()][:1]
     if len(found) > 1:
@@ -47,6 +47,17 @@ def recognise(root: Node) -> tuple[Trainer, Node]:
     if root.file and root.file.name.lower() == "generation_config.json":
         return TRANSFORMERS, root
     return next((trainer for trainer in TRAINERS if _passes(root, trainer.marks)), PLAIN), root
+
+
+def _left_out(root: Node, trainer: Trainer) -> Node | None:
+    """An empty section, for a config that other keys identify and that has its settings nowhere else."""
+    path = trainer.sections[0]
+    if path in (trainer.signs or trainer.sections) or root.names().intersection(TELLING):
+        return None
+    outer, _, name = path.rpartition(".")
+    if (node := root.child(outer)) and not all(is_null(node.value(key)) for key in node.spellings(name)):
+        return None
+    return Node({}, f"{path}.", root.file, root)
 
 
 def _passes(root: Node, tests: tuple[str, ...]) -> bool:
@@ -60,15 +71,31 @@ def _passes(root: Node, tests: tuple[str, ...]) -> bool:
 
 def refuse_unread(root: Node, trainer: Trainer) -> None:
     """No sampling key was read. Raise if there is one that might be the policy's."""
-    unread = [
-        where for path, where in _sampling_keys(root) if not re.match(trainer.unrelated or "(?!)", path)
-    ]
-    if unread:
-        listed = ", ".join(unread[:_LISTED]) + (", ..." if len(unread) > _LISTED else "")
+    if unread := [where for _, where in _rollout_keys(root, trainer)]:
         raise ValueError(
-            f"No sampling setting is where {trainer.name} has them, but the config has {listed}. "
+            f"No sampling setting is where {trainer.name} has them, but the config has {_listed(unread)}. "
             "Pass the section that the rollouts use, with engine_kind, or a mapping with vLLM's names."
         )
+
+
+def note_nested(section: Node, trainer: Trainer, notes: list[str]) -> None:
+    """Some sampling keys were read. Note any that stand deeper in the same section."""
+    nested = []
+    for path, where in _rollout_keys(section, trainer):
+        outer, dot, _ = path.removeprefix(normal(section.path)).rpartition(".")
+        if dot and outer != trainer.extras and not _VALIDATION.search(outer):
+            nested.append(where)
+    if nested:
+        remedy = "If the rollouts use one, move it beside the other settings."
+        notes.append(Caution(f"These keys are not read where they stand: {_listed(nested)}. {remedy}"))
+
+
+def _rollout_keys(node: Node, trainer: Trainer) -> Iterator[tuple[str, str]]:
+    return (key for key in _sampling_keys(node) if not re.match(trainer.unrelated or "(?!)", key[0]))
+
+
+def _listed(keys: list[str]) -> str:
+    return ", ".join(keys[:_LISTED]) + (", ..." if len(keys) > _LISTED else "")
 
 
 def refuse_overrides(root: Node, trainer: Trainer, section: Node) -> None:

@@ -13,7 +13,16 @@ from .convert import is_null
 from .engines import family
 from .files import normal
 from .layout import Key, Route, Trainer
-from .recognise import SECTIONS, TELLING, misspelt, recognise, refuse_overrides, refuse_unread, resembles
+from .recognise import (
+    SECTIONS,
+    TELLING,
+    misspelt,
+    note_nested,
+    recognise,
+    refuse_overrides,
+    refuse_unread,
+    resembles,
+)
 from .text import Caution, near_miss
 from .trainers import GENERATION, PLAIN
 from .tree import MISSING, Node
@@ -47,6 +56,8 @@ def read_settings(root: Node, notes: list[str], engine_kind: str | None = None) 
     extra_entries = list(_entries(extras, PLAIN, notes)) if extras else []
     if not any(entry.name in TELLING for entry in (*entries, *extra_entries)):
         refuse_unread(root, trainer)
+    elif trainer.unknown_keys != "refused":
+        note_nested(section, trainer, notes)
     if not settings.keys() - _INCIDENTAL and section is root and _is_something_else(root, trainer):
         raise ValueError(
             f"{root.file or 'The config'} has no sampling settings. Expected {', '.join(OFF)} or the like, "
@@ -78,7 +89,7 @@ def read_settings(root: Node, notes: list[str], engine_kind: str | None = None) 
 def route_of(trainer: Trainer, settings: Settings, engine_kind: str | None) -> Route:
     named = settings.get("engine_kind") or settings.get("backend")
     kind = engine_kind or (named.value if named else trainer.defaults.get("backend", trainer.assumes))
-    return trainer.routes.get(family(kind), Route())
+    return trainer.route(family(kind))
 
 
 def _drop_unsent(settings: Settings, sent: tuple[str, ...], trainer: Trainer, notes: list[str]) -> None:
@@ -110,7 +121,7 @@ def _entries(section: Node, trainer: Trainer, notes: list[str]) -> Iterator[_Ent
         if name in _KNOWN:
             yield _Entry(ALIASES.get(name, name), section, key)
         elif name not in HARMLESS and name != trainer.extras:
-            if meant := _meant(name):
+            if (meant := _meant(name)) and (meant != "use_vllm" or meant in trainer.keys):
                 raise misspelt(section, key, trainer.prefix + meant)
             unknown.append(key)
     if unknown and trainer.unknown_keys == "refused":
@@ -190,6 +201,8 @@ def _read(entries: Iterable[_Entry], trainer: Trainer) -> Settings:
                 raise ValueError(
                     f"{where} is {reprlib.repr(given)}. It must be {meaning.expected}."
                 ) from None
+            if meaning.is_fallback and name in settings:
+                continue
         off = is_null(given)
         if off and (trainer.null_is_unset or name not in ("top_k", "top_p", "min_p")):
             continue

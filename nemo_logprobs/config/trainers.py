@@ -38,13 +38,17 @@ def _one_of(name: str, choices: dict[str, str | None], why: str = "") -> Key:
 
 
 def _allocated_engine(given: Any) -> str | None:
-    if not is_null(given) and (match := re.search("sglang|vllm", word(given))):
-        return match[0]
-    return None if is_null(given) else word(given)
+    """AReaL's sglang:d4p1t1. An allocation_mode may name no engine, as in d4p1t1."""
+    match = re.search("sglang|vllm", word(given))
+    return match[0] if match else None
 
 
-_ALLOCATION = Key("backend", _allocated_engine, "an engine and its layout, such as sglang:d4p1t1")
-_USE_VLLM = _switch("backend", "v1", "transformers")
+def _rollout_engine(given: Any) -> str | None:
+    return None if is_null(given) else _allocated_engine(given) or word(given)
+
+
+_ALLOCATION = "an engine and its layout, such as sglang:d4p1t1"
+_USE_VLLM = _switch("backend", "v1", "transformers")._replace(is_fallback=True)
 _TRL_ROUTES = {"transformers": Route(defaults={"do_sample": True})}
 _NEMO_MARKS = (
     *("colocated", "sglang_cfg", "trtllm_cfg", "mcore_generation_config", "vllm_cfg.async_engine"),
@@ -76,7 +80,8 @@ VERL = Trainer(
     sections=("actor_rollout_ref.rollout",),
     marks=(
         *("val_kwargs", "engine_kwargs.vllm", "engine_kwargs.sglang", "calculate_log_probs"),
-        *("name engine_kwargs", "name response_length"),
+        *("name engine_kwargs", "name response_length", "name tensor_model_parallel_size"),
+        "response_length do_sample",
     ),
     keys={"name": "backend", "/actor_rollout_ref.model.path": "model"},
     defaults={"temperature": 1.0, "top_k": -1},
@@ -93,7 +98,6 @@ VERL = Trainer(
             "placeholders. Score with vocab_size=len(tokenizer) to mask the first kind.",
         ),
         "sglang": Route(keys=_under("engine_kwargs.sglang.", *_SGLANG_ARGUMENTS)),
-        "transformers": Route(sends=("do_sample",), defaults={"do_sample": True}),
     },
     assumes="vllm",
     unrelated=r".*\b(val_kwargs|reward|reward_model)\.",
@@ -102,7 +106,11 @@ AREAL = Trainer(
     "AReaL",
     sections=("gconfig",),
     marks=("n_samples greedy", "n_samples lora_name"),
-    keys={"/rollout.backend": _ALLOCATION, "/allocation_mode": _ALLOCATION, "/actor.path": "model"},
+    keys={
+        "/rollout.backend": Key("backend", _rollout_engine, _ALLOCATION, is_fallback=True),
+        "/allocation_mode": Key("backend", _allocated_engine, _ALLOCATION, is_fallback=True),
+        "/actor.path": "model",
+    },
     defaults={"temperature": 1.0, "top_k": -1, "top_p": 1.0},
     sends=(*_BASIC, "greedy"),
     routes={
@@ -112,35 +120,45 @@ AREAL = Trainer(
     assumes="vllm",
     unrelated=r"(eval_gconfig|actor|ref|critic)\.",
 )
-ROLL = Trainer(
-    "ROLL",
-    sections=("actor_infer.generating_args", "train_env_manager.generating_args"),
-    keys={
-        "/actor_infer.strategy_args.strategy_name": _one_of(
-            "backend", {"vllm": "vllm", "sglang": "sglang", "hf_infer": "transformers"}
-        ),
-        "/actor_infer.model_args.dtype": "dtype",
-        "/pretrain": "model",
-    },
-    defaults={"temperature": 0.95, "top_k": 50, "top_p": 0.7},
-    sends=(*_BASIC, "repetition_penalty"),
-    routes={
-        "vllm": Route(
-            keys={
-                **_vllm_arguments("/actor_infer.strategy_args.strategy_config."),
-                "/actor_infer.strategy_args.strategy_config.vllm_use_v1": _switch("engine_kind", "v1", "v0"),
-            }
-        ),
-        "sglang": Route(keys=_under("/actor_infer.strategy_args.strategy_config.", *_SGLANG_ARGUMENTS)),
-        "transformers": Route(sends=("do_sample",), defaults={"do_sample": True}),
-    },
-    assumes="vllm",
-    unrelated=r"(validation|val_env_manager|rewards?)\.",
-)
+
+
+def _roll(worker: str, *fallbacks: str) -> Trainer:
+    options = f"/{worker}.strategy_args.strategy_config."
+    return Trainer(
+        "ROLL",
+        sections=(f"{worker}.generating_args", *fallbacks),
+        keys={
+            f"/{worker}.strategy_args.strategy_name": _one_of(
+                "backend", {"vllm": "vllm", "sglang": "sglang", "hf_infer": "transformers"}
+            ),
+            f"/{worker}.model_args.dtype": "dtype",
+            "/pretrain": "model",
+        },
+        defaults={"temperature": 0.95, "top_k": 50, "top_p": 0.7},
+        sends=(*_BASIC, "repetition_penalty"),
+        routes={
+            "vllm": Route(
+                keys={
+                    **_vllm_arguments(options),
+                    f"{options}vllm_use_v1": _switch("engine_kind", "v1", "v0"),
+                }
+            ),
+            "sglang": Route(keys=_under(options, *_SGLANG_ARGUMENTS)),
+        },
+        assumes="vllm",
+        unrelated=r"(validation|val_env_manager|rewards?)\.",
+    )
+
+
+ROLL = _roll("actor_infer", "train_env_manager.generating_args")
+ROLL_DISTILLATION = _roll("student_infer")  # on-policy distillation has it in place of actor_infer
 PRIME_RL = Trainer(
     "prime-rl",
     sections=("orchestrator.train.sampling", "train.sampling"),
-    signs=("orchestrator.train", "orchestrator.group_size", "orchestrator.batch_size", "train.source"),
+    signs=(
+        *("orchestrator.train", "orchestrator.group_size", "orchestrator.batch_size"),
+        *("train.source train.sampling", "train.source group_size", "train.source renderer"),
+    ),
     keys={"/model.name": "model", "/orchestrator.model.name": "model"},
     defaults={"backend": "v1"},
     sends=("temperature",),
@@ -197,12 +215,13 @@ MEGATRON_RL = Trainer(
     prefix="rl_default_",
     keys={"rl_default_top_p": Key("top_p", lambda p: 1 if word(p) in ("0", "0.0") else p, "a number")},
     defaults={"backend": "megatron", "logprobs_mode": "raw_logprobs"},
+    sends=_BASIC,
 )
 MS_SWIFT = Trainer(
     "ms-swift",
     marks=("rlhf_type",),
     keys={
-        "rlhf_type": _one_of("backend", {"grpo": None, "gkd": None}, ", which are those that draw rollouts"),
+        "rlhf_type": _one_of("backend", {"grpo": None, "gkd": None}, ", whose rollouts we can reproduce"),
         "use_vllm": _USE_VLLM,
     },
     defaults={"temperature": 0.9, "top_k": -1, **_PROCESSED},
@@ -244,8 +263,9 @@ SGLANG_REQUEST = Trainer(
     "a request to SGLang",
     sections=("sampling_params",),
     signs=(
-        *("input_ids sampling_params", "input_ids return_logprob", "return_logprob sampling_params"),
-        "text sampling_params !prompt_token_ids !token_ids",
+        *("input_ids return_logprob", "return_logprob sampling_params"),
+        "input_ids sampling_params !sampling_params.max_tokens",  # that name is vLLM's alone
+        "text sampling_params !sampling_params.max_tokens !prompt_token_ids !token_ids",
     ),
     marks=("stop_strs stop_regex_strs",),  # its SamplingParams
     keys={
@@ -270,21 +290,30 @@ VLLM_PARAMS = Trainer(
 )
 PLAIN = Trainer("a mapping with vLLM's names", assumes="vllm", unknown_keys="noted", fills=True)
 REQUEST = replace(
-    PLAIN, name="a request", marks=("extra_body",), extras="extra_body", null_is_unset=True, endpoint="either"
+    PLAIN,
+    name="a request",
+    marks=("extra_body",),
+    extras="extra_body",
+    null_is_unset=True,
+    endpoint="either",
+    unrelated=r"(messages|tools|functions|metadata)\b",
 )
 CHAT = replace(REQUEST, marks=("messages",), endpoint="chat")
 COMPLETIONS = replace(REQUEST, marks=("prompt",), endpoint="completions")
-GENERATION = replace(
+GENERATION_SECTION = replace(
     NEMO_RL,
     name="a generation section",  # the mixin's: NeMo RL's form, with no sign that NeMo RL will send it
     sections=("generation",),
     signs=(),
-    marks=("vllm_cfg", "vllm_kwargs", "backend", "model_name"),
+    marks=("vllm_cfg",),
     sends=None,
 )
+# These keys are common in other layouts too, so they are tried last.
+GENERATION = replace(GENERATION_SECTION, sections=(), marks=("vllm_kwargs", "backend", "model_name"))
 
 TRAINERS = (
-    *(NEMO_RL, VERL, AREAL, ROLL, PRIME_RL, SKYRL, OPENRLHF, SLIME, MEGATRON_RL, MS_SWIFT, TRL_ASYNC, TRL),
+    *(NEMO_RL, GENERATION_SECTION, VERL, AREAL, ROLL, ROLL_DISTILLATION, PRIME_RL, SKYRL, OPENRLHF),
+    *(SLIME, MEGATRON_RL, MS_SWIFT, TRL_ASYNC, TRL),
     *(TRANSFORMERS, SGLANG_REQUEST, SAMPLING_PARAMS, VLLM_PARAMS, CHAT, COMPLETIONS, REQUEST, GENERATION),
 )
 """In the order in which they are tried: slime's arguments include Megatron RL's, and ms-swift's TRL's."""

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from ...config.engines import Version, engine_spec, vllm_kind_reporting
+from ...config.engines import SGLANG_1, Version, engine_spec, vllm_kind_reporting
 from ...config.values import DTYPES, EDITS, HARMLESS, parse
 from ..formats.openai import from_openai
 from ..formats.sglang import from_sglang, generate_body
@@ -139,9 +139,9 @@ class Generate(Route):
                 raise self._alters(flag)
         release = self._note_version(info.get("version"))
         self.unsupported = _sglang_lacks(release)
-        self._takes_seeds = info.get("enable_deterministic_inference") or not (
-            info.get("speculative_algorithm") or (release and release < (1, 0))
-        )
+        is_old, speculates = bool(release and release < SGLANG_1), bool(info.get("speculative_algorithm"))
+        self._takes_seeds = info.get("enable_deterministic_inference") or not (speculates or is_old)
+        self._speculation_alters_filters = speculates and is_old
         self.origin |= {"engine_kind": "sglang", "dtype": DTYPES.get(str(info.get("dtype")))}
         if not card.get("parent"):  # the card has only the served name, and a trainer may swap the weights
             path = self._ask("/model_info", "/get_model_info").get("model_path")
@@ -170,15 +170,20 @@ class Generate(Route):
                 f"{self._client.url} adds {left[0]} to each request that has none. "
                 "Set it yourself, or serve without it in --preferred-sampling-params."
             )
+        both = params["top_k"] > 1 and params["top_p"] < 1
+        if self._speculation_alters_filters and params["temperature"] > 0 and (both or params["min_p"]):
+            raise ValueError(
+                f"{self._client.url} decodes speculatively, and before SGLang 1.0 that ignores min_p and "
+                "applies top_k before top_p. Use top_k or top_p alone, or serve without "
+                "--speculative-algorithm."
+            )
         if "seed" in params and not self._takes_seeds:
             remedy = "For samples that repeat, serve with --enable-deterministic-inference."
             warnings.warn(f"{self._client.url} ignores the seed. {remedy}", RuntimeWarning, stacklevel=5)
 
     def sample(self, job: Job, request: LogprobRequest) -> Rollout:
-        params, sampler = (
-            dict(job.params),
-            {},
-        )  # the second holds what decides the ties: see config/engines.py
+        params = dict(job.params)
+        sampler: dict[str, Any] = {}  # what decides the ties: see config/engines.py
         if (seed := params.pop("seed", None)) is not None and self._takes_seeds:
             sampler["sampling_seed"] = seed
         body = generate_body(job.prompt, params | sampler, request)

@@ -327,7 +327,7 @@ BAD = [
     ({"thinking_token_budget": 0}, "thinking_token_budget", "cannot be reproduced"),
     ({"generation_kwargs": {"typical_p": 0.5}}, "generation_kwargs.typical_p", "cannot be reproduced"),
     ({"backend": "sglang", "bad_words": [[1]]}, "bad_words", "reproduced for SGLang"),
-    ({"backend": "sglang", "sampling_backend": "ascend"}, "sampling_backend", "flashinfer"),
+    ({"backend": "sglang", "sampling_backend": "ascend", "top_k": 5}, "sampling_backend", "flashinfer"),
     ({"lr": 0.1}, "top_k", "no sampling settings"),
     ({"model_name": "m", "lr": 0.1, "generation": None}, "top_k", "no sampling settings"),
 ]

@@ -89,11 +89,19 @@ SENT = {
     ),
     "verl's mode on SGLang": (verl(name="sglang", logprobs_mode="raw_logprobs"), SGLANG, FULL, TEMPERED),
     "verl's do_sample": (verl(name="vllm", do_sample=False, repetition_penalty=1.2), V1, FULL, FULL),
+    "verl's section": ({"name": "sglang", "tensor_model_parallel_size": 2, **BASIC}, SGLANG, FULL, TEMPERED),
     "AReaL's stock config": (areal("sglang:d4p1t1"), SGLANG, TEMPERED, TEMPERED),
     "AReaL on vLLM": (areal("vllm:d4", frequency_penalty=1, min_new_tokens=4), V1, TEMPERED, RAW),
     "AReaL's allocation_mode": (
         {"allocation_mode": "sglang.d4p1t1+d4p1t1", "gconfig": {**BASIC, "min_new_tokens": 4}},
         *(SGLANG, FULL, TEMPERED),
+    ),
+    "AReaL's rollout.backend wins": (areal("vllm:d4") | {"allocation_mode": "sglang:d4"}, V1, TEMPERED, RAW),
+    "ROLL's distillation": (
+        {"student_infer": roll("sglang", **BASIC)["actor_infer"]},
+        SGLANG,
+        FULL,
+        TEMPERED,
     ),
     "ROLL": (roll("vllm", **BASIC, do_sample=False), V1, FULL, RAW),
     "ROLL's defaults": (roll("vllm", PROCESSED), V1, ROLLS, ROLLS),
@@ -119,12 +127,19 @@ SENT = {
     "ms-swift's MoE": ({"rlhf_type": "grpo", "use_vllm": 1, "moe_router_topk": 8}, V1, SWIFTS, SWIFTS),
     "ms-swift without vLLM": ({"rlhf_type": "gkd", "use_vllm": False}, "transformers", SWIFTS, SWIFTS),
     "TRL": ({"use_vllm": False, "do_sample": False, **BASIC}, "transformers", FULL, FULL),
+    "TRL with a backend": ({"use_vllm": True, "backend": "vllm", **BASIC}, V1, FULL, FULL),
+    "a generation section's do_sample": ({"vllm_cfg": {}, "do_sample": True, **BASIC}, V1, FULL, RAW),
+    "an unknown sampler with no filter": (
+        {"backend": "sglang", "sampling_backend": "ascend", "temperature": 0.7},
+        *(SGLANG, TEMPERED, TEMPERED),
+    ),
     "NeMo RL": ({"colocated": {}, "backend": "vllm", **BASIC, "min_p": 0.1}, V1, FULL, RAW),
     "NeMo RL's checkpoints": (
         {"policy": {"generation": {"backend": "vllm"}}, "checkpointing": {"keep_top_k": 3}},
         *(V1, RAW, RAW),
     ),
     "a body for /generate": ({"input_ids": [1], "sampling_params": BASIC}, SGLANG, FULL, TEMPERED),
+    "a body with no sampling_params": ({"input_ids": [1], "return_logprob": True}, SGLANG, RAW, RAW),
     "slime's body": (
         {"text": "a", "sampling_params": {**BASIC, "custom_params": {"return_top_p_token_ids": True}}},
         *("slime's SGLang", FULL, FULL),
@@ -179,6 +194,22 @@ def test_sglangs_edits_run_in_its_own_order():
 def test_sglangs_ties_follow_its_sampling_backend(source, kept):
     drawn = load_sampling(source).drawn
     assert (drawn.keep_top_k_ties, drawn.keep_top_p_ties, drawn.top_p_first) == (kept, kept, True)
+
+
+def test_sglang_before_version_1():
+    source = {"backend": "sglang", "top_k": 3, "top_p": 0.75, "min_p": 0.1}
+
+    def drawn(version, **changes):
+        return load_sampling(source | changes, engine_version=version).drawn
+
+    top_k_first, whole_row = (pytest.approx(math.log(0.4 / mass), abs=1e-5) for mass in (0.7, 0.9))
+    assert first_logprob(Q, drawn("0.5.23")) == top_k_first
+    for other in drawn("1.0.1"), drawn("0.5.23", min_p=0), drawn("0.5.23", sampling_backend="pytorch"):
+        assert first_logprob(Q, other) == whole_row
+    assert [drawn(v, sampling_seed=0).keep_top_k_ties for v in ("0.5.23", "1.0.1")] == [True, False]
+    assert noted(load_sampling(source), "taken to be version 1.0")
+    assert not noted(load_sampling(source, engine_version="1.0.1"), "taken to be version 1.0")
+    assert not noted(load_sampling(source | {"min_p": 0}), "taken to be version 1.0")
 
 
 def test_sglangs_temperature(monkeypatch):
@@ -247,6 +278,48 @@ def test_the_engine_given_decides_what_the_trainer_sends():
 
 
 @pytest.mark.parametrize(
+    ("source", "drawn"),
+    [
+        ({"policy": {"generation": {**BASIC, "do_sample": True, "min_p": 0.1}}}, FULL),
+        ({"policy": {"generation": {**BASIC, "do_sample": False}}}, (0, None, None, None)),
+        ({"rollout_temperature": 0.7}, TEMPERED),
+        ({"rl_default_temperature": 0.7}, TEMPERED),
+        (roll("vllm"), ROLLS),
+    ],
+)
+def test_transformers_in_place_of_the_trainers_engine_gets_the_trainers_settings(source, drawn):
+    assert numbers(load_sampling(source, engine_kind="transformers").drawn) == drawn
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        {"train": {"source": "data.jsonl"}, **BASIC},
+        {"orchestrator": {"batch_size": 8}, **BASIC},
+        {"use_vlm": True, **BASIC},
+        {"input_ids": [1], "sampling_params": {"max_tokens": 8, **BASIC}},
+        {"allocation_mode": "d4p1t1", "gconfig": BASIC},
+    ],
+)
+def test_a_stray_key_does_not_identify_a_trainer_or_an_engine(source):
+    config = load_sampling(source)
+    assert (config.engine, numbers(config.drawn)) == (V1, FULL)
+    assert noted(config, "is assumed")
+
+
+def test_a_setting_deeper_in_the_section_is_noted_unless_it_is_for_validation():
+    config = load_sampling({"generation": {"top_k": 5, "sampling": {"top_p": 0.9}, "val": {"top_p": 0.1}}})
+    assert config.drawn.top_p is None
+    assert noted(config, "not read where they stand: generation.sampling.top_p. ")
+
+
+@pytest.mark.parametrize("settings", [{}, BASIC])
+def test_a_tools_parameter_is_not_a_setting(settings):
+    tool = {"function": {"parameters": {"properties": {"temperature": {"type": "number"}}}}}
+    assert not noted(load_sampling({"messages": [], "tools": [tool], **settings}), "properties")
+
+
+@pytest.mark.parametrize(
     ("source", "keys"),
     [
         ({"response_length": 8, "sampler": {"args": BASIC}}, "sampler.args.temperature, sampler.args.top_k"),
@@ -261,6 +334,9 @@ def test_the_engine_given_decides_what_the_trainer_sends():
             {"train": {"sampling": {"temperature": 1}, "source": [{}, {"sampling": {"temperature": 0.5}}]}},
             "train.source[1].sampling.temperature overrides",
         ),
+        ({"policy": {"generation": None}}, "has no sampling settings"),
+        ({"generator": {"n_samples_per_prompt": 8, "sampling_params": "greedy"}}, "has no sampling settings"),
+        (areal("sglagn:d4"), "rollout.backend is 'sglagn:d4'"),
         ({"rlhf_type": "dpo"}, "rlhf_type is 'dpo'"),
         (roll("megatron_infer"), "strategy_name is 'megatron_infer'"),
         ({"text": "a", "sampling_params": {}, "custom_logit_processor": "f"}, "custom_logit_processor"),

@@ -213,6 +213,18 @@ def test_a_seed_that_sglang_ignores_is_not_recorded_as_choosing_its_sampler(serv
     assert rollout.sampling_params["sampling_backend"] == "flashinfer"
 
 
+@pytest.mark.parametrize("filters", [{"min_p": 0.1}, {"top_k": 5, "top_p": 0.9}])
+def test_filters_that_old_sglangs_speculation_alters_are_refused(server, filters):
+    def client(version):
+        as_sglang(server, speculative_algorithm="EAGLE", version=version)
+        return ServerEngine(server.url, model="policy")
+
+    with pytest.raises(ValueError, match="decodes speculatively"):
+        client("0.5.23").generate([[1]], **filters)
+    assert client("0.5.23").generate([[1]], top_p=0.9)[0].token_ids == [4]
+    assert client("1.0.1").generate([[1]], **filters)[0].token_ids == [4]
+
+
 def test_sglang_behind_a_gateway_is_known_by_its_replies(server):
     server.routes["/v1/completions"] = altered(matched_stop=None)
     assert ServerEngine(server.url).generate([[1]])[0].engine_kind == "sglang"
