@@ -72,8 +72,9 @@ def _passes(root: Node, tests: tuple[str, ...]) -> bool:
 def refuse_unread(root: Node, trainer: Trainer) -> None:
     """No sampling key was read. Raise if there is one that might be the policy's."""
     if unread := [where for _, where in _rollout_keys(root, trainer)]:
+        place = "a layout that we know" if trainer is PLAIN else trainer.name
         raise ValueError(
-            f"No sampling setting is where {trainer.name} has them, but the config has {_listed(unread)}. "
+            f"No sampling setting is where {place} has them, but the config has {_listed(unread)}. "
             "Pass the section that the rollouts use, with engine_kind, or a mapping with vLLM's names."
         )
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from .convert import flag, is_null, word
 from .layout import Key, Route, Trainer
+from .text import Caution
 
 _BASIC = ("temperature", "top_k", "top_p")
 _PROCESSED = {"logprobs_mode": "processed_logprobs"}
@@ -98,6 +99,12 @@ VERL = Trainer(
             "placeholders. Score with vocab_size=len(tokenizer) to mask the first kind.",
         ),
         "sglang": Route(keys=_under("engine_kwargs.sglang.", *_SGLANG_ARGUMENTS)),
+        "trtllm": Route(
+            note=Caution(
+                "TensorRT-LLM is taken to use its torch sampler, whose logprobs are raw. verl chooses that "
+                "only with TLLM_USE_TORCHSAMPLER=1: the other sampler's logprobs include the temperature."
+            )
+        ),
     },
     assumes="vllm",
     unrelated=r".*\b(val_kwargs|reward|reward_model)\.",

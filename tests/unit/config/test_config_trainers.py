@@ -273,6 +273,7 @@ def test_skyrls_additional_kwargs_add_and_do_not_override():
 def test_the_engine_given_decides_what_the_trainer_sends():
     config = load_sampling(verl(name="???"), engine_kind="trtllm")
     assert numbers(config.reported) == RAW
+    assert noted(config, "TLLM_USE_TORCHSAMPLER=1")
     assert not noted(config, "tokenizer's length")
     assert noted(load_sampling(verl(name="vllm")), "tokenizer's length")
 
