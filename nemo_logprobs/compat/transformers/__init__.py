@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
+from ...distributed.dtensor import is_dtensor
+from ...distributed.exchange import raise_on_all_ranks
 from ...policy import SamplingLogprobsMixin
 from ...prepare.validation import describe
 from ...result import TokenLogprobs
@@ -18,6 +23,7 @@ __all__ = ["model_logprobs"]
 
 _NEED_THE_LOGITS = ("labels", "logits_to_keep", "num_logits_to_keep")
 _KNOWN_FROM_THE_MODEL = ("weight", "bias", "group", "vocab_start", "reduce_hidden_grad")
+_OPTIONS = inspect.getfullargspec(SamplingLogprobsMixin.compute_logprobs).kwonlyargs
 
 
 def model_logprobs(
@@ -46,13 +52,11 @@ def model_logprobs(
     Raises:
         ValueError: For a bad argument, or for a head that the fused one can't reproduce.
     """
-    if not isinstance(input_ids, Tensor) or input_ids.dim() != 2:
-        raise ValueError(f"input_ids is {describe(input_ids)}. It must be a [batch, sequence] tensor of ids.")
-    if not isinstance(sampling, Sampling):
-        raise ValueError(f"sampling is {describe(sampling)}. Pass a Sampling, such as Sampling(top_p=0.9).")
-    for name in options.keys() & _KNOWN_FROM_THE_MODEL:
-        raise ValueError(f"{name} comes from the model's head. Leave it out.")
-    inputs = _inputs(input_ids, {} if model_inputs is None else model_inputs)
+    with contextlib.ExitStack() as stack:  # or the other ranks would wait in the model's collectives
+        for group in _groups(model) if options.get("check", True) else ():
+            stack.enter_context(raise_on_all_ranks(group, "model-parallel", input_ids, {}))
+        _validate(input_ids, sampling, options)
+        inputs = _inputs(input_ids, {} if model_inputs is None else model_inputs)
     names = options.keys() & {"softcap", "logit_scale", "logits_dtype", "vocab_size"}
     overrides = {name: options.pop(name) for name in names}
 
@@ -67,7 +71,27 @@ def model_logprobs(
             head.hidden, input_ids, token_mask=token_mask, sampling=sampling, **head.keywords(), **options
         )
 
-    return run_with_head(model, inputs, score, **overrides)[0]
+    return run_with_head(model, inputs, score, **overrides)
+
+
+def _groups(model: Any) -> list[ProcessGroup]:
+    """Those over which the parameters are sharded now, in the same order on every rank."""
+    parameters: Any = model.parameters() if isinstance(model, nn.Module) else ()
+    meshes = dict.fromkeys(each.device_mesh for each in parameters if is_dtensor(each))
+    groups = dict.fromkeys(group for mesh in meshes for group in mesh.get_all_groups())
+    return [group for group in groups if group.size() > 1]
+
+
+def _validate(input_ids: Any, sampling: Any, options: dict[str, Any]) -> None:
+    if not isinstance(input_ids, Tensor) or input_ids.dim() != 2:
+        raise ValueError(f"input_ids is {describe(input_ids)}. It must be a [batch, sequence] tensor of ids.")
+    if not isinstance(sampling, Sampling):
+        raise ValueError(f"sampling is {describe(sampling)}. Pass a Sampling, such as Sampling(top_p=0.9).")
+    for name in options:
+        if name in _KNOWN_FROM_THE_MODEL:
+            raise ValueError(f"{name} comes from the model's head. Leave it out.")
+        if name not in _OPTIONS:
+            raise ValueError(f"{name} is not an option. If it is for the model, put it in model_inputs.")
 
 
 def _inputs(input_ids: Tensor, given: Any) -> dict[str, Any]:

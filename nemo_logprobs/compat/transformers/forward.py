@@ -12,17 +12,18 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...kernels.keys import FORMATS
+from ...result import TokenLogprobs
 from . import check
 from .head import LinearHead, Unsupported, adapters, after_the_head, base_layer, find_head, linear_head
 
-Scores = TypeVar("Scores")
+Score = Callable[[LinearHead], TokenLogprobs]
 
 _CHECKED: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 """For each head, the set-ups in which it has passed the check."""
@@ -32,12 +33,11 @@ _UNUSED: weakref.WeakKeyDictionary[nn.Module, dict[str, float]] = weakref.WeakKe
 
 
 def run_with_head(
-    model: nn.Module, inputs: Mapping[str, Any], score: Callable[[LinearHead], Scores], **overrides: Any
-) -> tuple[Scores, Any]:
+    model: nn.Module, inputs: Mapping[str, Any], score: Score, **overrides: Any
+) -> TokenLogprobs:
     """Calls `model(**inputs)`, with `score` in place of its head. `overrides` are fields of `LinearHead`.
 
-    Returns what `score` did, which is any pytree of tensors, and the model's output, whose logits are
-    those of the probe. The first call on a model may run it, and `score`, twice.
+    Returns what `score` did. The first call on a model may run it, and `score`, twice.
     """
     inner, head = find_head(model)
     overrides = {name: value for name, value in overrides.items() if value is not None}
@@ -67,18 +67,16 @@ class _Mismatch(Unsupported):
     """The model's own logits are not the expected ones."""
 
 
-class _Replacement(Generic[Scores]):
+class _Replacement:
     """The head's `forward` for one call of the model."""
 
-    def __init__(
-        self, head: nn.Module, options: dict[str, Any], score: Callable[[LinearHead], Scores]
-    ) -> None:
+    def __init__(self, head: nn.Module, options: dict[str, Any], score: Score) -> None:
         self.head, self.own_forward, self.options, self.score = head, head.forward, options, score
-        self.scores: list[Scores] = []
+        self.scores: list[TokenLogprobs] = []
         self.error: ValueError | None = None
         self.unchecked: tuple[str, check.Expected] | None = None
 
-    def run(self, model: nn.Module, inputs: Mapping[str, Any]) -> tuple[Scores, Any]:
+    def run(self, model: nn.Module, inputs: Mapping[str, Any]) -> TokenLogprobs:
         try:
             with _replaced_forward(self.head, self):
                 output = model(**inputs)
@@ -86,7 +84,7 @@ class _Replacement(Generic[Scores]):
             if not self.scores or isinstance(error, torch.OutOfMemoryError):
                 raise
             raise Unsupported(f"what follows its head needs the whole batch's logits ({error})") from error
-        return self._finish(output["logits"] if isinstance(output, Mapping) else output[0]), output
+        return self._finish(output["logits"] if isinstance(output, Mapping) else output[0])
 
     @torch._disable_dynamo
     def __call__(self, hidden: Tensor, *others: Any, **keywords: Any) -> Tensor:
@@ -114,7 +112,7 @@ class _Replacement(Generic[Scores]):
             with check.without_dropout(self.head):
                 self.unchecked = setup, check.expected(linear_head(self.head, probe, options), dtype)
 
-    def _finish(self, logits: Tensor) -> Scores:
+    def _finish(self, logits: Tensor) -> TokenLogprobs:
         """`logits` are the model's."""
         if self.error is not None:
             raise self.error

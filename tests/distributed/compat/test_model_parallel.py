@@ -44,6 +44,15 @@ def require_dense(wrapped, model, dense, rows=slice(None), share=1, tolerance=1e
                 )
 
 
+def refuses_on_all_ranks(model, rank):
+    """Rank 1's mistakes, which are found before the model runs."""
+    mistakes = {"of type list": {"input_ids": IDS.tolist()}, "Pass a Sampling": {"sampling": 0.9}}
+    mistakes |= {"has labels": {"model_inputs": {"labels": IDS}}, "top_p is not an option": {"top_p": 0.9}}
+    for message, mistake in mistakes.items():
+        with pytest.raises(ValueError, match=message):
+            model_logprobs(model, **{"input_ids": IDS} | (mistake if rank == 1 else {}))
+
+
 def data_parallel(group, how):
     warnings.filterwarnings("ignore", module="peft")
     mesh, own = DeviceMesh.from_group(group, "cpu"), slice(2 * group.rank(), 2 * group.rank() + 2)
@@ -113,6 +122,7 @@ def transformers_plan(_, path, fsdp_size):
     plan = transformers.distributed.DistributedConfig(tp_size=4 // fsdp_size, fsdp_size=fsdp_size)
     model = load(path, distributed_config=plan)
     assert Shard(0) in model.lm_head.weight.placements
+    refuses_on_all_ranks(model, torch.distributed.get_rank())
     require_dense(model, model, load(path))
 
 
@@ -126,6 +136,7 @@ def test_transformers_own_plan(pool, size, tmp_path, fsdp_size):
 
 def refusals(group):
     model, _ = split_head(group, "llama", "plain shards", vocab_size=102)
+    refuses_on_all_ranks(model, group.rank())
     model.register_forward_hook(lambda _, __, out: type(out)(logits=out.logits * (1 + group.rank())))
     with pytest.raises(
         ValueError, match="LlamaForCausalLM: On rank 1 of the tensor-parallel group"
@@ -135,6 +146,7 @@ def refusals(group):
     model = tiny_model().requires_grad_()
     dense = copy.deepcopy(model)
     fully_shard(model, mesh=DeviceMesh.from_group(group, "cpu"))
+    refuses_on_all_ranks(model, group.rank())
     for message, options in (("times 2", {"logit_scale": 2}), ("token_mask", {"token_mask": MASK[0]})):
         with pytest.raises(ValueError, match=message):
             model_logprobs(model, IDS, **options)

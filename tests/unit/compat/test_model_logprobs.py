@@ -249,6 +249,7 @@ def test_bad_input():
         "other input_ids": {"model_inputs": {"input_ids": IDS + 1}},
         "must be a mapping": {"model_inputs": MASK},
         "bias comes from the model": {"bias": None},
+        "attention_mask is not an option.*model_inputs": {"attention_mask": MASK},
         "logit_scale is 0": {"logit_scale": 0},
     }.items():
         with pytest.raises(ValueError, match=message):
