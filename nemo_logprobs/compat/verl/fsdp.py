@@ -13,7 +13,8 @@ from verl.utils.tensordict_utils import assign_non_tensor
 
 from ...api import linear_token_logprobs, token_logprobs
 from ...sampling import IGNORE_INDEX, Sampling
-from .scoring import HOST, EngineScoring, flag
+from ..transformers.head import adapters, after_the_head, find_head
+from .scoring import HOST, EngineScoring, flag, has_filter
 
 _ENGINE = "verl.workers.engine.fsdp:FSDPEngineWithLMHead"
 _FUSED_HEADS = {
@@ -45,6 +46,8 @@ class Scoring(EngineScoring):
 
     def forward_step(self, micro_batch: Any, loss_function: Any, forward_only: bool) -> Any:
         self._batch, self._fused_outputs = micro_batch, {}
+        if flag(micro_batch, "use_fused_kernels") and has_filter(self.scorer.sampling):
+            _require_bare_head(self.module)  # type: ignore[attr-defined]
         with contextlib.ExitStack() as stack:
             # verl's patched forwards look up their fused head each time that they run.
             for path in _FUSED_HEADS if flag(micro_batch, "use_fused_kernels") else ():
@@ -96,3 +99,20 @@ class Scoring(EngineScoring):
             flat = unpack(value[0], output_args["pad_size"]) if packed else value[real]
             results[name] = torch.nested.nested_tensor_from_jagged(flat, offsets)
         return results
+
+
+def _require_bare_head(module: Any) -> None:
+    """verl hands its fused heads `lm_head.weight` and nothing else."""
+    model, head = find_head(module)
+    stated = after_the_head(model)
+    parts = {
+        "soft cap": "softcap" in stated,
+        "scale": stated.get("logit_scale", 1) != 1,
+        "bias": getattr(head, "bias", None) is not None,
+        "adapter": bool(adapters(head)),
+    }
+    if left_out := [name for name, present in parts.items() if present]:
+        raise ValueError(
+            f"verl's fused kernels leave out the {' and '.join(left_out)} of {type(model).__name__}'s head, "
+            "so its logits would not be the sampler's. Set actor_rollout_ref.model.use_fused_kernels=False."
+        )

@@ -8,6 +8,7 @@ import tensordict
 import torch
 import torch.distributed as dist
 import transformers
+from tiny_models import tiny_model
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
@@ -210,12 +211,24 @@ def test_ulysses_and_sharded_logits_on_two_ranks(tmp_path):
         ({"rollout.top_p": 1.5}, "top_p"),
         ({"actor.use_kl_loss": False}, "use_kl_in_reward"),
         ({"actor.use_kl_loss": False, "model.lora_rank": 2}, "use_kl_in_reward"),
+        (FSDP_PATHS["fused"] | {"model.lora_rank": 2, "model.target_modules": ["lm_head"]}, "the adapter of"),
     ],
 )
 def test_what_cannot_be_made_right_is_refused(model, one_rank, settings, message):
     with pytest.raises(ValueError, match=message):
         ours = Run(model, FILTERS | ADAPTER | settings)
         ours.step(ours.sample(0))
+
+
+@pytest.mark.parametrize(
+    ("part", "kind", "options"),
+    [("scale", "granite", {"logits_scaling": 4.0}), ("soft cap", "gemma2", {}), ("bias", "phi", {})],
+)
+def test_what_else_the_fused_kernels_would_leave_out(part, kind, options):
+    from nemo_logprobs.compat.verl.fsdp import _require_bare_head
+
+    with pytest.raises(ValueError, match=f"leave out the {part} of"):
+        _require_bare_head(tiny_model(kind, **options))
 
 
 def test_an_engine_with_no_adapter_is_refused(model, one_rank, monkeypatch):
