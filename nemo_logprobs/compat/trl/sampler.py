@@ -6,8 +6,10 @@ from typing import Any
 
 from accelerate.utils import broadcast_object_list
 
+from ...config.checkpoint import Checkpoint
 from ...config.load import load_sampling
-from ...config.values import ALIASES, READ, REFUSED
+from ...config.processors import tokenize_words
+from ...config.values import ALIASES, READ, REFUSED, Setting, parse
 from ...policy import SamplingLogprobsMixin
 from ..installed import vllm_version
 
@@ -69,8 +71,13 @@ def _vllm(trainer: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     vllm = trainer.vllm_generation
     settings = {name: getattr(vllm, name) for name in _SETTINGS}
     settings |= {"vllm_structured_outputs_regex": vllm.structured_outputs_regex, **vllm.generation_kwargs}
-    if vllm.return_sampling_mask:  # the replayed sets hold only what the grammar allowed
+    # Replayed sets hold only what the grammar allowed. TRL takes none from a rollout_func.
+    if vllm.return_sampling_mask and trainer.rollout_func is None:
         settings |= {"vllm_structured_outputs_regex": None, "structured_outputs": None}
+    if words := settings.get("bad_words"):  # vLLM takes them only as text
+        checkpoint = Checkpoint(Setting(trainer.model.name_or_path, "The model"))
+        spelled = tokenize_words(parse("bad_words", words, "generation_kwargs.bad_words"), checkpoint)
+        settings["bad_words"] = [list(word) for word in spelled]
 
     mode = ["processed_logprobs"]  # as TRL starts a colocated engine
     if trainer.vllm_mode == "server":

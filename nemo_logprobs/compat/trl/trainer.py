@@ -57,6 +57,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         self._sampler = Sampler(self)
         self._scored: list[tuple[Tensor, Scores]] | None = None  # while generating: what TRL got, and ours
         self._loss_inputs: dict[str, Any] | None = None  # while computing the loss
+        self._uncalled = {"_generate_and_score_completions", "_compute_loss"}  # the KL term needs both
         self._next_dump: str | os.PathLike[str] | None = None
         self._dumps: list[str | os.PathLike[str]] = []  # the path, once for each part still to be written
 
@@ -71,6 +72,16 @@ class GRPOTrainer(trl.GRPOTrainer):
                 "with use_vllm=True, or with a rollout_func."
             )
         self._next_dump = path
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        loss = super().training_step(*args, **kwargs)
+        if self.beta and self._uncalled:
+            raise ValueError(
+                f"{type(self).__name__} replaces {' and '.join(sorted(self._uncalled))} without calling "
+                "super(), so its KL term compares filtered logprobs with unfiltered ones. Derive it from "
+                "trl.GRPOTrainer, and train with `class Trainer(GRPOTrainer, Yours)`."
+            )
+        return loss
 
     def _get_per_token_logps_and_entropies(
         self,
@@ -91,15 +102,16 @@ class GRPOTrainer(trl.GRPOTrainer):
         if (batch := self._loss_inputs) is not None:
             self._loss_inputs = None
             logprobs = _sampled_only(logprobs, scores, batch)
-            if "ref_per_token_logps" in batch:
+            if (reference := batch.get("ref_per_token_logps")) is not None:
                 # TRL's KL term is a function of (reference - logprobs). This makes that difference what
-                # it is without the filters, in value and in gradient.
-                batch["ref_per_token_logps"] = logprobs + (batch["ref_per_token_logps"] - scores.for_kl)
+                # it is without the filters, in value and in gradient. The loss may hold the tensor already.
+                reference.copy_(logprobs + (reference - scores.for_kl))
             if "old_per_token_logps" not in batch:  # the weights are still those that sampled
                 self._observe(batch, scores)
         return logprobs, entropy, aux_loss
 
     def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
+        self._uncalled.discard("_generate_and_score_completions")
         scored: list[tuple[Tensor, Scores]] = []
         self._scored = scored
         try:
@@ -122,7 +134,10 @@ class GRPOTrainer(trl.GRPOTrainer):
         return batch
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        self._uncalled.discard("_compute_loss")
         self._loss_inputs = batch = dict(inputs)  # a copy, since TRL uses the batch again
+        if (reference := batch.get("ref_per_token_logps")) is not None:
+            batch["ref_per_token_logps"] = reference.clone()
         try:
             return super()._compute_loss(model, batch)
         finally:
@@ -141,6 +156,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             logged[f"mismatch/{name}"].append(metrics[name])
 
         if self._dumps and self.model.training:
+            mixed = torch.bfloat16 if self.args.bf16 else torch.float16 if self.args.fp16 else None
             sets = batch.get("sampling_mask")
             dump_batch(
                 self._dumps.pop(),
@@ -152,11 +168,7 @@ class GRPOTrainer(trl.GRPOTrainer):
                 attention_mask=torch.cat([batch["prompt_mask"], batch["completion_mask"]], 1),
                 sampling=self._sampler.settings,
                 model=self.model.config.name_or_path or None,
-                dtype=torch.bfloat16
-                if self.args.bf16
-                else torch.float16
-                if self.args.fp16
-                else self.model.dtype,
+                dtype=mixed or self.model.dtype,
                 **self._sampler.origin,
             )
 

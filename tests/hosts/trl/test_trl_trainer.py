@@ -152,6 +152,13 @@ def test_a_penalty_is_in_the_ratio_and_not_in_the_kl(model, tmp_path, monkeypatc
     assert ratio_error(ours) < 1e-4 and logged(ours, "kl")[0] == 0
 
 
+def test_vllms_bad_words_are_tokenized(model, tmp_path, monkeypatch):
+    use_mock_vllm(monkeypatch, replays=False, narrower={"suppress_tokens": list(range(3, 23))})
+    banned = {"bad_words": [f"w{i}" for i in range(20)]}
+    ours = train(GRPOTrainer, model, tmp_path, generation_kwargs=banned, max_steps=1, **VLLM, **FILTERS)
+    assert ratio_error(ours) < 1e-4
+
+
 def test_settings_come_from_generation_kwargs_and_the_checkpoint_too(tmp_path):
     model = checkpoint(tmp_path / "model", generation={"do_sample": True, "min_p": 0.2})
     extras = {"temperature": 1.4, "top_k": 9, "suppress_tokens": [5, 6], "min_new_tokens": 2}
@@ -161,6 +168,26 @@ def test_settings_come_from_generation_kwargs_and_the_checkpoint_too(tmp_path):
     )
     assert logged(ours, "mismatch/max_abs_error")[0] < 1e-4 and logged(ours, "kl") == [0]
     assert logged(ours, "entropy") == pytest.approx(logged(stock, "entropy"), abs=1e-5)
+
+
+def test_a_subclass_with_a_loss_of_its_own_keeps_the_kl_term(model, tmp_path):
+    class Yours(trl.GRPOTrainer):
+        def _compute_loss(self, model, inputs):
+            reference = inputs["ref_per_token_logps"]  # before it scores
+            ids = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1)
+            present = torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], 1)
+            logprobs = self._get_per_token_logps_and_entropies(model, ids, present, reference.shape[1])[0]
+            return (reference - logprobs).square().sum()
+
+    ours = train(type("Trainer", (GRPOTrainer, Yours), {}), model, tmp_path, max_steps=1, **FILTERS)
+    assert logged(ours, "loss") == [0] and ours.gradients[0].abs().max() == 0
+
+
+@pytest.mark.parametrize("method", ["_compute_loss", "_generate_and_score_completions"])
+def test_a_subclass_that_goes_round_the_adapter_is_refused(model, tmp_path, method):
+    stock = {method: getattr(trl.GRPOTrainer, method)}
+    with pytest.raises(ValueError, match=f"Yours replaces {method} without calling super"):
+        train(type("Yours", (GRPOTrainer,), stock), model, tmp_path, **FILTERS)
 
 
 def with_tool_token(prompts, trainer):
@@ -229,6 +256,14 @@ def test_what_cannot_be_reproduced_is_refused(model, tmp_path, monkeypatch, sett
     use_mock_vllm(monkeypatch, replays=False, logprobs_mode="raw_logprobs")
     with pytest.raises(ValueError, match=message):
         train(GRPOTrainer, model, tmp_path, **settings, **FILTERS)
+
+
+def test_a_grammar_needs_kept_sets_which_a_rollout_func_does_not_give(model, tmp_path, monkeypatch):
+    use_mock_vllm(monkeypatch, replays=True)
+    config = trl.GRPOConfig(str(tmp_path), vllm_structured_outputs_regex="w.*", **SMALL_RUN, **VLLM)
+    GRPOTrainer(model, varied_reward, config, prompts())
+    with pytest.raises(ValueError, match="structured_outputs"):
+        GRPOTrainer(model, varied_reward, config, prompts(), rollout_func=rollout)
 
 
 def test_raw_logprobs_that_the_loss_ignores_are_not_compared(model, tmp_path, monkeypatch):
