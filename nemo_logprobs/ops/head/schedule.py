@@ -16,7 +16,7 @@ from ...sampling import IGNORE_INDEX
 from ..call import Call, Head
 
 CHUNKS, FEWEST_ROWS = 32, 512  # by default, a chunk is a 32nd of the scored rows, or 512 of them
-WITH_TEACHER = 0.75  # the share of those rows, when a chunk holds two sides' logits
+WITH_TWO_BUFFERS = 0.75  # the share of those rows with a teacher or a soft cap, which doubles a row's memory
 SPARSE_SHARE, SPARSE_FLOOR = 128, 64  # a chunk is sparse if its rows average a 128th of a shard, or 64 tokens
 JOINED, LISTED_BYTES = 8, 64  # the most chunks that are merged; the temporary bytes for a listed token
 
@@ -84,7 +84,8 @@ def _chunk_rows(head: Head, teacher: Head | None, scored: int, widest: int, edit
     if teacher is not None:
         scratch, least = scratch + widest * teacher.dtype.itemsize, least + widest * teacher.dtype.itemsize
     if budget is None:
-        return int(max(scored // CHUNKS, FEWEST_ROWS) * (1 if teacher is None else WITH_TEACHER))
+        share = 1 if teacher is None and head.softcap is None else WITH_TWO_BUFFERS
+        return int(max(scored // CHUNKS, FEWEST_ROWS) * share)
     if budget < least:
         raise ValueError(
             f"max_scratch_bytes is {budget:,}, but one row of logits takes {least:,} bytes. Allow "
