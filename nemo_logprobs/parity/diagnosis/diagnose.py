@@ -13,6 +13,7 @@ from ..scoring.noise import ALARM, FLOAT32_NOISE, Noise
 from ..scoring.table import Table
 from .hypotheses import CAUSE_OF, DECLARED, DRAWN, RECOMPUTED, Evidence, Hypothesis
 from .search import search
+from .shapes import rounded_to_16_bits
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,11 @@ class Finding:
     declared: Mapping[str, float] = dataclasses.field(default_factory=dict)  # for the commonest of `labels`
     remarks: tuple[str, ...] = ()  # keys of advice.REMARKS
     evidence: float | None = None  # against the declared settings, in nats
+    confirmed: bool = False  # scoring under this cause reproduces the side's logprobs
+    basis: str | None = None  # what was seen, in words
+    places: tuple[tuple[int, int], ...] = ()  # the line and number of the first rollouts that it shows in
+    onset: Mapping[str, int] | None = None  # where it begins, by a key of `Trace.coordinates`
+    residuals: tuple[Tensor, Tensor] | None = None  # errors' sizes, under the stated and the fitted settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +115,8 @@ def _finding(result: _Fit, expected: Noise, defaults: Mapping[str, float], round
     table, coarser = evidence.table, evidence.noise != expected
     labels = tuple(table.label.unique().tolist())
     if not result.fits:
-        words = (_suspicion(evidence) or ("dtype" if rounding else "weights"), *["rounding"] * rounding)
+        shaped = rounding and rounded_to_16_bits(table, evidence.side)
+        words = (_suspicion(evidence) or ("dtype" if shaped else "weights"), *["rounding"] * rounding)
         return Finding(cause="unexplained", labels=labels, tokens=len(table), remarks=words)
     if hypothesis.cause == "none":
         return Finding(cause="none", evidence=result.gain)
@@ -148,6 +155,8 @@ def _finding(result: _Fit, expected: Noise, defaults: Mapping[str, float], round
         declared=declared,
         remarks=tuple(name for name, holds in remarks.items() if holds),
         evidence=result.gain,
+        confirmed=evidence.noise.exact,
+        residuals=(evidence.sizes(DECLARED), evidence.sizes(hypothesis)),
     )
 
 

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from collections.abc import Iterable
 
 from torch import Tensor
 
-from ..scoring.noise import ALARM, FLOAT32_NOISE, Noise, chernoff
+from ..experiments.rounding import NOMINAL
+from ..inputs.plan import CheckPlan
+from ..scoring.noise import ALARM, FLOAT32_NOISE, MASS_MARGIN, Noise, chernoff
 from ..scoring.table import SIDES, Table
+from ..scoring.traces import Traces
+from . import patterns
 from .diagnose import Finding, positive
 from .hypotheses import MAX_NOISE, OUTLIER
+from .survey import survey, worst_in
 
 
 def compare(table: Table | None, noise: Noise) -> dict[str, list[Finding]]:
@@ -28,6 +35,66 @@ def compare(table: Table | None, noise: Noise) -> dict[str, list[Finding]]:
             if finding.cause != "unexplained":
                 break
     return findings
+
+
+def locate(plan: CheckPlan, traces: Traces, findings: dict[str, list[Finding]]) -> dict[str, list[Finding]]:
+    """`compare`'s findings with their lines, or a fault in a part of the file that the pooled rows hide."""
+    side, pooled = next(((s, x[0]) for s, x in findings.items() if x[0].cause != "none"), ("trainer", None))
+    found, sound = survey(plan, traces, "trainer", NOMINAL), {name: [Finding(cause="none")] for name in SIDES}
+
+    def named(side: str, finding: Finding) -> dict[str, list[Finding]]:
+        remarks = tuple(dict.fromkeys(("no_model", *finding.remarks)))
+        return sound | {side: [dataclasses.replace(finding, remarks=remarks, confirmed=False)]}
+
+    if not (pooled and pooled.cause == "shifted"):
+        if finding := patterns.retokenized(plan, found):
+            return named("trainer", finding)
+        if finding := patterns.zeroed(plan, found):
+            return named("trainer", finding)
+        if finding := patterns.zeroed(plan, survey(plan, traces, "sampler", NOMINAL)):
+            return named("sampler", finding)
+    if pooled is None or {"weights", "small"} & set(pooled.remarks):
+        if found.onset:
+            subjects = worst_in(found.onset, traces.of("trainer"), NOMINAL)
+            return named("trainer", patterns.from_a_position(plan, found.onset, subjects, {}))
+        if found.edge:
+            subjects = worst_in(found.edge, traces.of("trainer"), NOMINAL)
+            return named("trainer", patterns.at_an_edge(plan, found.edge, subjects))
+    if not found.partial:
+        return findings
+    basis = f"It shows in {patterns.counted(plan, found)}."
+    if pooled is None or ("weights" in pooled.remarks and found.scattered):
+        pooled = Finding(cause="unexplained", remarks=("some",))
+    return named(side, dataclasses.replace(pooled, basis=basis, places=patterns.places(found)))
+
+
+def flips(table: Table, noise: Noise) -> Tensor:
+    """The rows in which the two sides may have kept sets that differ by the one token at a filter's edge.
+
+    That token is no likelier than the sampled one. At top-p's edge the other tokens have a mass of top_p,
+    and at min-p's it has min_p times the likeliest's.
+    """
+    top_p, min_p = table.stated["top_p"], table.stated["min_p"]
+    gap, unit = (table.trainer - table.sampler).abs(), noise.unit(table)
+    most = (1 / top_p - 1).maximum(min_p).minimum(table.trainer.maximum(table.sampler).exp())
+    return (gap > unit) & (gap <= most.log1p() + unit) & (most > 0) & table.reports_drawn
+
+
+def only_flips(tables: Iterable[Table], noise: Noise) -> bool:
+    """Whether every float32 error could be a flip, and rounding could give that many.
+
+    A flip that moves a logprob by d needs the edge within a margin of it, which has a chance of about
+    margin / d. So the flips' sizes sum to about a margin a token. The largest may be 100 times that.
+    """
+    total = largest = allowed = 0.0
+    for table in tables:
+        gaps, flipped = (table.trainer - table.sampler).abs(), flips(table, noise)
+        if (~flipped & (gaps > FLOAT32_NOISE * noise.unit(table))).any():
+            return False
+        sizes = gaps.where(flipped & ~table.copied, 0)
+        total, largest = total + sizes.sum().item(), max(largest, sizes.max().item())
+        allowed += 2 * MASS_MARGIN * (~table.copied / table.reported_temperature.clamp(max=1)).sum().item()
+    return total - largest <= allowed and largest <= 100 * allowed
 
 
 def _gaps(table: Table, noise: Noise) -> Tensor:
@@ -92,7 +159,7 @@ def _explain(table: Table, noise: Noise) -> tuple[str, Finding]:
     if not beyond_16_bits:
         errors = (table.trainer - table.sampler).abs() / coarse.unit(table)
         small = noise.exact and (errors > MAX_NOISE).sum() <= 0.01 * len(errors)
-        return "trainer", found("unexplained", "dtype" if small else "weights")
+        return "trainer", found("unexplained", "small" if small else "weights")
 
     # A lower temperature raises the likely tokens and lowers the rare ones.
     gaps, mean = _gaps(table, coarse), (table.trainer + table.sampler) / 2

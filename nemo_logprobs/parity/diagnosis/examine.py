@@ -3,33 +3,35 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import torch
 
 from ...config.checkpoint import Checkpoint
 from ...edits import validate
+from ..experiments.lab import Lab
 from ..inputs.plan import NEUTRAL, CheckPlan, Comparison
 from ..scoring.batches import Batch, batches
 from ..scoring.noise import Noise
-from ..scoring.score import LogitRows, score
-from ..scoring.sketch import sketch
+from ..scoring.passes import scored, sketches
 from ..scoring.stats import RunningStats
-from ..scoring.table import SIDES
+from ..scoring.table import SIDES, Table
+from ..scoring.traces import Traces, columns, temporary_traces
 from .diagnose import Finding, diagnose
-from .direct import compare
+from .direct import compare, flips, locate, only_flips
+from .explain import Inquiry
+from .extent import Extent
 
 if TYPE_CHECKING:
     from ..scoring.model import ShardedModel
 
-CHUNK_LOGITS = 2**26
-"""The most logits held at once, summed over the ranks."""
-
-_SKETCH_ROWS = 128
 _TRAINER_DTYPE = "bfloat16"  # assumed where a dtype is not stated, since it rounds most coarsely
 _USUAL_LOGIT = 32.0  # the top logit that is assumed without a model; it sets the size of rounding
+
+Findings = dict[str, list[Finding]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Outcome:
     """What was found. A side that was not checked has no findings."""
 
     stats: RunningStats
-    findings: dict[str, list[Finding]]
+    findings: Findings
 
 
 @torch.no_grad()
@@ -52,61 +54,95 @@ def examine(plan: CheckPlan, model: ShardedModel, progress: bool = False) -> Out
             raise plan.error(comparison.line, error, comparison.rollout) from None
     dtypes = [plan.dtype or _TRAINER_DTYPE, str(model.dtype).removeprefix("torch.")]
     noise = Noise(max(dtypes, key=lambda name: torch.finfo(getattr(torch, name)).eps))
-    stats = RunningStats(plan, noise)
-    with tqdm(total=sum(stats.sizes), desc="Scoring", unit=" tokens", disable=not progress) as bar:
-        for batch in batches(plan.comparisons(), model.device):
-            _add(plan, batch, model, stats, bar.update)
+    stats, lab = RunningStats(plan, noise), Lab(plan, model, noise)
+    leads = model.place["group"] is None or not model.place["group"].rank()
+    with temporary_traces(noise) as traces:
+        with tqdm(total=sum(stats.sizes), desc="Scoring", unit=" tokens", disable=not progress) as bar:
+            for batch in batches(plan.comparisons(), model.device):
+                parts = _add(plan, batch, model, stats, bar.update)
+                if leads:
+                    traces.add(batch.comparisons, parts)
+        if not leads:
+            lab.follow()
+            return None
+        # The expected noise, then bfloat16's. An unstated dtype is first taken to be the model's.
+        noises = list(dict.fromkeys([noise if plan.dtype else Noise(dtypes[1]), Noise(_TRAINER_DTYPE)]))
+        with lab.leading():
+            return Outcome(stats, _findings(lab, stats, traces, noises))
 
-    if model.place["group"] is not None and model.place["group"].rank():
-        return None
 
-    # The expected noise, then bfloat16's. An unstated dtype is first taken to be the model's.
-    noises = list(dict.fromkeys([noise if plan.dtype else Noise(dtypes[1]), Noise(_TRAINER_DTYPE)]))
-    findings = {}
-    for side in SIDES:
-        if side == "sampler" or stats.all.errors[side].count:
-            table = stats.sample(side)
-            findings[side] = [Finding(cause="none")]
-            if table is not None and stats.all.sums[f"{side}_inexact"]:
-                lenient = side == "trainer" or plan.dtype is None
-                findings[side] = diagnose(table, side, noises, lenient, _defaults(model.checkpoint))
-    return Outcome(stats, findings)
+def _findings(lab: Lab, stats: RunningStats, traces: Traces, noises: list[Noise]) -> Findings:
+    plan, defaults = lab.plan, _defaults(lab.model.checkpoint)
+    sizes = {name: x.absolute / x.count for name, x in stats.all.errors.items() if x.count}
+    findings = {side: [Finding(cause="none")] for side in SIDES if side == "sampler" or side in sizes}
+    inquiries = {}
+    for side in (side for side in findings if stats.all.sums[f"{side}_inexact"] and side in sizes):
+        lenient = side == "trainer" or plan.dtype is None
+        fit = functools.partial(diagnose, side=side, noises=noises, lenient=lenient, defaults=defaults)
+        inquiries[side] = Inquiry(Extent(lab, stats, traces, side), fit)
+        findings[side] = inquiries[side].findings()
+    if not inquiries or "direct" not in sizes:
+        return findings
+
+    causes, further = {found[0].cause for found in findings.values()}, max(inquiries, key=sizes.__getitem__)
+    if causes == {"none"} and not traces.noise.exact:
+        # The sides may be nearer to each other than to us, and then a small fault shows only between them.
+        direct = {side: found[0] for side, found in examine_without_model(plan).findings.items()}
+        if fault := next((one for one in direct.values() if one.cause != "none"), None):
+            findings[further] = inquiries[further].between_the_sides(fault, fault is direct[further])
+    elif causes in ({"weights"}, {"prompt"}) and sizes["direct"] < sizes[further] / 3:
+        for side, (first, *others) in findings.items():
+            findings[side] = [dataclasses.replace(first, remarks=(*first.remarks, "both")), *others]
+    return findings
 
 
 def examine_without_model(plan: CheckPlan) -> Outcome:
     """The trainer's logprobs stand in for ours."""
     noise = Noise(plan.dtype or _TRAINER_DTYPE)
-    stats = RunningStats(plan, noise)
-    for batch in batches(plan.comparisons(), torch.device("cpu")):
-        for _, span in batch.runs(0, len(batch.rows)):
-            table = batch.rows.take(span)
-            max_logit, error = torch.full_like(table.sampler, _USUAL_LOGIT), table.trainer - table.sampler
-            table = dataclasses.replace(table, max_logit=max_logit, error={"sampler": error})
-            table = stats.add(table, batch.comparisons)
-            stats.keep(table.take(table.group["sampler"] >= 0))
-    if not stats.all.errors["sampler"].count:
-        raise ValueError(f"{plan.source}: nothing compared. No token has both sides' logprobs.")
-    return Outcome(stats, compare(stats.sample("sampler"), noise))
+    stats, read = RunningStats(plan, noise), functools.partial(batches, device=torch.device("cpu"))
+    tables = (table for batch in read(plan.comparisons()) for table in _with_usual_logits(batch))
+    allow_flips = noise.exact and bool(plan.active & {"top_p", "min_p"}) and only_flips(tables, noise)
+    with temporary_traces(noise) as traces:
+        for batch in read(plan.comparisons()):
+            parts = []
+            for table in _with_usual_logits(batch):
+                flipped = flips(table, noise) & allow_flips
+                error = (table.trainer - table.sampler).where(~flipped, 0)
+                table = dataclasses.replace(table, error={"sampler": error}, neighbouring=flipped)
+                table = stats.add(table, batch.comparisons)
+                stats.keep(table.take(table.group["sampler"] >= 0))
+                parts.append(columns(table, noise))
+            traces.add(batch.comparisons, parts)
+        if not stats.all.errors["sampler"].count:
+            raise ValueError(f"{plan.source}: nothing compared. No token has both sides' logprobs.")
+        findings = compare(stats.sample("sampler"), noise)
+        return Outcome(
+            stats, locate(plan, traces, findings) if stats.all.sums["sampler_inexact"] else findings
+        )
 
 
-def _add(plan: CheckPlan, batch: Batch, model: ShardedModel, stats: RunningStats, progress: Callable) -> None:
-    start = 0
-    for logits in model.logits(batch.ids[:, :-1], batch.wanted, max(CHUNK_LOGITS // model.vocab_size, 1)):
-        for claim, span in batch.runs(start, start + len(logits)):
-            table, own = batch.rows.take(span), logits[span.start - start : span.stop - start]
-            targets = table.tokens_near[:, 1].to(own.device)
-            rows = LogitRows(own, model.place, claim, batch.history.select(span), targets)
-            table = score(rows, table, batch.kept(span), stats.noise)
-            if (broken := ~table.unfiltered.isfinite()).any():
-                problem = "The model gives a token a logprob that is not finite."
-                problem += " Check its weights, and that its dtype does not overflow."
-                raise plan.error(int(table.line[broken][0]), problem, int(table.rollout[broken][0]))
-            table = stats.add(table, batch.comparisons)
-            chosen = (torch.stack(list(table.group.values())).amax(0) >= 0).nonzero()[:, 0]
-            for some in chosen.split(_SKETCH_ROWS) if len(chosen) else ():
-                stats.keep(sketch(rows.select(some), table.take(some)))
-        start += len(logits)
-        progress(len(logits))
+def _with_usual_logits(batch: Batch) -> Iterator[Table]:
+    for _, span in batch.runs(0, len(batch.rows)):
+        table = batch.rows.take(span)
+        yield dataclasses.replace(table, max_logit=torch.full_like(table.sampler, _USUAL_LOGIT))
+
+
+def _add(
+    plan: CheckPlan, batch: Batch, model: ShardedModel, stats: RunningStats, progress: Callable
+) -> list[torch.Tensor]:
+    """Count a batch, and sketch some of its rows. Returns the parts for `Traces.add`."""
+    parts = []
+    for rows, table in scored(batch, model, stats.noise):
+        if (broken := ~table.unfiltered.isfinite()).any():
+            problem = "The model gives a token a logprob that is not finite."
+            problem += " Check its weights, and that its dtype does not overflow."
+            raise plan.error(int(table.line[broken][0]), problem, int(table.rollout[broken][0]))
+        table = stats.add(table, batch.comparisons)
+        for some in sketches(rows, table, torch.stack(list(table.group.values())).amax(0) >= 0):
+            stats.keep(some)
+        parts.append(columns(table, stats.noise))
+        progress(len(table))
+    return parts
 
 
 def _require_fit(comparison: Comparison, model: ShardedModel, name: str | None) -> None:

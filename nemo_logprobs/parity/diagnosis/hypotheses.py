@@ -183,22 +183,32 @@ class Evidence:
         errors = self.residuals(hypothesis)[self.uncertain, 1].abs()
         return errors.nanquantile(0.85).nan_to_num().item() / 1.44 if len(errors) else 0.0
 
+    def mean_error(self, hypothesis: Hypothesis) -> float:
+        """The mean absolute residual in nats, up to 1 a row."""
+        return (self.residuals(hypothesis)[:, 1] * self.unit).abs().clamp(max=1).nanmean().item()
+
     def fits(self, hypothesis: Hypothesis) -> bool:
         """A goodness-of-fit test: whether rounding accounts for the residuals."""
         misses = self.misses(hypothesis)
         if self.noise.exact:  # a sketch may put the edge of a few kept sets one token off
             declared, wrong = ((x > FLOAT32_NOISE).sum() for x in (self.misses(DECLARED), misses))
             return bool(wrong <= declared // 20) and self.loss(hypothesis) < math.inf
-        temperature = hypothesis.change.get("temperature", self.table.stated["temperature"])
-        temperature = temperature ** (2 if hypothesis.change.get("twice") else 1)
-        colder = (self.table.reported_temperature.clamp(max=1) / temperature).clamp(
-            min=1
-        )  # which magnifies the noise
-        colder = colder if hypothesis.column in (None, "drawn", "tempered") else torch.ones_like(colder)
-        errors = (self.residuals(hypothesis)[:, 1].abs() / colder)[self.uncertain]
+        errors, colder = self.sizes(hypothesis), self._colder(hypothesis)
         median_test = chernoff((errors > MAX_NOISE).sum(), len(errors), 0.5)
         outlier_test = chernoff((misses / colder > OUTLIER).sum(), len(misses), 0.01)
         return bool(max(median_test, outlier_test) < ALARM) and self.loss(hypothesis) < math.inf
+
+    def sizes(self, hypothesis: Hypothesis) -> Tensor:
+        """The absolute residuals of the uncertain rows, in units of the noise that the hypothesis implies."""
+        sizes = (self.residuals(hypothesis)[:, 1].abs() / self._colder(hypothesis))[self.uncertain]
+        return sizes[~sizes.isnan()]
+
+    def _colder(self, hypothesis: Hypothesis) -> Tensor:
+        """The factor by which a lower temperature than the stated one magnifies the noise."""
+        temperature = hypothesis.change.get("temperature", self.table.stated["temperature"])
+        temperature = temperature ** (2 if hypothesis.change.get("twice") else 1)
+        colder = (self.table.reported_temperature.clamp(max=1) / temperature).clamp(min=1)
+        return colder if hypothesis.column in (None, "drawn", "tempered") else torch.ones_like(colder)
 
     def moved(self, hypothesis: Hypothesis, other: Hypothesis = DECLARED) -> int:
         """The number of rows to which two hypotheses give different logprobs."""

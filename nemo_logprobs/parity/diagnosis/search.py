@@ -23,6 +23,7 @@ _GRIDS: dict[str, Sequence[float]] = {
 }
 _LOWER_BOUNDS = {"temperature": 0.01, "repetition_penalty": 0.05}
 _MAX_FITTED = 4
+_PROMISING = 0.9  # the share of the error that may be left
 
 
 def search(evidence: Evidence, null: Hypothesis, defaults: Mapping[str, float]) -> Hypothesis:
@@ -46,15 +47,21 @@ def search(evidence: Evidence, null: Hypothesis, defaults: Mapping[str, float]) 
         for start in starts:
             candidates += _extensions(evidence, start, NEUTRAL if not start.change else ["temperature"])
 
+    # Several wrong settings are worth a search only if one of them alone removes some of the error.
+    promising = evidence.fits(best()) or any(
+        evidence.mean_error(h) < _PROMISING * evidence.mean_error(null)
+        for h in (best(), *(h for h in candidates if h.fitted))
+    )
+
     # A lower temperature can stand in for a lower top-p, so that pair is searched together.
     tempered = next((h for h in candidates if h.fitted == ("temperature",)), None)
-    if tempered and not evidence.fits(best()):
+    if promising and tempered and not evidence.fits(best()):
         pairs = (_gauss_newton(evidence, tempered.fit({"top_p": value})) for value in _GRIDS["top_p"])
         candidates += [h for h in [_polished(evidence, min(pairs, key=evidence.loss))] if h.fitted]
 
     # Forward selection: add one parameter at a time, while that shortens the description.
     grown = min((h for h in candidates if h.fitted), key=length, default=None)
-    while grown and len(grown.fitted) < _MAX_FITTED and length(grown) < evidence.loss(null):
+    while promising and grown and len(grown.fitted) < _MAX_FITTED and length(grown) < evidence.loss(null):
         others = () if settled() else NEUTRAL.keys() - grown.fitted
         more = min(_extensions(evidence, grown, others), key=length, default=grown)
         more = _polished(evidence, more) if length(more) < length(grown) else grown

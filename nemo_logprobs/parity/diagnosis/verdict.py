@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from ...rollouts.record import NO_LOGPROB
 from ..inputs.plan import CheckPlan
-from ..scoring.noise import ALARM, TOLERANCE, chernoff
+from ..scoring.noise import ALARM, LOCAL_ALARM, MAX_ERROR, TOLERANCE, chernoff
 from ..scoring.score import RIVALS
 from ..scoring.stats import Errors, RunningStats, Totals
 from .diagnose import Finding
@@ -18,9 +19,6 @@ Verdict = Literal["match", "mismatch", "inconclusive"]
 
 MARGIN, MIN_TOKENS = 0.02, 200
 """In 16 bits a match needs this many tokens, and the interval of their bias within ± the margin."""
-
-MAX_ERROR = 0.4
-"""In units of 16-bit noise: the largest mean absolute error of a match. Rounding gives about half of it."""
 
 Z_INTERVAL, Z_ALARM = 1.96, 5.0
 """Standard errors: for a 95% interval, and for an alarm."""
@@ -67,14 +65,14 @@ def judge(plan: CheckPlan, outcome: Outcome) -> Judgement:
         what = "are raw" if plan.declared_gap == "raw_logprobs" else "leave out the filters"
         warnings.append(
             f"{who} {what}, and the tokens were drawn from a tempered or filtered distribution. A policy "
-            f"gradient taken from them is biased. Set {plan.keys['logprobs_mode']} to processed_logprobs, "
-            "and score with the same settings."
+            f"gradient taken from them is biased. {plan.mode_remedies[plan.declared_gap]} The trainer must "
+            "then score with the same settings."
         )
     elif any(one.sums["almost"] >= max(10, one.sums["certain"]) for one in (*stats.settings, stats.all)):
         warnings.append(
             "Both sides' logprobs agree, but they seem to leave out the filters, which would make those of "
             "near-certain tokens exactly 0. A policy gradient taken from them is then biased. Check with the "
-            f"model, and that {plan.keys['logprobs_mode']} is processed_logprobs."
+            f"model. {plan.mode_remedies['unfiltered']}"
         )
     verdict, reason = _without_fault(plan, stats, measured)
     if left_out := sum(counts["tokens"] for counts in plan.not_compared.values()):
@@ -84,8 +82,11 @@ def judge(plan: CheckPlan, outcome: Outcome) -> Judgement:
     return Judgement(verdict, reason, findings, warnings)
 
 
-def bias(errors: Errors) -> float:
-    """The mean error without its selection bias: a token whose logit is rounded up is drawn more often."""
+def bias(errors: Errors, side: str) -> float:
+    """The mean error without its selection bias: a token whose logit is rounded up is drawn more often.
+    A trainer has as much of that bias as it has of the sampler's rounding: anything from none to all."""
+    if side == "trainer" and errors.mean > -errors.variance / 2:
+        return max(errors.mean, 0)
     return errors.mean + errors.variance / 2
 
 
@@ -98,8 +99,9 @@ def _from_totals(stats: RunningStats, side: str) -> Finding | None:
             return "masked"
         if totals.sums[f"{side}_suspect"]:
             return "isolated"
+        errors = totals.errors[f"{side}_mild"]
         enough = errors.count >= MIN_TOKENS and not stats.noise.exact
-        if not enough or abs(bias(errors)) - Z_ALARM * errors.standard_error <= MARGIN:
+        if not enough or abs(bias(errors, side)) - Z_ALARM * errors.standard_error <= MARGIN:
             return None
         return "offset" if abs(errors.total) > errors.absolute / 2 else "weights"
 
@@ -110,17 +112,25 @@ def _against_the_sets(stats: RunningStats, side: str) -> Finding | None:
     """The side recomputes the stated filters, and the sampler's own sets are not of those."""
     counts = [totals.sums[f"{side}_recomputes"] for totals in stats.settings]
     labels = tuple(label for label, count in enumerate(counts) if count > stats.sizes[label] / 200)
-    return Finding(cause="filter", labels=labels, remarks=("recomputes",)) if labels else None
+    return Finding(cause="filter", labels=labels, remarks=("recomputes",), confirmed=True) if labels else None
 
 
 def _implausible(stats: RunningStats) -> Finding | None:
     """Test that the tokens are draws from the stated distribution. Then each rival's likelihood ratio is a
-    martingale, and by Ville's inequality it reaches 10^6 with a probability of at most 10^-6."""
+    martingale, and by Ville's inequality it reaches 10^6 with a probability of at most 10^-6.
+
+    Rollouts that share a seed share their luck at each step, and break that bound. Different steps still
+    don't, so the steps' sums must also pass a t-test."""
 
     def remark(totals: Totals) -> str | None:
         rate = 0.001 if stats.noise.exact else 0.005
         nats = {"impossible": chernoff(totals.sums["impossible"], totals.sums["draws"], rate).item()}
-        nats |= {name: totals.sums[name] for name in RIVALS}
+        steps = totals.by_step["draws"] > 0 if totals.by_step else None
+        for name in RIVALS if steps is not None else ():
+            sums = totals.by_step[name][steps]
+            alike = (sums.mean().square() / sums.square().mean()).nan_to_num().item()
+            if -(len(sums) - 1) / 2 * math.log(max(1 - alike, 1e-300)) > LOCAL_ALARM:
+                nats[name] = sums.sum().item()
         return next((f"{name}_draws" for name, evidence in nats.items() if evidence > ALARM), None)
 
     return _unexplained(stats, remark)
@@ -142,7 +152,7 @@ def _blame_a_raw_sampler(plan: CheckPlan, findings: dict[str, list[Finding]]) ->
     trainer = findings["trainer"][0]
     if trainer.cause in ("unfiltered", "temperature", "filter", "min_p_order", "top_p_first", "penalty"):
         if findings["sampler"][0].cause == "none":
-            findings["sampler"] = [Finding(cause=plan.declared_gap, labels=trainer.labels)]
+            findings["sampler"] = [Finding(cause=plan.declared_gap, labels=trainer.labels, confirmed=True)]
         if "processed" in trainer.remarks:  # it scores the draws, as it should
             findings["trainer"] = [Finding(cause="none")]
 
@@ -164,7 +174,7 @@ def _without_fault(plan: CheckPlan, stats: RunningStats, sides: list[str]) -> tu
                 f"than {stats.noise.dtype}'s rounding usually gives. Check for stale or quantised weights"
                 f"{'' if plan.model else ', and with the model'}."
             )
-        reach = abs(bias(errors)) + Z_INTERVAL * errors.standard_error
+        reach = abs(bias(errors, side)) + Z_INTERVAL * errors.standard_error
         if errors.count < MIN_TOKENS or reach > MARGIN:
             for_margin = errors.count * (2 * Z_INTERVAL * errors.standard_error / MARGIN) ** 2
             needed = max(MIN_TOKENS, 2 * errors.count, for_margin)

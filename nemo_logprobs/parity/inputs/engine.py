@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ...config.engines import ENGINE_ALIASES, SGLANG_KINDS, default_vllm_kind
+from ...config.engines import ENGINE_ALIASES, SGLANG_KINDS, VLLM_KINDS, default_vllm_kind
 from ...config.load import Resolved, SamplingConfig, resolve
 from ...config.settings import read_settings
 from ...config.trainers import PLAIN
@@ -100,14 +100,25 @@ def with_settings(
     return config.fill(rollout) if config else rollout
 
 
-def gap_remedy(engine_kind: str, mode_key: str) -> str:
-    """What to do about an engine whose logprobs are not of the distribution that it draws from."""
-    if engine_kind in SGLANG_KINDS:
-        return (
-            "SGLang's logprobs never have the filters: have it return its kept sets, with "
-            "return_sampling_mask, and renormalise both sides over them, or sample without filters."
-        )
-    return f"Set {mode_key} to processed_logprobs, and score with the same settings."
+def mode_remedies(engine_kind: str, mode_key: str) -> dict[str, str]:
+    """What to do if this engine's logprobs are raw, unfiltered, or more processed than was stated."""
+    if engine_kind not in SGLANG_KINDS:
+        process = f"Set {mode_key} to processed_logprobs"
+        process += ", on vLLM 0.10.2 or later." if engine_kind in VLLM_KINDS else "."
+        restate = f"State {mode_key} as processed_logprobs, or pass --logprobs-mode."
+        return {"raw_logprobs": process, "unfiltered": process, "processed": restate}
+    filters = (
+        "SGLang's logprobs never have the filters: have it return its kept sets, with "
+        "return_sampling_mask, and renormalise both sides over them, or sample without filters."
+    )
+    return {
+        "raw_logprobs": f"For the temperature, unset SGLANG_RETURN_ORIGINAL_LOGPROB. {filters}",
+        "unfiltered": filters,
+        "processed": (
+            "Pass --engine-kind slime if they are renormalised over SGLang's kept sets, and do not state "
+            "that they are raw."
+        ),
+    }
 
 
 def read_engine(rollout: Rollout, trainer: TrainerConfig | None = None) -> tuple[Resolved, list[str]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import errno
 import pickle
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ from .sources import Sources
 
 NEUTRAL = OFF | PENALTIES  # every numeric sampling setting, with the value at which it does nothing
 MAX_LABELS, MAX_NOTES = 32, 64  # further distinct settings, notes or reasons are pooled
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,18 +65,16 @@ class CheckPlan(Sources):
     spool: Path
     model: str | None = None
     model_place: tuple[int, int] | None = None  # the line and the rollout that name it, if no argument does
-    also_models: list[str] = dataclasses.field(
-        default_factory=list
-    )  # other checkpoints that a side may have run
+    also_models: list[str] = dataclasses.field(default_factory=list)  # checkpoints that a side may have run
     trust_remote_code: bool = False
     dtype: str | None = None
     labels: dict[str, int] = dataclasses.field(default_factory=dict)  # tokens, by "T=0.7 p=0.9" or such
     not_compared: dict[str, collections.Counter] = dataclasses.field(default_factory=dict)  # by reason
     copies: collections.Counter = dataclasses.field(default_factory=collections.Counter)  # tokens, by label
     engines: list[str] = dataclasses.field(default_factory=list)  # those that the rollouts name
-    engine_kinds: set[str] = dataclasses.field(default_factory=set)  # those stated, or else assumed
     rollouts: int = 0  # all that were read
     longest: int = 0  # the most tokens that a completion has, up to its last compared one
+    longest_prompt: int = 0
     left_out: set[int] = dataclasses.field(default_factory=set)  # rollouts in the spool that are not compared
     masked: int = 0
     missing: int = 0
@@ -83,7 +83,7 @@ class CheckPlan(Sources):
     without_trainer: int = 0  # compared tokens in rollouts that have no trainer_logprobs
     strays: int = 0  # compared tokens that their own kept sets lack
     declared_gap: str | None = None  # "raw_logprobs" or "unfiltered", if some are stated to be that
-    gap_remedy: str = ""  # for that, in a sentence
+    mode_remedies: dict[str, str] = dataclasses.field(default_factory=dict)  # for those, and "processed"
     keys: dict[str, str] = dataclasses.field(default_factory=dict)  # the user's names for the settings
     active: set[str] = dataclasses.field(default_factory=set)  # those of them that some rollout turns on
     notes: list[str] = dataclasses.field(default_factory=list)

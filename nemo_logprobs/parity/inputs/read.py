@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import errno
 import functools
 import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,9 +19,9 @@ from ...policy import SamplingConfig
 from ...rollouts.dumps.file import RolloutFile
 from ...rollouts.record import Rollout
 from ...sampling import OFF, Sampling
-from .engine import TrainerConfig, gap_remedy, read_engine, with_settings
+from .engine import TrainerConfig, mode_remedies, read_engine, with_settings
 from .files import step_of
-from .plan import MAX_LABELS, MAX_NOTES, NEUTRAL, CheckPlan, Claim, Comparison
+from .plan import MAX_LABELS, MAX_NOTES, NEUTRAL, NO_ROOM, CheckPlan, Claim, Comparison
 from .sources import Source
 
 _SHORT = {"temperature": "T", "top_k": "k", "top_p": "p", "min_p": "min_p"}
@@ -70,7 +69,7 @@ def plan_files(
             for comparison in _comparisons(plan, files, overrides, config, use_model, params or {}):
                 pickle.dump(comparison, out)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno not in NO_ROOM:
             raise
         problem = f"Cannot write the temporary file {spool}: {error.strerror}."
         raise OSError(f"{problem} Make room, or set TMPDIR to another folder.") from error
@@ -183,8 +182,8 @@ def _select(plan: CheckPlan, rollout: Rollout, trainer_config: TrainerConfig | N
     engine = config.engine if rollout.engine_kind or rollout.engine_version else None
     if engine and engine not in plan.engines and len(plan.engines) < MAX_LABELS:
         plan.engines.append(engine)
-    plan.engine_kinds.add(resolved.engine_kind)
     plan.longest = max(plan.longest, compared[-1] + 1)
+    plan.longest_prompt = max(plan.longest_prompt, len(rollout.prompt_token_ids))
     label = _admitted(_label(rollout, config), plan.labels, MAX_LABELS)
     plan.labels[label] = plan.labels.get(label, 0) + len(compared)
     drawn, reported = _distributions(config)
@@ -198,7 +197,8 @@ def _select(plan: CheckPlan, rollout: Rollout, trainer_config: TrainerConfig | N
     plan.active |= {name for name in OFF if getattr(config.drawn, name) not in (None, 0, OFF[name])}
     if not claim.reports_drawn:
         plan.declared_gap = "raw_logprobs" if config.reported == Sampling() else "unfiltered"
-        plan.gap_remedy = gap_remedy(resolved.engine_kind, plan.keys["logprobs_mode"])
+    if not (claim.reports_drawn and plan.mode_remedies):  # of several engines, the one with the gap
+        plan.mode_remedies = mode_remedies(resolved.engine_kind, plan.keys["logprobs_mode"])
     start = len(rollout.prompt_token_ids)
     kept = rollout.sampling_mask if config.drawn.temperature else None  # greedy is scored unfiltered
     plan.strays += sum(rollout.token_ids[i] not in kept[i] for i in compared if kept and kept[i])

@@ -5,14 +5,14 @@ from __future__ import annotations
 from ..diagnosis.diagnose import Finding
 from ..inputs.plan import NEUTRAL, CheckPlan
 
-_PROCESSED = "Set {logprobs_mode} to processed_logprobs, on vLLM 0.10.2 or later."
-_RESTATE = "State {logprobs_mode} as processed_logprobs, or pass --logprobs-mode."
+# These depend on the engine, and come from `CheckPlan.mode_remedies`.
+_RAW, _UNFILTERED, _RESTATE = "{raw_logprobs}", "{unfiltered}", "{processed}"
 _SCORE = "Make the trainer apply the sampler's {active}, as token_logprobs does."
 
 _CAUSES = {
     # What the logprobs are, the remedy for a sampler, and the remedy for a trainer.
-    "raw_logprobs": ("are raw: they leave out the temperature and the filters", _PROCESSED, _SCORE),
-    "unfiltered": ("have the temperature, but leave out the filters", _PROCESSED, _SCORE),
+    "raw_logprobs": ("are raw: they leave out the temperature and the filters", _RAW, _SCORE),
+    "unfiltered": ("have the temperature, but leave out the filters", _UNFILTERED, _SCORE),
     "min_p_order": (
         "have min-p {here} top-k and top-p, not {there} them",
         "vLLM V0 and transformers apply {min_p} last, and V1 first. Give the right one as engine_kind.",
@@ -31,7 +31,81 @@ _CAUSES = {
     ),
 }
 
+_FAULTS = {
+    # By a cause, or by the experiment that found it: what the logprobs are, and the remedy.
+    "weights": (
+        "look like those of other weights",
+        "Check that the {side} had this checkpoint and its adapters, in the stated dtype, with no "
+        "quantisation or TF32. To try another checkpoint, pass --also-model.",
+    ),
+    "adapters": (
+        "are the base model's, without the adapters",
+        "Load the adapters in the {side}, or merge them into the weights that it is sent.",
+    ),
+    "checkpoint": (
+        "are another checkpoint's",
+        "Check that each update of the weights reaches the {side} before it runs. If these rollouts are from "
+        "that checkpoint's step, pass it as --model.",
+    ),
+    "prompt": (
+        "look like those after another prompt",
+        "Compare the {side}'s ids with prompt_token_ids: the BOS, the chat template, padding and truncation.",
+    ),
+    "bos_added": (
+        "follow a prompt with one more BOS token",
+        "Give the {side} the prompt's ids, or encode its text with add_special_tokens=False.",
+    ),
+    "bos_dropped": (
+        "follow a prompt that lacks its first token",
+        "Give the {side} all of prompt_token_ids. If that token is a second BOS, remove it on both sides.",
+    ),
+    "padding": (
+        "follow a prompt whose left padding is attended to",
+        "Give the {side} the attention mask and position ids that skip the padding, or strip it.",
+    ),
+    "context": (
+        "agree in some rollouts and are far off in others, as when one sees another's tokens",
+        "Check how the {side} packs and pads sequences, its prefix cache, and whether those rollouts were "
+        "scored with older weights.",
+    ),
+    "packed": (
+        "see the rollouts that are packed before them",
+        "Give the {side}'s attention each sequence's bounds (cu_seqlens), and restart position_ids at each.",
+    ),
+    "leak": (
+        "see the rollouts that are packed before them, though the positions restart",
+        "Give the {side}'s attention each sequence's bounds (cu_seqlens): position_ids are not enough.",
+    ),
+    "positions": (
+        "have positions that do not restart in a pack",
+        "Restart the {side}'s position_ids at each packed sequence.",
+    ),
+    "position": (
+        "agree up to a point, and not after it",
+        "Check what changes there for the {side}: a sliding window, RoPE scaling, a quantised cache, a chunk "
+        "of the prefill, new weights, or a chat template that rewrites earlier turns.",
+    ),
+    "retokenized": (
+        "slide out of step in mid-rollout, as when the text is encoded again into other tokens",
+        "Keep the sampler's own token ids from end to end. Never decode them and encode the text again.",
+    ),
+    "routing": (
+        "are far off at a few tokens, as when a router chooses other experts",
+        "Replay the sampler's choice of experts in the trainer, and run both routers in float32.",
+    ),
+    "logit_scale": (
+        "leave out the scale or the soft cap that the model applies to its logits",
+        "Apply it after the {side}'s output head, before {temperature}. A fused head must be given it.",
+    ),
+    "zeroed": (
+        "are exactly 0 at the ends of completions or turns",
+        "Check the {side}'s mask for a shift of one. A token that was not sampled needs a loss_mask of 0.",
+    ),
+}
+
 REMARKS = {
+    "both": "The two sides agree with each other, so the check may have the wrong model or prompt.",
+    "between": "That shows against the other side, which is nearer to the model.",
     "twice": "That is the temperature applied twice.",
     "untempered": "That is, the temperature is not applied.",
     "default": "That is the checkpoint's default, from its generation_config.json.",
@@ -45,8 +119,24 @@ REMARKS = {
 
 _SUSPICIONS = {
     "dtype": (
-        "The errors are the size of 16-bit rounding.",
-        "Check the dtype that the {side} really ran in, and whether TF32 or a quantised cache is on.",
+        "The errors have the size and the shape of 16-bit rounding.",
+        "Check the dtype that the {side} really ran in, and whether autocast is on.",
+    ),
+    "small": (
+        "The errors are small: those of slightly different weights, or of a coarser dtype.",
+        "Check that both sides had the same checkpoint and adapters, and ran in float32 without TF32.",
+    ),
+    "some": (
+        "Some rollouts are far off, and the rest agree.",
+        "Look at those lines: were they packed, padded, truncated, or drawn with older weights?",
+    ),
+    "ends": (
+        "They are off at the ends of turns, and agree elsewhere.",
+        "Check that loss_mask is 0 for each token that was not sampled, such as a template's or an EOS.",
+    ),
+    "differs": (
+        "They differ from the other side's by more than rounding gives, and are the further from the model.",
+        "Record more rollouts, or some in float32, so that the cause can be told from rounding.",
     ),
     "weights": (
         "The errors look like those of other weights.",
@@ -101,7 +191,7 @@ _SUSPICIONS = {
 
 def advise(plan: CheckPlan, side: str, finding: Finding) -> tuple[str, str | None]:
     """The summary and the remedy."""
-    cause, remarks, keys = finding.cause, finding.remarks, plan.keys | {"side": side}
+    cause, remarks, keys = finding.cause, finding.remarks, plan.keys | plan.mode_remedies | {"side": side}
     keys["active"] = _joined([keys[name] for name in NEUTRAL if name in plan.active] or ["settings"])
     if cause == "none":
         return "No fault was found.", None
@@ -109,6 +199,9 @@ def advise(plan: CheckPlan, side: str, finding: Finding) -> tuple[str, str | Non
         summary, remedy = next(_SUSPICIONS[name] for name in remarks if name in _SUSPICIONS)
         if not remarks[-1].endswith("_draws"):
             summary = f"No sampling setting explains the {side}'s logprobs. {summary}"
+    elif cause in _FAULTS:
+        what, remedy = _FAULTS[next((name for name in remarks if name in _FAULTS), cause)]
+        summary = f"The {side}'s logprobs {what}."
     elif "recomputes" in remarks:
         summary = f"The {side}'s logprobs have the stated filters, but the file's kept sets have others."
         remedy = "Check that the engine had the stated {active}, or score with its sets, as kept= does."

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from ..diagnosis.verdict import MARGIN, MAX_ERROR
+from ..diagnosis.verdict import MARGIN
 from ..inputs.plan import CheckPlan
-from ..scoring.noise import TOLERANCE
+from ..scoring.noise import MAX_ERROR, TOLERANCE
 from ..scoring.places import Places
 
 _Z = 3.0  # standard errors by which a step must be off

@@ -75,6 +75,10 @@ def _diagnosis(plan: CheckPlan, side: str, findings: list[Finding]) -> dict[str,
             "remedy": remedy,
             "settings": [label for number, label in enumerate(plan.labels) if number in finding.labels],
             "evidence": finding.evidence,
+            "confirmed": finding.confirmed,
+            "basis": finding.basis,
+            "lines": [plan.place(*place) for place in finding.places],
+            "onset": finding.onset and dict(finding.onset),
         }
 
     return entry(findings[0]) | {"others": [entry(finding) for finding in findings[1:]]}

@@ -51,7 +51,7 @@ def batches(comparisons: Iterable[Comparison], device: torch.device) -> Iterator
         window.sort(key=lambda one: -len(one.ids))
         while window:
             size = max(BATCH_TOKENS // len(window[0].ids), 1)
-            yield _collate(sorted(window[:size], key=lambda one: one.claim.label), device)
+            yield collate(sorted(window[:size], key=lambda one: one.claim.label), device)
             del window[:size]
 
 
@@ -66,7 +66,7 @@ def _windows(comparisons: Iterable[Comparison]) -> Iterator[list[Comparison]]:
     yield window
 
 
-def _collate(comparisons: list[Comparison], device: torch.device) -> Batch:
+def collate(comparisons: list[Comparison], device: torch.device) -> Batch:
     ids = pad_sequence([torch.tensor(one.ids) for one in comparisons], batch_first=True, padding_value=-1)
     compared, sampled = torch.zeros((2, *ids.shape), dtype=torch.bool)
     for row, one in enumerate(comparisons):

@@ -22,6 +22,18 @@ MASS_MARGIN, MIN_P_MARGIN = 1e-5, 1e-4
 ALARM = math.log(1e6)
 """The log likelihood ratio that raises an alarm. Chance gives a ratio of 10^6 at most once in 10^6 times."""
 
+LOCAL_ALARM = math.log(1e4)
+"""The same for a test of one part of a file, before it is corrected for the number of parts."""
+
+GROSS, ABSURD = 6, 40
+"""In units of 16-bit noise: errors that rounding seldom reaches, and never."""
+
+MAX_ERROR = 0.4
+"""In units of 16-bit noise: the largest mean absolute error of a match. Rounding gives about half of it."""
+
+NEAR_GREEDY = 1.0
+"""Where the unit of noise exceeds this, rounding chooses the token, so no bias or draw is tested there."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Noise:
@@ -55,8 +67,9 @@ class Noise:
         return logprobs - (1e-3 - logprobs.clamp(max=0).expm1()).log()
 
 
-def chernoff(count: Tensor | float, total: Tensor | float, rate: float) -> Tensor:
+def chernoff(count: Tensor | float | list[float], total: Tensor | float, rate: Tensor | float) -> Tensor:
     """A one-sided binomial test: -log of the Chernoff bound on `count` or more in `total` at this rate."""
     count, total = (torch.as_tensor(x, dtype=torch.float64) for x in (count, total))
+    count = count.minimum(total)  # a sum of shares may round to more
     nats = count.xlogy(count / (total * rate)) + (total - count).xlogy((total - count) / (total * (1 - rate)))
     return nats.where(count > total * rate, 0)

@@ -137,8 +137,9 @@ def _with_errors(rows: LogitRows, logits: Tensor, table: Table, try_neighbours: 
 
 def _neighbours(sampling: Sampling) -> Iterator[Sampling]:
     top_p, min_p = (float(setting(sampling, name)) for name in ("top_p", "min_p"))
-    for sign in (1, -1):
+    magnified = 1 / min(float(sampling.temperature) or 1, 1)
+    for sign in (magnified, -magnified):
         if top_p < 1:
             yield replace(sampling, top_p=min(max(top_p + sign * MASS_MARGIN, 1e-30), 1))
         if min_p > 0:
-            yield replace(sampling, min_p=min(min_p * (1 + sign * MIN_P_MARGIN), 1))
+            yield replace(sampling, min_p=min(min_p * max(1 + sign * MIN_P_MARGIN, 0), 1))

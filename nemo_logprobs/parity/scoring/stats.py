@@ -15,7 +15,7 @@ from torch import Tensor
 from ...metrics import mismatch_metrics
 from ...rollouts.record import NO_LOGPROB
 from ..inputs.plan import CheckPlan, Comparison
-from .noise import ALARM, FLOAT32_NOISE, Noise, chernoff
+from .noise import ABSURD, ALARM, FLOAT32_NOISE, GROSS, NEAR_GREEDY, Noise, chernoff
 from .places import Places
 from .table import SIDES, Table, cat
 
@@ -28,7 +28,7 @@ RATIO_RANGE, RATIO_BINS = 0.41, 41
 """The histograms are of the log ratio. Their end bins take whatever lies beyond."""
 
 POSITION_EDGES = torch.tensor([round(2 ** (step / 2)) for step in range(4, 48)])
-_GROSS, _ABSURD = 6, 40  # in units of 16-bit noise: seldom reached by rounding, and never
+_STEPS = 64  # the draws are also summed by their index in the completion, modulo this
 _CONTEXT = 12  # the tokens shown before each of the worst
 
 
@@ -84,6 +84,7 @@ class Totals:
 
     errors: dict[str, Errors] = dataclasses.field(default_factory=lambda: collections.defaultdict(Errors))
     sums: collections.Counter = dataclasses.field(default_factory=collections.Counter)  # see `add`
+    by_step: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # "draws", and each rival's evidence
 
 
 def _group_sums(keys: Tensor, values: Tensor) -> Tensor:
@@ -98,6 +99,16 @@ def _certainties(rows: Table) -> dict[str, Tensor]:
     almost = rows.sampler > -reach
     sums = {"certain": almost & (rows.sampler > -1e-6), "almost": almost & (rows.sampler <= -1e-6)}
     return sums | {"positive": rows.sampler > 1e-3, "negative": rows.sampler < 0}
+
+
+def _draws(rows: Table, used: Tensor) -> dict[str, Tensor]:
+    """Each rival is mixed equally with the stated distribution, so that no token has a ratio of 0."""
+    values = {name: (0.5 + 0.5 * x.double().nan_to_num(0).exp()).log() for name, x in rows.log_ratio.items()}
+    steps = rows.index[used] % _STEPS
+    return {
+        name: steps.bincount(x[used], _STEPS).double()
+        for name, x in (values | {"draws": used.double()}).items()
+    }
 
 
 class RunningStats:
@@ -124,16 +135,21 @@ class RunningStats:
         units = self.noise.unit(rows) * ~rows.copied
         sums |= {f"{side}_unit": units * ~error.isnan() for side, error in errors.items()}
         curves = errors | {"direct": rows.trainer - rows.sampler}
+        mild = self.noise.unit(rows) <= NEAR_GREEDY
+        curves |= {f"{side}_mild": error.where(mild, math.nan) for side, error in errors.items()}
+        by_step = {}
         if rows.drawn is not None:
             sums |= self._model_sums(rows)
+            by_step = _draws(rows, mild & ~rows.repeated)
             curves["unfiltered"] = rows.unfiltered - rows.sampler
             for name, column in (("replayed", "reported"), ("recomputed", "recomputed")):
                 curves[name] = (rows[column] - rows.sampler).where(rows.kept_size > 0, math.nan)
         else:
-            sums |= _certainties(rows)
+            sums |= _certainties(rows) | {"neighbouring": rows.neighbouring}
 
         for totals in (self.all, self.settings[label]):
             totals.sums.update({name: column.sum().item() for name, column in sums.items()})
+            totals.by_step |= {name: totals.by_step.get(name, 0) + x for name, x in by_step.items()}
             for name, curve in curves.items():
                 totals.errors[name].add(curve, rows.rollout, rows.copied)
         self._add_pictures(rows, curves)
@@ -158,9 +174,9 @@ class RunningStats:
     def _suspects(self, rows: Table, errors: Tensor) -> Tensor:
         """The rows of each rollout whose errors, taken alone, are too large for rounding."""
         size, rollouts = errors.abs() / self.noise.unit(rows), rows.rollout
-        suspect = _group_sums(rollouts, size > (FLOAT32_NOISE if self.noise.exact else _ABSURD)) > 0
+        suspect = _group_sums(rollouts, size > (FLOAT32_NOISE if self.noise.exact else ABSURD)) > 0
         if not self.noise.exact:
-            gross = chernoff(_group_sums(rollouts, size > _GROSS), _group_sums(rollouts, ~size.isnan()), 0.01)
+            gross = chernoff(_group_sums(rollouts, size > GROSS), _group_sums(rollouts, ~size.isnan()), 0.01)
             suspect |= gross > ALARM + math.log(sum(self.sizes))
         return suspect & ~errors.isnan() & ~rows.copied
 
@@ -169,9 +185,6 @@ class RunningStats:
         sums = {name: rows[name] for name in ("outside", "neighbouring", "kept_size")}
         sums |= {f"{side}_recomputes": rows.recomputes[side] for side in SIDES}
         sums |= {"draws": fresh, "impossible": rows.impossible & fresh}
-        # The rival is mixed equally with the stated distribution, so that no token has a ratio of 0.
-        for name, log_ratio in rows.log_ratio.items():
-            sums[name] = (0.5 + 0.5 * log_ratio[fresh].double().nan_to_num(0).exp()).log()
         sums |= {name: rows[name] * replayed for name in ("recomputed_size", "recomputed_outside")}
         return sums | {"other_size": replayed & (rows.kept_size != rows.recomputed_size)}
 

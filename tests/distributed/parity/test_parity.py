@@ -15,8 +15,8 @@ from tiny_models import PARAMS, changed, draw, rescored, tiny_model, write
 import nemo_logprobs
 from nemo_logprobs.cli import main
 from nemo_logprobs.parity import check
-from nemo_logprobs.parity.diagnosis import examine
 from nemo_logprobs.parity.inputs.read import make_plan
+from nemo_logprobs.parity.scoring import passes
 from nemo_logprobs.rollouts.reader import numbered
 
 V0 = Path(nemo_logprobs.__file__).parent / "data" / "v0_float32.jsonl"
@@ -84,14 +84,15 @@ def at_the_edge(model, name, offset):
     return draw(model, 0)[0] | row | {"sampling_params": {name: value}}
 
 
-def reports(group, paths, shard_body):
+def reports(group, paths, shard_body, also_models=()):
     """Each file's report or refusal."""
     results = {}
     for name, path in paths.items():
         with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-            patch.setattr(examine, "CHUNK_LOGITS", 101 * 17)  # chunks that split a rollout
+            patch.setattr(passes, "CHUNK_LOGITS", 101 * 17)  # chunks that split a rollout
             try:
                 plan = make_plan(path, numbered(path), Path(folder, "plan"), {})
+                plan.also_models = list(also_models)
                 report = check._check(torch.device("cpu"), plan, False, None, group, shard_body)
                 results[name] = report and report.to_dict()
             except ValueError as error:
@@ -159,6 +160,26 @@ def test_heads(tiny, pool, name):
 @pytest.mark.parametrize("name", ["an empty shard", "untied"])
 def test_a_cause_is_fitted_on_shards(tiny, name):
     assert tiny[f"{name}, hotter"]["diagnosis"]["sampler"]["fitted"] == {"temperature": 0.9}
+
+
+@pytest.mark.sizes(2)
+@pytest.mark.slow
+def test_experiments_run_on_shards(pool, size, paths, tmp_path):
+    root, model = Path(paths["untied"]).parent, tiny_model(**TINY["untied"][1])
+    drawn = changed(draw(model, 20, {}, prompt=(1, 1, 3)), model=str(root / "untied"))
+    files = {"BOS": changed(drawn, prompt_token_ids=[1, 3])}
+    files["checkpoint"] = changed(draw(tiny_model(**TINY["tied"][1]), 20, {}), model=str(root / "untied"))
+    files = {name: write(tmp_path / f"{name}.jsonl", rows) for name, rows in files.items()}
+    found = pool.run(size, reports, files, False, [str(root / "tied")])[0]
+    entries = [report["diagnosis"]["sampler"] for report in found.values()]
+    assert [(entry["cause"], entry["confirmed"]) for entry in entries] == [
+        ("prompt", True),
+        ("weights", True),
+    ]
+
+    # A checkpoint that cannot be loaded is refused on every rank.
+    for refusals in pool.run(size, reports, {"one": files["checkpoint"]}, False, [str(root / "headless")]):
+        assert "lm_head" in refusals["one"]
 
 
 def share_of_the_weights(group):

@@ -46,6 +46,12 @@ def test_a_full_disk_leaves_nothing_and_the_error_names_the_file(command, tmp_pa
     assert os.listdir(tmp_path / "out") == [] and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
+def test_a_disk_that_fills_with_the_scores(command, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: open("/dev/full", "w+b"))  # noqa: SIM115
+    assert main(command) == 2 and f"a temporary file in {tmp_path}/out" in capsys.readouterr().err
+    assert os.listdir(tmp_path / "out") == []
+
+
 def test_a_page_is_taken_back_if_the_json_cannot_be_written(command, tmp_path, capsys):
     (tmp_path / "out/report.json").symlink_to("/dev/full")
     (tmp_path / "out/report.html").symlink_to(tmp_path / "out/page.html")

@@ -188,10 +188,9 @@ def test_what_an_unexplained_error_suggests(model, drawn):
         return entry["summary"]
 
     cool = drawn["cool"]
-    assert "other weights" in summary(rescored(other_weights(model, 0.3), cool, COOL))
     assert "16-bit rounding" in summary(rescored(copy.deepcopy(model).bfloat16(), cool, COOL))
     assert "tokenizer" in summary([one | {"token_ids": [599 - i for i in one["token_ids"]]} for one in cool])
-    assert "exactly 0" in summary([one | {"logprobs": one["logprobs"][:15] + [0] * 15} for one in cool])
+    assert "exactly 0" in summary([*cool[4:], *changed(cool[:4], logprobs=[0] * 30)])
     assert "one direction" in summary(
         [one | {"logprobs": [x - 0.1 for x in one["logprobs"]]} for one in cool]
     )
@@ -256,7 +255,7 @@ def test_16_bits(model, half):
     assert entry["fitted"] == pytest.approx({"temperature": 0.75}, rel=0.02)
     assert causes(check(rescored(other_weights(model, 0.5), half, COOL), model))[:2] == (
         "mismatch",
-        "unexplained",
+        "weights",
     )
 
 
@@ -450,11 +449,11 @@ def test_what_is_remembered_does_not_grow_with_the_file(model, half, monkeypatch
     monkeypatch.setattr(
         examine,
         "diagnose",
-        lambda table, *_: sizes.append(len(table)) or [examine.Finding(cause="none")],
+        lambda table, **_: sizes.append(len(table)) or [examine.Finding(cause="none")],
     )
-    pages = [check_parity(iter(half * copies), model=model).to_html() for copies in (1, 10)]
+    reports = [check_parity(iter(half * copies), model=model) for copies in (1, 10)]
     assert all(250 < size < 350 for size in sizes) and len(sizes) == 2
-    assert len(pages[1]) < 1.2 * len(pages[0])
+    assert all(70 < len(report._pictures["points"]) < 130 for report in reports)
 
 
 def test_a_users_model_is_left_as_it_was():

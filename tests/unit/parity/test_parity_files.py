@@ -273,7 +273,7 @@ def test_the_first_bad_step_stands_out(tmp_path):
     assert [row["step"] for row in data["steps"]] == list(range(1, 25))
     assert [row["step"] for row in data["steps"] if row["bad"]] == [11, 13]
     assert data["first_bad_step"]["mean_abs_error"] == pytest.approx(0.4, rel=0.15)
-    assert data["verdict"] != "match" and any("val_data_step5" in note for note in data["notes"])
+    assert data["verdict"] == "mismatch" and any("val_data_step5" in note for note in data["notes"])
     assert re.fullmatch(r"train_data_step1[13]\.jsonl, line [1-4]", data["worst"]["where"])
     assert "First bad step: 11 (train_data_step11.jsonl)" in text and len(text.splitlines()) < 40
     assert re.search(r"step10\.jsonl.*\d\n.*step11\.jsonl.*<- first bad\n", text)

@@ -74,7 +74,7 @@ def test_sglang_reports_its_filters_only_under_slimes_top_p(planned, kind, param
     plan = planned({"engine_kind": kind, "sampling_params": params})
     claim = next(plan.comparisons()).claim
     assert (plan.declared_gap, claim.reports_drawn, list(plan.labels)) == (gap, gap is None, [label])
-    assert claim.drawn.top_p_first and ("return_sampling_mask" in plan.gap_remedy) == bool(gap)
+    assert claim.drawn.top_p_first and "return_sampling_mask" in plan.mode_remedies["unfiltered"]
 
 
 @pytest.mark.parametrize(
