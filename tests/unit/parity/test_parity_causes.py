@@ -1,0 +1,341 @@
+"""Faults in how a side runs the model, and sound files that look like faults, on tiny models."""
+
+import copy
+import functools
+import importlib
+import math
+import random
+from pathlib import Path
+
+import pytest
+import torch
+
+from nemo_logprobs.parity import check_parity
+from nemo_logprobs.parity.diagnosis import examine
+from nemo_logprobs.parity.experiments import lab, variants
+
+COOL = {"temperature": 0.7, "top_p": 0.9}
+PLAIN = {"temperature": 1.0}
+
+
+@pytest.fixture(scope="module")
+def scripts():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(Path(__file__).parents[3] / "scripts")
+        yield lambda name: importlib.import_module(f"parity_{name}")
+
+
+@pytest.fixture(scope="module")
+def staging(scripts, tmp_path_factory):
+    @functools.cache
+    def made(name, dtype, count, length, turn, cool):
+        layout = {"params": COOL if cool else PLAIN, "lengths": [length] * count, "turn": turn}
+        scene = scripts("scenes").scene(name, dtype, 0)
+        return scripts("staged").Stage(scene, random.Random(0), tmp_path_factory.mktemp("stage"), **layout)
+
+    def stage(dtype, name="llama", count=None, length=40, turn=0, cool=True):
+        found = made(name, dtype, count or (6 if dtype == "float32" else 16), length, turn, cool)
+        found.rng.seed(0)
+        return found
+
+    with torch.no_grad():
+        yield stage
+
+
+def only(report, side, cause, confirmed):
+    """The side's diagnosis, which must be the report's only fault."""
+    found = {name: entry["cause"] for name, entry in report["diagnosis"].items()}
+    assert (report["verdict"], found) == ("mismatch", {"sampler": "none", "trainer": "none"} | {side: cause})
+    entry = report["diagnosis"][side]
+    assert entry["confirmed"] == confirmed and entry["basis"] and entry["remedy"] and not entry["others"]
+    return entry
+
+
+def lines(entry):
+    return [place["line"] for place in entry["lines"]]
+
+
+def differing(stage, staged):
+    pairs = enumerate(zip(stage.rows, staged.values, strict=True), 1)
+    return [line for line, (row, x) in pairs if x != pytest.approx(row["trainer_logprobs"], abs=1e-3)]
+
+
+@pytest.mark.parametrize("use_model", [True, False])
+@pytest.mark.parametrize(("last", "words"), [(True, "last token"), (False, "first token of a turn")])
+def test_zeros_at_the_ends(staging, last, words, use_model):
+    stage = staging("bfloat16", turn=17)
+    report = stage.check(
+        stage.zeros_at_the_ends(last), "trainer", **{} if use_model else {"use_model": False}
+    )
+    assert words in only(report, "trainer", "zeroed", False)["basis"]
+
+
+def test_a_trainer_that_is_unfiltered_in_two_rollouts(staging):
+    stage = staging("bfloat16")
+    staged = stage.filter_missing_in_some_rollouts()
+    assert lines(only(stage.check(staged, "trainer"), "trainer", "unfiltered", True)) == differing(
+        stage, staged
+    )
+
+
+def test_what_the_two_sides_show_between_them_is_found_with_the_model(staging):
+    """The trainer has the sampler's numbers, but for a little less at some near-certain tokens."""
+    stage = staging("bfloat16")
+    rows = [row | {"trainer_logprobs": list(row["logprobs"])} for row in stage.rows]
+    for row in rows:
+        for index in [index for index, x in enumerate(row["logprobs"]) if x == 0][:4]:
+            row["trainer_logprobs"][index] = -0.002
+    assert check_parity(rows).diagnosis["trainer"]["cause"] == "filter"
+    found = check_parity(rows, model=stage.scene.model).diagnosis
+    assert found["sampler"]["cause"] == "none" != found["trainer"]["cause"]
+
+
+def test_an_fp8_cache_that_doubles_the_error_from_position_20(staging):
+    stage = staging("bfloat16", count=24, cool=False)
+    staged = stage.fp8_cache_from_a_position(20)
+    ours, faulty = torch.tensor(stage.each(stage.scene.model)), torch.tensor(staged.values)
+    sound = torch.tensor([row["logprobs"] for row in stage.rows])
+    faulty = sound.lerp(faulty, 1.25).clamp(max=0)  # as it comes, this model's error grows 1.7 times
+    before, after = ((x - ours)[:, 16:].abs().mean().item() for x in (sound, faulty))
+    assert after / before == pytest.approx(2, abs=0.1)
+    staged.values = faulty.tolist()
+    entry = only(stage.check(staged, "sampler"), "sampler", "position", False)
+    assert entry["onset"]["position"] == pytest.approx(21, abs=3)
+
+
+@pytest.mark.slow
+def test_an_onset_at_the_models_own_window(staging, monkeypatch):
+    stage = staging("float32")
+    monkeypatch.setattr(stage.config, "attention_chunk_size", 24, raising=False)
+    entry = only(stage.check(stage.fp8_cache_from_a_position(24), "trainer"), "trainer", "position", False)
+    assert entry["onset"] == {"position": 25} and "attention_chunk_size is 24" in entry["basis"]
+
+
+@pytest.mark.slow
+def test_an_onset_at_the_second_turn(staging, scripts):
+    stage = staging("float32", turn=17, cool=False)
+    values = []
+    for row in stage.rows:  # the trainer's template has another token between the turns
+        edited = row | {"token_ids": [*row["token_ids"][:18], 3, *row["token_ids"][19:]]}
+        values.append(scripts("scenes").score(stage.scene.engine, edited))
+    report = stage.check(scripts("staged").Staged("position", values), "trainer")
+    assert only(report, "trainer", "position", False)["onset"] == {"turn": 2}
+
+
+def test_one_flip_at_top_ps_edge_without_a_model():
+    torch.manual_seed(0)
+    logprobs = -torch.empty(64, 512).exponential_()
+    logprobs[3, 100] = -0.5
+
+    def report(*changes, params=COOL, count=64):
+        trainer = logprobs + 1e-6 * torch.randn(64, 512)
+        for index, change in changes:
+            trainer[3, index] += change
+        origin = {"prompt_token_ids": [1], "dtype": "float32", "sampling_params": params}
+        rows = (
+            origin | {"token_ids": [number] * 512, "logprobs": x.tolist(), "trainer_logprobs": y.tolist()}
+            for number, (x, y) in enumerate(zip(logprobs[:count], trainer, strict=False))
+        )
+        found = check_parity(rows).to_dict()
+        return found["verdict"], found["neighbouring"]
+
+    assert report((100, -0.05)) == ("match", 1)
+    assert report((100, -0.2), count=4) == ("mismatch", 0)  # more than the mass beyond top-p
+    assert report((100, -0.05), params=PLAIN, count=4) == ("mismatch", 0)
+    many = [(index, -0.05) for index in range(512) if logprobs[3, index] > -1]
+    assert report(*many, count=4) == ("mismatch", 0)
+
+
+def test_rollouts_that_share_a_seed(scripts, monkeypatch):
+    """Similar prompts and one seed give every rollout the same luck, which looks like another temperature."""
+    scene, ratios, findings = scripts("scenes").scene("llama", "float32", 0), [], examine._findings
+    scene.prompt = lambda rng: [rng.randrange(3, 512), *range(3, 30)]
+
+    def watched(lab, stats, *rest):
+        ratios.append(max(stats.all.by_step[name].sum() for name in ("colder", "hotter")))
+        return findings(lab, stats, *rest)
+
+    monkeypatch.setattr(examine, "_findings", watched)
+    rows = scene.draw(random.Random(6), PLAIN, [8] * 256, one_seed=True)
+    assert check_parity(rows, model=scene.model).verdict == "match"
+    assert ratios[0] > math.log(1e6)  # independent draws would be at fault
+
+
+@pytest.mark.parametrize("temperature", [0.01, 0.02])
+@pytest.mark.sample(1, total=1)
+def test_near_greedy_rounding_is_no_fault(staging, temperature):
+    scene = staging("bfloat16").scene
+    rows = scene.draw(random.Random(0), {"temperature": temperature}, [64] * 32)
+    report = check_parity(rows, model=scene.model).to_dict()
+    assert report["verdict"] != "mismatch" and report["max_abs_error"] > 3
+
+
+def test_a_later_steps_dump_against_the_first_weights(staging):
+    stage = staging("float32")
+    report = check_parity(stage.rows, model=stage.updated(stage.scene.model, 0.005)).to_dict()
+    for entry in report["diagnosis"].values():
+        assert (entry["cause"], entry["confirmed"]) == ("weights", False)
+        assert "agree with each other" in entry["summary"]
+
+
+@pytest.mark.slow
+def test_rounding_is_blamed_only_for_its_own_shape(staging):
+    stage = staging("float32", count=12)
+    rounded = stage.each(copy.deepcopy(stage.scene.engine).bfloat16())
+    stale = stage.each(stage.updated(stage.scene.engine, 0.004))
+    found = [
+        check_parity(
+            [row | {"logprobs": x} for row, x in zip(stage.rows, values, strict=True)],
+            model=stage.scene.model,
+        ).to_dict()
+        for values in (rounded, stale)
+    ]
+    assert found[0]["mean_abs_error"] == pytest.approx(found[1]["mean_abs_error"], rel=0.5)
+    assert "16-bit rounding" in found[0]["reason"] and found[1]["diagnosis"]["sampler"]["cause"] == "weights"
+
+
+def test_an_adapter_that_never_reached_the_sampler(staging):
+    stage = staging("float32")
+    staged = stage.adapter_not_loaded()
+    staged.model.train()
+    before = {name: (x.clone(), x.requires_grad) for name, x in staged.model.named_parameters()}
+    assert "adapters off" in only(stage.check(staged, "sampler"), "sampler", "weights", True)["basis"]
+    assert variants.adapters(staged.model) and staged.model.training
+    for name, x in staged.model.named_parameters():
+        assert torch.equal(x, before[name][0]) and x.requires_grad == before[name][1]
+
+
+@pytest.mark.parametrize("checked_in", ["bfloat16", "float32"])
+@pytest.mark.sample(1)
+def test_the_side_that_agrees_with_the_model_is_cleared(staging, scripts, checked_in):
+    stage = staging("bfloat16", cool=False)
+    model = stage.updated(stage.scene.model, 0.025).to(getattr(torch, checked_in))
+    report = check_parity(scripts("scenes").written(stage.rows, "trainer", stage.each(model)), model=model)
+    assert report.to_dict()["mean_abs_error"] == pytest.approx(0.11, abs=0.04)
+    only(report.to_dict(), "sampler", "weights", False)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.sample(0, total=1)
+def test_another_checkpoint(staging, dtype):
+    stage = staging(dtype)
+    staged = stage.another_checkpoint(0.03)
+    assert (
+        str(staged.also_model[1]) in only(stage.check(staged, "sampler"), "sampler", "weights", True)["basis"]
+    )
+
+
+def test_an_engine_that_saw_two_bos_tokens(staging, scripts):
+    stage = staging("float32")
+    staged = scripts("staged").Staged(
+        "prompt", [scripts("scenes").score(stage.scene.engine, row, [1]) for row in stage.rows]
+    )
+    assert "BOS" in only(stage.check(staged, "sampler"), "sampler", "prompt", True)["summary"]
+
+
+@pytest.mark.parametrize(("restart", "words"), [(False, "restart position_ids"), (True, "not enough")])
+@pytest.mark.sample(1, total=1)
+def test_attention_across_packs_of_three(staging, restart, words):
+    stage = staging("float32")
+    entry = only(
+        stage.check(stage.packed(restart, attend=True, size=3), "trainer"), "trainer", "context", True
+    )
+    assert lines(entry) == [2, 3, 5, 6] and words in entry["remedy"]
+
+
+@pytest.mark.slow
+def test_packs_in_another_order_than_the_files_are_only_suggested(staging):
+    stage = staging("float32")
+    rows = [
+        row | {"trainer_logprobs": x}
+        for row, x in zip(stage.rows, stage.packed(False, True, 2).values, strict=True)
+    ]
+    assert lines(
+        only(check_parity(rows[::-1], model=stage.scene.model).to_dict(), "trainer", "context", False)
+    ) == [1, 3, 5]
+
+
+@pytest.mark.parametrize("use_model", [True, False])
+def test_two_tokens_merge_in_3_of_12_rollouts(staging, use_model):
+    stage = staging("float32", count=12)
+    staged = stage.encoded_again(3)
+    report = stage.check(staged, "trainer", **{} if use_model else {"use_model": False})
+    entry = only(report, "trainer", "retokenized", use_model)
+    assert lines(entry) == differing(stage, staged) and "1 place early" in entry["basis"]
+
+
+def test_a_few_tokens_with_other_experts(staging):
+    stage = staging("float32", "mixtral", count=8, cool=False)
+    staged = stage.other_experts(0.01)
+    errors = (torch.tensor(staged.values) - torch.tensor([row["logprobs"] for row in stage.rows])).abs()
+    assert (errors < 1e-3).float().mean() > 0.5 and errors.max() > 0.5
+    only(stage.check(staged, "trainer"), "trainer", "routing", True)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("granite", "logits_scaling of 6"), ("gemma2", "softcapping of 20")]
+)
+@pytest.mark.sample(1)
+def test_a_trainer_that_drops_the_scale_or_the_cap(staging, name, words):
+    stage = staging("float32", name, count=3)
+    assert (
+        words
+        in only(stage.check(stage.scale_or_soft_cap_dropped(), "trainer"), "trainer", "logit_scale", True)[
+            "basis"
+        ]
+    )
+
+
+@pytest.mark.slow
+def test_an_experiment_that_fails_leaves_the_model_as_it_was(staging):
+    stage = staging("float32", "granite", count=3)
+    model, staged = stage.scene.model, stage.another_checkpoint(0.03)
+
+    def refuse(_, args, kwargs):
+        if "position_ids" in kwargs or len(model.lm_head._forward_hooks):
+            raise RuntimeError("not here")
+
+    with model.register_forward_pre_hook(refuse, with_kwargs=True):
+        report = stage.check(staged, "trainer")
+    assert report["verdict"] == "mismatch" and any("not here" in note for note in report["notes"])
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+
+
+@pytest.mark.slow
+def test_experiments_do_not_grow_with_the_file(staging, monkeypatch):
+    stage, passes, score = staging("float32"), [], lab.Lab._score
+    monkeypatch.setattr(lab.Lab, "_score", lambda *args: passes.append(1) or score(*args))
+    rows = [
+        row | {"logprobs": x}
+        for row, x in zip(stage.rows, stage.each(stage.updated(stage.scene.engine, 0.01)), strict=True)
+    ]
+    counts = []
+    for copies in (2, 20):
+        assert check_parity(rows * copies, model=stage.scene.model).diagnosis["sampler"]["cause"] == "weights"
+        counts.append(len(passes) - sum(counts))
+    assert 0 < counts[1] <= counts[0] < 60
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("gpt2", "BOS dropped"),
+        ("llama", "left padding attended to"),
+        ("gpt2", "positions not restarted"),
+        ("gpt2", "a sliding window"),
+    ],
+)
+@pytest.mark.sample(0, total=1)
+def test_a_slice_of_the_suite(scripts, dtype, name, fault):
+    (result,) = scripts("causes").run(name, dtype, 0, [fault])
+    assert result["right"] and not result["wrongly_confirmed"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [0, 2])
+@pytest.mark.sample(0, total=1)
+def test_a_slice_of_the_clean_files(scripts, number):
+    (result,) = scripts("clean").run(1, [number])
+    assert not result["alarms"]
