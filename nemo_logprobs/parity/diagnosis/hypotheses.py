@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...config.values import PENALTIES
 from ..inputs.plan import NEUTRAL
-from ..scoring.noise import ALARM, FLOAT32_NOISE, Noise, chernoff
+from ..scoring.noise import ALARM, FLOAT32_NOISE, NEAR_GREEDY, Noise, chernoff
 from ..scoring.sketch import Prediction, Sketches
 from ..scoring.table import Table
 
@@ -136,10 +136,20 @@ class Evidence:
         """[rows, 3], in units of noise. NaN where a shift leaves nothing to compare."""
         if self._latest is None or self._latest[0] != hypothesis:
             logprobs, slack = self.predict(hypothesis)
+            if self._ceiling is not None and not hypothesis.shift:
+                logprobs = logprobs.minimum(self._ceiling)
             recorded = self.recorded[:, 1 + hypothesis.shift, None]
             unit = self.unit + slack / FLOAT32_NOISE if self.noise.exact else self.unit
             self._latest = hypothesis, (self.noise.stabilise(logprobs) - recorded) / unit[:, None]
         return self._latest[1]
+
+    @functools.cached_property
+    def _ceiling(self) -> Tensor | None:
+        """Where rounding chooses the token, a sound sampler has nearly 0 for whichever it chose, just as a
+        greedy one would. So in those rows no hypothesis gains by giving more than the stated settings do."""
+        if self.noise.exact or not (chosen := self.unit > 2 * NEAR_GREEDY).any():
+            return None
+        return self.predict(DECLARED).logprobs.where(chosen[:, None], math.inf)
 
     def loss(self, hypothesis: Hypothesis) -> float:
         """The negative log-likelihood, under a heavy-tailed mixture: Student's t (4 d.o.f.) and a Cauchy."""

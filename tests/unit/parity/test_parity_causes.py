@@ -334,8 +334,8 @@ def test_a_slice_of_the_suite(scripts, dtype, name, fault):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [0, 2])
+@pytest.mark.parametrize("number", [10, 22])  # near-greedy, in groups that share a seed
 @pytest.mark.sample(0, total=1)
 def test_a_slice_of_the_clean_files(scripts, number):
-    (result,) = scripts("clean").run(1, [number])
+    (result,) = scripts("clean").run(11, [number])
     assert not result["alarms"]
