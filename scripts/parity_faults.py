@@ -49,11 +49,16 @@ class CachingModel(ShardedModel):
     """Runs each sequence once, and reuses its logits for every fault."""
 
     def __init__(self, name: str, dtype: str) -> None:
-        self.known: dict[tuple[int, ...], Tensor] = {}
+        self.known: dict[tuple[object, ...], Tensor] = {}
         super().__init__(load(name, getattr(torch, dtype), CPU), CPU)
 
     def logits(self, ids: Tensor, wanted: Tensor, max_rows: int) -> Iterator[Tensor]:
-        keys = [tuple(row[: int(on.nonzero()[-1]) + 1].tolist()) for row, on in zip(ids, wanted, strict=True)]
+        # Experiments change the model with hooks. The one on the embedding always makes the same change.
+        if self.model._forward_pre_hooks or self.head._forward_hooks:
+            return super().logits(ids, wanted, max_rows)
+        dithered = bool(self.model.get_input_embeddings()._forward_hooks)
+        rows = zip(ids, wanted, strict=True)
+        keys = [(dithered, *row[: int(on.nonzero()[-1]) + 1].tolist()) for row, on in rows]
         if not all(key in self.known for key in keys):
             logits = torch.cat(list(super().logits(ids, wanted, max_rows)))
             self.known.update(zip(keys, logits.split(wanted.sum(1).tolist()), strict=True))

@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from nemo_logprobs.parity.scoring.model import load
 from nemo_logprobs.rollouts import Rollout, read_rollouts
 
 ROOT = Path(__file__).parents[1]
@@ -56,9 +57,11 @@ def load_model(name: str, dtype: str) -> Any:
 
 @torch.no_grad()
 def from_vllm(name: str, setting: str | None = None) -> Recording:
-    """vLLM's, or one setting of it. Its logits are a trainer's: a plain pass over each rollout."""
+    """vLLM's, or one setting of it. Its logits are a trainer's: a pass over each rollout, with another
+    attention kernel than the checker's."""
     rollouts = [one for one in read_rollouts(ROOT / VLLM[name]) if setting in (None, one.extra["setting"])]
-    model = load_model(str(rollouts[0].model), str(rollouts[0].dtype))
+    model = load(str(rollouts[0].model), getattr(torch, str(rollouts[0].dtype)), torch.device("cpu"))
+    model.set_attn_implementation("eager")
     logits = []
     for one in rollouts:
         ids = torch.tensor([one.prompt_token_ids + one.token_ids[:-1]])
