@@ -77,7 +77,7 @@ class Case:
 
 def rescore(rollout: Rollout, logits: Tensor) -> Tensor:
     """The logprobs that a rollout's settings give."""
-    config, ids = read_engine(rollout)[0], torch.tensor(rollout.prompt_token_ids + rollout.token_ids)
+    config, ids = read_engine(rollout)[0].config, torch.tensor(rollout.prompt_token_ids + rollout.token_ids)
     ends = torch.arange(len(rollout.prompt_token_ids), len(ids))
     if config.edits and config.reports_edits:
         history = History(ids, torch.zeros_like(ends), torch.full_like(ends, int(ends[0])), ends)
@@ -97,7 +97,7 @@ def having(**values: Any) -> Change:
 
 
 def other_order(one: Rollout) -> Rollout:
-    change = having(min_p_last=not read_engine(one)[0].drawn.min_p_last)
+    change = having(min_p_last=not read_engine(one)[0].config.drawn.min_p_last)
     return change(one) if one.sampling_params.get("min_p") else one
 
 
@@ -181,7 +181,7 @@ class Injector:
         changed = [(new, old) for new, old in zip(stated, self.rollouts, strict=True) if new != old]
 
         def sampled_by(one: Rollout) -> tuple[object, ...]:
-            config = read_engine(one)[0]
+            config = read_engine(one)[0].config
             return config.drawn, config.edits
 
         # The true settings may be the stated ones with no filter, or with nothing at all.
@@ -196,7 +196,7 @@ class Injector:
 
 def _temperatures(pairs: Iterable[tuple[Rollout, Rollout]]) -> dict[float, float]:
     """The true temperatures by the stated ones, each as its engine rounds it."""
-    values = ([float(read_engine(one)[0].drawn.temperature) for one in pair] for pair in pairs)
+    values = ([float(read_engine(one)[0].config.drawn.temperature) for one in pair] for pair in pairs)
     return {float(f"{stated:.6g}"): true for stated, true in values}
 
 
