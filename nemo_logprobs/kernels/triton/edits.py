@@ -111,16 +111,22 @@ def _repeat(x: tl.tensor, logit: tl.tensor, penalty: tl.tensor) -> tl.tensor:
 
 @inline
 def _penalised(
-    tables: Tables, row: tl.tensor, given: tl.tuple, first: tl.tensor, MANTISSA: tl.constexpr
+    tables: Tables,
+    row: tl.tensor,
+    given: tl.tuple,
+    first: tl.tensor,
+    MANTISSA: tl.constexpr,
+    AFTER: tl.constexpr,
 ) -> tl.tuple:
-    """For some of the row's tokens: the column, whether to edit it, x + before, and `after`."""
+    """For some of the row's tokens: the column, whether to edit it, x + before, and with AFTER `after`."""
     output, end, slot = tl.load(row + OUTPUT), tl.load(row + END), first + tl.arange(0, TOKENS)
     token, listed, bias_last = tables.tokens + 3 * slot, slot < tl.load(row + LAST), tables.bias_last != 0
     column = tl.load(token, mask=listed, other=0)
     bias = tl.load(tables.bias + column)
     used = _is_live(tables, column // BLOCK, listed) & (bias > -INF)
-    low = tl.load(token + 1, mask=used & (output < end), other=0).to(tl.int32)
-    high = tl.load(token + 2, mask=used & (output < end), other=0).to(tl.int32)
+    counted = used & (output < end) & (bias_last | AFTER)  # Counting takes two binary searches.
+    low = tl.load(token + 1, mask=counted, other=0).to(tl.int32)
+    high = tl.load(token + 2, mask=counted, other=0).to(tl.int32)
     count = _before(tables, low, high, end) - _before(tables, low, high, output)
     used &= (count > 0) | ~bias_last
     x = decode(tl.load(given[0] + column * given[1], mask=used, other=0), MANTISSA)
@@ -141,7 +147,7 @@ def edit_rows(
         if EDITED == FLOAT32:
             first, last, penalty = tl.load(row + FIRST), tl.load(row + LAST), tl.load(tables.repetition)
             while first < last:
-                column, used, x, after = _penalised(tables, row, given, first, MANTISSA)
+                column, used, x, after = _penalised(tables, row, given, first, MANTISSA, True)
                 tl.store(edited[0] + column, encode(_repeat(x, x, penalty) + after, EDITED), mask=used)
                 first += TOKENS
 
@@ -174,7 +180,7 @@ def chain_rows(
         given, penalty = row_pointer(logits, start), tl.load(tables.repetition)
         first, last = tl.load(row + FIRST), tl.where(penalty == 1, 0, tl.load(row + LAST))
         while first < last:
-            column, used, x, _ = _penalised(tables, row, given, first, MANTISSA)
+            column, used, x, _ = _penalised(tables, row, given, first, MANTISSA, False)
             slope = _repeat(decode(tl.load(edited[0] + column, mask=used, other=0), EDITED), x, penalty)
             tl.store(edited[0] + column, encode(slope, EDITED), mask=used)
             first += TOKENS
