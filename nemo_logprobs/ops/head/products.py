@@ -21,6 +21,7 @@ from ...kernels.ragged import Listing, unravel
 from ..call import Head
 
 CPU_SLAB, DEVICE_SLAB = 1 << 18, 1 << 22  # the weight is processed in slabs of this many elements
+CPU_PRODUCT = 1 << 22  # the most logits at once, since a CPU without 16-bit arithmetic copies them to float32
 
 # Whether CUDA's mm gives a 16-bit product in float32, and whether its addmm adds one to a float32 sum.
 MIXED_MM = torch.version.cuda is not None and torch.__version__ >= "2.8"
@@ -99,12 +100,17 @@ class Projection:
         return _cast(grad, self.weight.dtype)
 
     def _linear(self, hidden: Tensor, out: Tensor) -> None:
-        if out.dtype == hidden.dtype and self.bias is not None:
-            torch.addmm(self.bias, hidden, self.weight.T, out=out)
-            return
         if out.dtype == hidden.dtype:
-            torch.mm(hidden, self.weight.T, out=out)
-        elif out.is_cuda and MIXED_MM:
+            bounded = out.is_cpu and out.dtype != self.compute
+            size = max(CPU_PRODUCT // max(len(out), 1), self.slab) if bounded else max(len(self.weight), 1)
+            for first in range(0, len(self.weight), size):
+                slab, part = self.weight[first : first + size].T, out[:, first : first + size]
+                if self.bias is None:
+                    torch.mm(hidden, slab, out=part)
+                else:
+                    torch.addmm(self.bias[first : first + size], hidden, slab, out=part)
+            return
+        if out.is_cuda and MIXED_MM:
             torch.mm(hidden, self.weight.T, out_dtype=out.dtype, out=out)
         else:  # in float32, with a copy of only a slab of the weight
             hidden, size = hidden.to(out.dtype), 4 * self.slab
