@@ -2,8 +2,11 @@
 
 import inspect
 import json
+import os
 import pickle
 import runpy
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -135,8 +138,11 @@ def test_the_benchmark_keeps_its_keys(name):
     assert sorted(keys(old) - keys(new)) == []
 
 
-def test_results_are_the_same_to_the_bit():
-    old, new = torch.load(RELEASED / "results.pt"), today.results()
+def test_results_are_the_same_to_the_bit(tmp_path):
+    # The last bit of torch's exp depends on the CPU, unless MKL is told to use the same code on all of them.
+    env = os.environ | {"MKL_CBWR": "COMPATIBLE"}
+    subprocess.run([sys.executable, RELEASED / "write.py", tmp_path, "results"], env=env, check=True)
+    old, new = (torch.load(folder / "results.pt") for folder in (RELEASED, tmp_path))
     # This one is a matrix product, whose order of summation is the BLAS library's choice.
     torch.testing.assert_close(new["head"]["gradient"], old["head"].pop("gradient"), rtol=1e-6, atol=1e-6)
     new = {case: {name: new[case][name] for name in tensors} for case, tensors in old.items()}
