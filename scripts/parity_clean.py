@@ -25,22 +25,18 @@ VERDICTS = ("match", "inconclusive", "mismatch")
 DTYPES = ("float32", "bfloat16", "bfloat16", "float16")
 TEMPERATURES = (0.01, 0.02, 0.05, 0.1, 0.3, 0.6, 0.7, 1.0, 1.0, 1.2, 1.5)
 FILTERS = ({}, {"top_p": 0.9}, {"top_p": 0.95, "top_k": 20}, {"top_k": 50}, {"min_p": 0.05}, {"top_p": 0.7})
-SHAPES = {
-    (256, 8): 4,
-    (32, 30): 8,
-    (16, 80): 8,
-    (4, 40): 3,
-    (6, 300): 2,
-    (2, 2000): 1,
-}  # rollouts, length: odds
+# The odds of each (rollouts, length).
+SHAPES = {(256, 8): 4, (32, 30): 8, (16, 80): 8, (4, 40): 3, (6, 300): 2, (2, 2000): 1}
+SMALLER = {(256, 8): 3, (48, 8): 8, (12, 30): 18, (8, 80): 8, (4, 40): 10, (4, 300): 2, (1, 2000): 0.7}
 
 
 @torch.no_grad()
-def run(seed: int, numbers: Iterable[int]) -> Iterator[dict[str, Any]]:
+def run(seed: int, numbers: Iterable[int], smaller: bool = False) -> Iterator[dict[str, Any]]:
+    shapes = SMALLER if smaller else SHAPES
     for number in numbers:
         rng = random.Random(f"{seed} {number}")
         name, dtype = rng.choice(list(TINY)), rng.choice(DTYPES)
-        ((count, length),) = rng.choices(list(SHAPES), list(SHAPES.values()))
+        ((count, length),) = rng.choices(list(shapes), list(shapes.values()))
         layout = {
             "params": {"temperature": rng.choice(TEMPERATURES)} | rng.choice(FILTERS),
             "group": rng.choice([1, 1, 4, 8]),
@@ -68,9 +64,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--files", type=int, default=200)
+    parser.add_argument("--smaller", action="store_true", help="fewer large files, for half the time")
     args = parser.parse_args()
     counts: dict[str, collections.Counter] = collections.defaultdict(collections.Counter)
-    for result in run(args.seed, range(args.files)):
+    for result in run(args.seed, range(args.files), args.smaller):
         print(json.dumps(result), file=sys.stderr)
         for key, verdict in result["verdicts"].items():
             counts[key][verdict] += 1

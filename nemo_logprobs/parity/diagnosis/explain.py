@@ -15,12 +15,12 @@ from ..scoring.table import Table
 from . import patterns
 from .diagnose import Finding
 from .extent import Extent
-from .shapes import largest_at_the_start
+from .shapes import derails, largest_at_the_start
 
 SUBJECTS = 4
 """The rollouts on which a fault is staged."""
 
-_CLEAR = {"positive", "zeros", "likeliest", "offset", "dtype"}  # errors that look so need no experiment
+_CLEAR = {"positive", "zeros", "likeliest", "offset"}  # errors that look so need no experiment
 _SOUND = [Finding(cause="none")]
 
 
@@ -47,12 +47,16 @@ class Inquiry:
         if not first.confirmed:
             # With no dtype stated, errors of rounding's size are no fault.
             quiet = first.cause == "none" or (self.plan.dtype is None and "rounding" in first.remarks)
-            if not (insist or extent.doubtful) if quiet else _CLEAR.intersection(first.remarks):
+            # In float16, the routers' flips alone may look like a coarser dtype. Measuring rounding tells.
+            clear = _CLEAR if self.lab.measures_rounding else _CLEAR | {"dtype"}
+            if not (insist or extent.doubtful) if quiet else clear.intersection(first.remarks):
                 return fitted
             if self.plan.strays and extent.gross:  # the kept sets are known to be wrong
                 return _SOUND if first.cause == "unexplained" else fitted
             extent.look_closer()
             if not (fitted := self._judged(self._pooled))[0].confirmed:
+                if extent.routers_flip and not (extent.heavy_tailed or extent.after_onset):
+                    return [Finding(cause="none", remarks=("flips",))]
                 return self._by_experiment(insist) or self._by_shape(fitted, quiet)
         return self._unless_scaled(fitted)
 
@@ -153,7 +157,8 @@ class Inquiry:
         in_part = extent.heavy_tailed if routers else extent.in_rollouts
         if not (extent.everywhere or extent.gross or in_part or (unfit and not extent.rounding.measured)):
             return _SOUND if unfit else fitted
-        return fitted if "tokenizer" in first.remarks or not survey.worst else [self._suggestion()]
+        named = "tokenizer" in first.remarks or ("dtype" in first.remarks and extent.everywhere)
+        return fitted if named or not survey.worst else [self._suggestion()]
 
     def _explains_most(self, before: Tensor, after: Tensor) -> bool:
         """Some setting may fit another fault a little better than none. A true one leaves little excess."""
@@ -172,6 +177,16 @@ class Inquiry:
         def found(cause: str, basis: str | None, *remarks: str) -> Finding:
             return Finding(cause=cause, remarks=remarks, basis=basis, places=patterns.places(survey))
 
+        # The changed tokens may move the later logprobs too far for an alignment to show the slide.
+        far = FLOAT32_NOISE if self.exact else 8 * extent.rounding.level
+        starts = [(trace, at) for trace in survey.worst if (at := derails(trace, far)) is not None]
+        if survey.partial and 2 * len(starts) > len(survey.worst):
+            trace, at = starts[0]
+            basis = (
+                f"They agree at first and are then far off, {where}: on {self.plan.where([trace.place])}, "
+                f"from token_ids[{at}]."
+            )
+            return dataclasses.replace(found("retokenized", basis), onset={"index": at})
         few = uncertain_sizes(survey.worst).median() < (
             FLOAT32_NOISE if self.exact else 2 * extent.rounding.level
         )

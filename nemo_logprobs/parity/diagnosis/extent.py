@@ -73,6 +73,17 @@ class Extent:
     def in_rollouts(self) -> bool:
         return bool(self.survey.suspects) and (self.everywhere or self._beyond_rounding(self.survey.worst))
 
+    @functools.cached_property
+    def routers_flip(self) -> bool:
+        """Whether the gross errors are routers' flips that rounding the same rollouts anew gives as well."""
+        if not (self.gross and self.lab.has_experts) or self.everywhere or self.in_rollouts:
+            return False
+        rounded = rerounded(self.lab, self.side, worst := self.survey.worst)
+        if not rounded:
+            return False
+        own, anew = (max(trace.sizes.max().item() for trace in traces) for traces in (worst, rounded))
+        return anew > own / 2
+
     @property
     def anywhere(self) -> bool:
         widely = self.everywhere or self.heavy_tailed or self.gross

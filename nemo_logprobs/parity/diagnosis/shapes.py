@@ -102,6 +102,17 @@ def slide(trace: Trace) -> Slide | None:
     return Slide(trace, start, MAX_SLIDE - row, nats - math.log(2 * MAX_SLIDE), before, after)
 
 
+def derails(trace: Trace, far: float) -> int | None:
+    """The index in `token_ids` of the first token that is off by `far` units, if some agree before it and
+    the rest are off by half a nat on average. Another context would show from the first token."""
+    if not len(off := (trace.sizes > far).nonzero()):
+        return None
+    start = int(off[0])
+    rest = (trace.ours - trace.theirs)[start:].abs().clamp(max=2)
+    sharp = start >= 3 and trace.uncertain[:start].sum() >= 2 and len(rest) >= 6 and rest.nanmean() > 0.5
+    return int(trace.coordinates["index"][start]) if sharp else None
+
+
 def largest_at_the_start(traces: Sequence[Trace]) -> float | None:
     """How many times the errors of completions' first 6 tokens are those from the 16th on, if clearly more.
     These are geometric means, of errors in log-odds."""

@@ -37,7 +37,8 @@ def judge(plan: CheckPlan, outcome: Outcome) -> Judgement:
     if plan.dtype is None and plan.model:  # 16-bit rounding is no fault of a dtype that nobody stated
         vague = [side for side, found in findings.items() if "rounding" in found[0].remarks]
         findings |= {side: [Finding(cause="none")] for side in vague}
-    for side in measured:
+    flips = [side for side, found in findings.items() if "flips" in found[0].remarks]
+    for side in (side for side in measured if side not in flips):
         sound = all(findings[one][0].cause == "none" for one in ([side] if plan.model else findings))
         if sound and (finding := _from_totals(stats, side)):
             if plan.strays and plan.model and finding.remarks == ("isolated",):
@@ -75,6 +76,12 @@ def judge(plan: CheckPlan, outcome: Outcome) -> Judgement:
             f"model. {plan.mode_remedies['unfiltered']}"
         )
     verdict, reason = _without_fault(plan, stats, measured)
+    if flips:
+        verdict = "inconclusive"
+        reason = (
+            "A few tokens are far off, but rounding alone moves them as far, by flipping this model's "
+            "routers. Replay the sampler's experts in the trainer, or record in float32."
+        )
     if left_out := sum(counts["tokens"] for counts in plan.not_compared.values()):
         reason += f" Another {left_out:,} tokens were not compared."
         if verdict == "match" and left_out > sum(stats.sizes):

@@ -169,7 +169,11 @@ class Trials:
             others = before[trace.one.rollout]
             return [_in_a_pack(others[-count:], way) for count in range(1, len(others) + 1)]
 
+        # RoPE depends only on distances, so an offset merely rounds anew, which may undo a router's flip.
+        rotary = bool(getattr(self.lab.config, "rope_parameters", None))
         for way, action in _PACKS.items():
+            if way == "positions" and rotary and self.lab.has_experts:
+                continue
             yield self._stage("context", way, action, functools.partial(variants, way), self.earliest)
 
     def _paddings(self, trace: Trace, token: int) -> list[Variant]:

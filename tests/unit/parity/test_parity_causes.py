@@ -264,6 +264,16 @@ def test_two_tokens_merge_in_3_of_12_rollouts(staging, use_model):
     assert lines(entry) == differing(stage, staged) and "1 place early" in entry["basis"]
 
 
+@pytest.mark.slow
+def test_rollouts_that_derail_each_at_its_own_place(staging):
+    stage = staging("float32")
+    rows = copy.deepcopy(stage.rows)
+    for number, at in ((1, 8), (4, 25)):
+        rows[number]["trainer_logprobs"][at:] = [-2.0 - index % 3 for index in range(40 - at)]
+    entry = only(check_parity(rows, model=stage.scene.model).to_dict(), "trainer", "retokenized", False)
+    assert lines(entry) == [2, 5] and entry["onset"] == {"index": 8}
+
+
 def test_a_few_tokens_with_other_experts(staging):
     stage = staging("float32", "mixtral", count=8, cool=False)
     staged = stage.other_experts(0.01)
@@ -334,8 +344,11 @@ def test_a_slice_of_the_suite(scripts, dtype, name, fault):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [10, 22])  # near-greedy, in groups that share a seed
+@pytest.mark.parametrize(
+    ("seed", "number", "smaller"),
+    [(11, 10, False), (11, 22, False), (12, 34, True)],  # two near-greedy, and a router's flip in a group
+)
 @pytest.mark.sample(0, total=1)
-def test_a_slice_of_the_clean_files(scripts, number):
-    (result,) = scripts("clean").run(11, [number])
+def test_a_slice_of_the_clean_files(scripts, seed, number, smaller):
+    (result,) = scripts("clean").run(seed, [number], smaller)
     assert not result["alarms"]
