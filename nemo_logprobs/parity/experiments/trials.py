@@ -169,10 +169,10 @@ class Trials:
             others = before[trace.one.rollout]
             return [_in_a_pack(others[-count:], way) for count in range(1, len(others) + 1)]
 
-        # RoPE depends only on distances, so an offset merely rounds anew, which may undo a router's flip.
+        # RoPE depends only on distances, so an offset merely rounds anew, which may undo a flip by luck.
         rotary = bool(getattr(self.lab.config, "rope_parameters", None))
         for way, action in _PACKS.items():
-            if way == "positions" and rotary and self.lab.has_experts:
+            if way == "positions" and rotary and (self.lab.has_experts or not self.lab.noise.exact):
                 continue
             yield self._stage("context", way, action, functools.partial(variants, way), self.earliest)
 
