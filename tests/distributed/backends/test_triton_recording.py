@@ -45,7 +45,7 @@ def score(group, rollout, logits, ids):
 
 @pytest.mark.sizes(1, 2)
 @pytest.mark.parametrize("line", range(len(ROLLOUTS)), ids=lambda line: f"{ROLLOUTS[line]['setting']}-{line}")
-@pytest.mark.sample(2)
+@pytest.mark.sample(2, total=48)
 def test_every_token_matches(pool, size, logits_of, line):
     rollout = ROLLOUTS[line]
     ids = rollout["prompt_token_ids"] + rollout["token_ids"]

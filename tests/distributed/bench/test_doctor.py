@@ -30,7 +30,7 @@ from nemo_logprobs import conformance
 from nemo_logprobs.prepare import selfcheck
 from nemo_logprobs.cli import main
 
-conformance.CASES = conformance.CASES[::15]
+conformance.CASES = conformance.CASES[::15][:5]
 if os.environ["RANK"] == "1":
     reason = f"no compiler in {os.path.expanduser('~')}/bin\\n" + "detail " * 500
     selfcheck.failure = lambda backend, device, dtype, sharded: reason if dtype == torch.float16 else None

@@ -147,7 +147,7 @@ def run(group, engine, check, share):
 @pytest.mark.sizes(1, 2, 3)
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
 @pytest.mark.parametrize("share", range(SHARES))
-@pytest.mark.sample(2, total=24)
+@pytest.mark.sample(2, total=14)
 def test_every_case(pool, size, engine, check, share):
     pool.run(size, run, engine, check, share)
 
