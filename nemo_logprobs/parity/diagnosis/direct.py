@@ -16,6 +16,7 @@ from ..scoring.traces import Traces
 from . import patterns
 from .diagnose import Finding, positive
 from .hypotheses import MAX_NOISE, OUTLIER
+from .shapes import like_flips
 from .survey import survey, worst_in
 
 
@@ -60,6 +61,9 @@ def locate(plan: CheckPlan, traces: Traces, findings: dict[str, list[Finding]]) 
         if found.edge:
             subjects = worst_in(found.edge, traces.of("trainer"), NOMINAL)
             return named("trainer", patterns.at_an_edge(plan, found.edge, subjects))
+    unnamed = pooled is None or (found.partial and "weights" in pooled.remarks)
+    if unnamed and found.suspects and like_flips(found.worst):  # only the model shows whether it has routers
+        return sound | {"trainer": [Finding(cause="none", remarks=("flips",))]}
     if not found.partial:
         return findings
     basis = f"It shows in {patterns.counted(plan, found)}."

@@ -55,7 +55,7 @@ class Inquiry:
                 return _SOUND if first.cause == "unexplained" else fitted
             extent.look_closer()
             if not (fitted := self._judged(self._pooled))[0].confirmed:
-                if extent.routers_flip and not (extent.heavy_tailed or extent.after_onset):
+                if extent.routers_flip:
                     return [Finding(cause="none", remarks=("flips",))]
                 return self._by_experiment(insist) or self._by_shape(fitted, quiet)
         return self._unless_scaled(fitted)
@@ -65,7 +65,8 @@ class Inquiry:
         `blamed` says that the comparison named this side."""
         if (found := self.findings(insist=True))[0].cause != "none":
             return found
-        if direct.cause == "unexplained" and self.extent.rounding.levels[1] > NOMINAL.levels[1]:
+        noisier = "flips" in found[0].remarks or self.extent.rounding.levels[1] > NOMINAL.levels[1]
+        if direct.cause == "unexplained" and noisier:
             return found  # that comparison assumed less rounding than this model has
         if blamed and direct.cause not in ("temperature", "filter"):  # those two need fitted values
             remarks = (*(name for name in direct.remarks if name != "no_model"), "between")

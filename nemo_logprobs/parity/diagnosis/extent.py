@@ -13,6 +13,7 @@ from ..scoring.noise import MAX_ERROR
 from ..scoring.stats import RunningStats
 from ..scoring.table import SIDES
 from ..scoring.traces import Trace, Traces
+from .shapes import like_flips
 from .survey import Region, survey, worst_in
 
 Z_EVERYWHERE, Z_SITE = 3.9, 2.0
@@ -75,11 +76,14 @@ class Extent:
 
     @functools.cached_property
     def routers_flip(self) -> bool:
-        """Whether the gross errors are routers' flips that rounding the same rollouts anew gives as well."""
-        if not (self.gross and self.lab.has_experts) or self.everywhere or self.in_rollouts:
+        """Whether rounding could give the gross errors, by flipping routers: they have that shape, or
+        rounding the same rollouts anew gives as large ones. That alone would repeat a flip only by luck."""
+        widely = self.everywhere or self.heavy_tailed
+        if not (self.gross and self.lab.has_experts) or widely or self.after_onset or self.at_edge:
             return False
-        rounded = rerounded(self.lab, self.side, worst := self.survey.worst)
-        if not rounded:
+        if like_flips(worst := self.survey.worst):
+            return True
+        if self.in_rollouts or not (rounded := rerounded(self.lab, self.side, worst)):
             return False
         own, anew = (max(trace.sizes.max().item() for trace in traces) for traces in (worst, rounded))
         return anew > own / 2

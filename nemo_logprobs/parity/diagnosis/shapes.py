@@ -14,6 +14,9 @@ from ..scoring.table import Table
 from ..scoring.traces import UNCERTAIN, Trace
 
 MAX_SLIDE, _AFTER_SLIDE = 3, 48  # places, and the tokens on which a slide is judged
+_REMEMBERED = 4096  # zeros at ends, among which the repeated ones are found
+_FAR = 1.5  # in units of bfloat16's noise: about four times rounding's mean error
+_BEYOND_LOGITS = 256  # in those units, 1.5 times the top logit: a mask's error, and not another expert's
 _ENDS = (
     "the last token of a completion",
     "the first token of a completion",
@@ -30,6 +33,7 @@ class Zeros:
         self.others = 0  # tokens that are wrong in another way
         self.places: list[tuple[int, int]] = []
         self._exact = False
+        self._seen: set[int] = set()
 
     def add(self, trace: Trace) -> None:
         self._exact, at = trace.noise.exact, trace.coordinates
@@ -41,11 +45,24 @@ class Zeros:
         places = torch.stack([*(x & ~inner for x in (last & final, first & opening, last, first)), inner])
         kinds = torch.stack([known, known & (trace.ours < -GROSS * trace.unit)])
         if not trace.one.copied:
-            tokens = (places[:, None] & kinds).double()
+            fresh = ~self._repeated(trace, padding & known & (first | last))
+            tokens = (places[:, None] & kinds & fresh).double()
             self.counts += torch.stack([tokens @ zero.double(), tokens.sum(2)], 2)
         self.others += int(((trace.sizes > FLOAT32_NOISE) & ~padding).sum()) if self._exact else 2
         if (padding & known & (first | last)).any():
             self.places = sorted([*self.places, trace.place], key=lambda place: place[1])[:32]
+
+    def _repeated(self, trace: Trace, zeros: Tensor) -> Tensor:
+        """Those of these zeros that an earlier rollout had, at the same token in the same context. One flip
+        at a filter's edge gives such a zero to a whole group."""
+        if len(self._seen) > _REMEMBERED:
+            self._seen.clear()
+        repeated = torch.zeros_like(zeros)
+        for token in zeros.nonzero()[:, 0].tolist():
+            key = hash(tuple(trace.one.ids[: trace.one.compared[token] + 1]))
+            repeated[token] = key in self._seen
+            self._seen.add(key)
+        return repeated
 
     def at_ends(self) -> str | None:
         """A binomial test of each kind of end against the inside, where a filter's edge also gives zeros.
@@ -111,6 +128,16 @@ def derails(trace: Trace, far: float) -> int | None:
     rest = (trace.ours - trace.theirs)[start:].abs().clamp(max=2)
     sharp = start >= 3 and trace.uncertain[:start].sum() >= 2 and len(rest) >= 6 and rest.nanmean() > 0.5
     return int(trace.coordinates["index"][start]) if sharp else None
+
+
+def like_flips(traces: Sequence[Trace]) -> bool:
+    """Whether these 16-bit rollouts agree but for a few tokens, as when rounding flips a router. A flip also
+    moves the later tokens a little, and as far in any dtype, so they are judged by bfloat16's noise."""
+    if not traces or traces[0].noise.exact:
+        return False
+    finer = torch.finfo(torch.bfloat16).eps / torch.finfo(getattr(torch, traces[0].noise.dtype)).eps
+    sizes = torch.cat([trace.sizes[trace.uncertain] for trace in traces]) / finer
+    return bool((sizes > _FAR).sum() <= len(traces) + len(sizes) / 5 and (sizes < _BEYOND_LOGITS).all())
 
 
 def largest_at_the_start(traces: Sequence[Trace]) -> float | None:

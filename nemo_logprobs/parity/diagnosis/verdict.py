@@ -23,6 +23,15 @@ MARGIN, MIN_TOKENS = 0.02, 200
 Z_INTERVAL, Z_ALARM = 1.96, 5.0
 """Standard errors: for a 95% interval, and for an alarm."""
 
+_FLIPS = (
+    "A few tokens are far off, but rounding alone can do that, by flipping this model's routers. Replay the "
+    "sampler's experts in the trainer, or record in float32."
+)
+_PERHAPS_FLIPS = (
+    "A few tokens are far off, and the rest agree. In a dense model that is a fault: look at the worst "
+    "tokens. In an MoE model rounding alone can do it, by flipping routers. Check with the model."
+)
+
 
 class Judgement(NamedTuple):
     verdict: Verdict
@@ -38,9 +47,12 @@ def judge(plan: CheckPlan, outcome: Outcome) -> Judgement:
         vague = [side for side, found in findings.items() if "rounding" in found[0].remarks]
         findings |= {side: [Finding(cause="none")] for side in vague}
     flips = [side for side, found in findings.items() if "flips" in found[0].remarks]
-    for side in (side for side in measured if side not in flips):
+    for side in [side for side in measured if side not in flips]:
         sound = all(findings[one][0].cause == "none" for one in ([side] if plan.model else findings))
         if sound and (finding := _from_totals(stats, side)):
+            if finding.remarks == ("isolated",) and not (plan.model or stats.noise.exact):
+                flips = ["trainer"]
+                continue
             if plan.strays and plan.model and finding.remarks == ("isolated",):
                 finding = dataclasses.replace(finding, remarks=("strays",))
             findings[side if plan.model else "trainer"] = [finding]
@@ -77,11 +89,7 @@ def judge(plan: CheckPlan, outcome: Outcome) -> Judgement:
         )
     verdict, reason = _without_fault(plan, stats, measured)
     if flips:
-        verdict = "inconclusive"
-        reason = (
-            "A few tokens are far off, but rounding alone moves them as far, by flipping this model's "
-            "routers. Replay the sampler's experts in the trainer, or record in float32."
-        )
+        verdict, reason = "inconclusive", _FLIPS if plan.model else _PERHAPS_FLIPS
     if left_out := sum(counts["tokens"] for counts in plan.not_compared.values()):
         reason += f" Another {left_out:,} tokens were not compared."
         if verdict == "match" and left_out > sum(stats.sizes):

@@ -26,6 +26,7 @@ _PACKS = {
     "leak": "after the rollouts before them in the file, with positions restarted",
     "positions": "with positions that run on from the rollouts before them",
 }
+_SCANNED = 64  # with learned positions, each amount of padding up to this is tried
 _PROBE = 24  # the tokens on which the variants of one fault compete
 _PROMISING = 0.85  # a fault is given up unless it leaves less than this share of the first rollout's error
 
@@ -59,6 +60,7 @@ class Trials:
     def __init__(self, lab: Lab, side: str, subjects: list[Trace], earliest: list[Trace]) -> None:
         self.lab, self.side, self.subjects, self.earliest = lab, side, subjects, earliest
         self._widths = [lab.plan.longest_prompt]  # to which prompts may have been padded
+        self._rotary = bool(getattr(lab.config, "rope_parameters", None))
 
     def best(self) -> Trial | None:
         """The first fault that is confirmed, or else the one that removes the most error, if over half."""
@@ -170,15 +172,15 @@ class Trials:
             return [_in_a_pack(others[-count:], way) for count in range(1, len(others) + 1)]
 
         # RoPE depends only on distances, so an offset merely rounds anew, which may undo a flip by luck.
-        rotary = bool(getattr(self.lab.config, "rope_parameters", None))
         for way, action in _PACKS.items():
-            if way == "positions" and rotary and (self.lab.has_experts or not self.lab.noise.exact):
+            if way == "positions" and self._rotary and (self.lab.has_experts or not self.lab.noise.exact):
                 continue
             yield self._stage("context", way, action, functools.partial(variants, way), self.earliest)
 
     def _paddings(self, trace: Trace, token: int) -> list[Variant]:
         """The batch is not known, so the amount is searched for: among the likely widths and on a geometric
-        grid, then by a pattern search."""
+        grid, then by a pattern search. With learned positions a near amount is as far off as any other, and
+        as none. So if that is what the grid shows, each amount is tried."""
 
         def left(count: int) -> float:
             return self._left(trace, Variant(prefix=(token,) * count))
@@ -186,7 +188,10 @@ class Trials:
         own = trace.one.prompt_length
         likely = [width - own for width in self._widths if 0 < width - own <= MAX_PADDING]
         best = min((*likely, *(4**power for power in range(4))), key=left)
-        if left(best) < _PROMISING * distance([trace.cut(_PROBE)]):
+        unpadded = distance([trace.cut(_PROBE)])
+        if not self._rotary and unpadded / 4 < left(best) < 2 * unpadded:
+            best = min((best, *range(1, _SCANNED + 1)), key=left)
+        if left(best) < _PROMISING * unpadded:
             step = best
             while step:
                 near = (count for count in (best, best - step, best + step) if 0 < count <= MAX_PADDING)

@@ -70,6 +70,53 @@ def test_zeros_at_the_ends(staging, last, words, use_model):
     assert words in only(report, "trainer", "zeroed", False)["basis"]
 
 
+def uneven(count, length, dtype):
+    """Rollouts of one prompt, whose two sides agree."""
+    origin = {"prompt_token_ids": [1], "dtype": dtype, "sampling_params": COOL}
+    values = (-0.1 - torch.rand(count, length, generator=torch.Generator().manual_seed(0))).tolist()
+    return [
+        origin | {"token_ids": [number] * length, "logprobs": x, "trainer_logprobs": list(x)}
+        for number, x in enumerate(values)
+    ]
+
+
+def test_a_zero_that_a_group_shares_counts_once():
+    rows = uneven(16, 20, "bfloat16")
+    for row in rows:
+        row["logprobs"][0], row["trainer_logprobs"][0] = -0.05, 0.0
+    assert check_parity(rows).diagnosis["trainer"]["cause"] == "zeroed"
+    for row in rows:  # the same token in the same context: one flip at top-p's edge
+        row["token_ids"][0] = 7
+    assert check_parity(rows).verdict == "match"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "count", "changes", "verdict"),
+    [
+        ("float16", 12, {5: -4.0}, "inconclusive"),
+        ("bfloat16", 1, {5: -12.0}, "inconclusive"),
+        ("float32", 12, {5: -4.0}, "mismatch"),
+        ("bfloat16", 12, {5: -1000.0}, "mismatch"),
+        ("float16", 12, dict.fromkeys(range(0, 30, 2), -4.0), "mismatch"),
+    ],
+)
+def test_without_a_model_a_few_far_tokens_may_be_a_routers_flips(dtype, count, changes, verdict):
+    rows = uneven(count, 30, dtype)
+    for index, change in changes.items():
+        rows[0]["trainer_logprobs"][index] += change
+    report = check_parity(rows).to_dict()
+    assert report["verdict"] == verdict and ("routers" in report["reason"]) == (verdict == "inconclusive")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "verdict"), [("mixtral", "inconclusive"), ("llama", "mismatch")])
+def test_one_far_token_in_16_bits_is_a_fault_only_without_routers(staging, name, verdict):
+    stage = staging("float16", name, count=6, length=20, cool=False)
+    rows = copy.deepcopy(stage.rows)
+    rows[2]["trainer_logprobs"][9] -= 4
+    assert check_parity(rows, model=stage.scene.model).verdict == verdict
+
+
 def test_a_trainer_that_is_unfiltered_in_two_rollouts(staging):
     stage = staging("bfloat16")
     staged = stage.filter_missing_in_some_rollouts()
@@ -91,16 +138,14 @@ def test_what_the_two_sides_show_between_them_is_found_with_the_model(staging):
 
 
 def test_an_fp8_cache_that_doubles_the_error_from_position_20(staging):
-    stage = staging("bfloat16", count=24, cool=False)
+    stage = staging("bfloat16", "cohere", count=32, length=64, cool=False)
     staged = stage.fp8_cache_from_a_position(20)
     ours, faulty = torch.tensor(stage.each(stage.scene.model)), torch.tensor(staged.values)
     sound = torch.tensor([row["logprobs"] for row in stage.rows])
-    faulty = sound.lerp(faulty, 1.25).clamp(max=0)  # as it comes, this model's error grows 1.7 times
     before, after = ((x - ours)[:, 16:].abs().mean().item() for x in (sound, faulty))
     assert after / before == pytest.approx(2, abs=0.1)
-    staged.values = faulty.tolist()
     entry = only(stage.check(staged, "sampler"), "sampler", "position", False)
-    assert entry["onset"]["position"] == pytest.approx(21, abs=3)
+    assert 20 < entry["onset"]["position"] < 28  # the error builds up as the cache fills
 
 
 @pytest.mark.slow
@@ -233,6 +278,15 @@ def test_an_engine_that_saw_two_bos_tokens(staging, scripts):
     assert "BOS" in only(stage.check(staged, "sampler"), "sampler", "prompt", True)["summary"]
 
 
+@pytest.mark.slow
+def test_padding_beyond_the_longest_prompt_with_learned_positions(staging, scripts):
+    stage = staging("float32", "gpt2", count=3, length=12, cool=False)
+    score, engine = scripts("scenes").score, stage.scene.engine
+    values = [score(engine, row, [0] * (32 - len(row["prompt_token_ids"]))) for row in stage.rows]
+    report = stage.check(scripts("staged").Staged("prompt", values), "trainer")
+    assert "padding" in only(report, "trainer", "prompt", True)["summary"]
+
+
 @pytest.mark.parametrize(("restart", "words"), [(False, "restart position_ids"), (True, "not enough")])
 @pytest.mark.sample(1, total=1)
 def test_attention_across_packs_of_three(staging, restart, words):
@@ -346,7 +400,8 @@ def test_a_slice_of_the_suite(scripts, dtype, name, fault):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "number", "smaller"),
-    [(11, 10, False), (11, 22, False), (12, 34, True)],  # two near-greedy, and a router's flip in a group
+    # Two near-greedy files, two with a router's flip, and a flip at top-p's edge in a group.
+    [(11, 10, False), (11, 22, False), (12, 34, True), (13, 84, True), (13, 157, True)],
 )
 @pytest.mark.sample(0, total=1)
 def test_a_slice_of_the_clean_files(scripts, seed, number, smaller):
