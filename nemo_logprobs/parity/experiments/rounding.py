@@ -76,9 +76,10 @@ def uncertain_sizes(traces: Sequence[Trace]) -> Tensor:
 
 
 def measure(rounded: Sequence[Trace] | None) -> Rounding:
-    """From `rerounded` traces. Too few tokens tell nothing."""
-    if not rounded or len(sizes := uncertain_sizes(rounded)) < 16:
+    """From `rerounded` traces. Too few tokens tell nothing, and a context that rollouts share is one."""
+    if not rounded or sum(int(trace.uncertain[trace.shared :].sum()) for trace in rounded) < 16:
         return NOMINAL
+    sizes = uncertain_sizes(rounded)
     level = sizes.mean()
     for _ in range(8):  # the cap depends on the mean, and the mean on the cap
         level = sizes.minimum(CAPS[0] * level).mean().clamp(min=_LEAST_LEVEL)

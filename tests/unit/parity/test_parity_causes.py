@@ -400,8 +400,8 @@ def test_a_slice_of_the_suite(scripts, dtype, name, fault):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "number", "smaller"),
-    # Two near-greedy files, two with a router's flip, and a flip at top-p's edge in a group.
-    [(11, 10, False), (11, 22, False), (12, 34, True), (13, 84, True), (13, 157, True)],
+    # Three near-greedy files, two with a router's flip, and a flip at top-p's edge in a group.
+    [(11, 10, False), (11, 22, False), (21, 134, True), (12, 34, True), (13, 84, True), (13, 157, True)],
 )
 @pytest.mark.sample(0, total=1)
 def test_a_slice_of_the_clean_files(scripts, seed, number, smaller):
