@@ -4,7 +4,7 @@ The quick tier has every test that isn't marked `slow`, and the slow tier has th
 `@pytest.mark.sample(quick, total)` divides a test's variants, for each engine: the quick tier gets `quick` of
 them, and the slow tier more until there are `total`. With no `total`, the slow tier takes all the rest.
 
-The draw is seeded by the commit, so it is the same in every process, and in time it reaches every variant.
+The draw is seeded by git's hash of the package's folder, so in time it reaches every variant.
 SAMPLE=SEED repeats another commit's draw. With SAMPLE=every, the slow tier leaves nothing out.
 """
 
@@ -23,7 +23,7 @@ def seed():
     if not os.environ.get("SAMPLE"):
         os.environ["SAMPLE"] = "0"  # Outside a git checkout.
         with contextlib.suppress(OSError, subprocess.CalledProcessError):
-            command = ["git", "-C", Path(__file__).parent, "rev-parse", "--short=7", "HEAD"]
+            command = ["git", "-C", Path(__file__).parent, "rev-parse", "--short=7", "HEAD:nemo_logprobs"]
             os.environ["SAMPLE"] = subprocess.check_output(command, text=True, stderr=subprocess.PIPE).strip()
     return os.environ["SAMPLE"]
 
