@@ -11,7 +11,7 @@ from torch import Tensor
 from ..inputs.plan import NEUTRAL
 from ..scoring.noise import ALARM, FLOAT32_NOISE, Noise
 from ..scoring.table import Table
-from .hypotheses import CAUSE_OF, DECLARED, DRAWN, RECOMPUTED, Evidence, Hypothesis
+from .hypotheses import CAUSE_OF, DECLARED, DRAWN, RECOMPUTED, Evidence, Hypothesis, unfitted
 from .search import search
 from .shapes import rounded_to_16_bits
 
@@ -32,6 +32,11 @@ class Finding:
     places: tuple[tuple[int, int], ...] = ()  # the line and number of the first rollouts that it shows in
     onset: Mapping[str, int] | None = None  # where it begins, by a key of `Trace.coordinates`
     residuals: tuple[Tensor, Tensor] | None = None  # errors' sizes, under the stated and the fitted settings
+
+    @property
+    def rivalled(self) -> bool:
+        """Whether another cause reproduces the logprobs too, so that the report only suggests this one."""
+        return "either_order" in self.remarks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,6 +148,7 @@ def _finding(result: _Fit, expected: Noise, defaults: Mapping[str, float], round
         "labels": hypothesis.wrong_logits,
         "min_p_first": hypothesis.cause == "min_p_order" and bool(table.stated["min_p_last"][row]),
         "top_p_last": hypothesis.cause == "top_p_first" and bool(table.stated["top_p_first"][row]),
+        "either_order": _other_order_fits(evidence, hypothesis),
         "processed": hypothesis is DRAWN,
         "coarser": coarser,
     }
@@ -158,6 +164,16 @@ def _finding(result: _Fit, expected: Noise, defaults: Mapping[str, float], round
         confirmed=evidence.noise.exact,
         residuals=(evidence.sizes(DECLARED), evidence.sizes(hypothesis)),
     )
+
+
+def _other_order_fits(evidence: Evidence, hypothesis: Hypothesis) -> bool:
+    """Moving min-p last and moving top-p first differ only in top-k's place, which 16 bits may hide."""
+    orders = {"min_p_order", "top_p_first"}
+    if evidence.noise.exact or hypothesis.cause not in orders:
+        return False
+    rivals = (h for h in unfitted(evidence.table, {}) if h.cause in orders - {hypothesis.cause})
+    ruled_out = evidence.loss(hypothesis) + ALARM
+    return any(evidence.loss(h) < ruled_out and evidence.moved(h, hypothesis) for h in rivals)
 
 
 def _plain(name: str, value: float) -> float:

@@ -111,6 +111,8 @@ REMARKS = {
     "default": "That is the checkpoint's default, from its generation_config.json.",
     "labels": "Each token is scored with a neighbouring position's logits.",
     "processed": "They describe the draws, though the engine is stated to leave that out.",
+    "either_order": "In 16 bits, a misplaced min-p and a misplaced top-p both fit: check the order of both, "
+    "or record in float32.",
     "coarser": "What is left over is the size of bfloat16's rounding.",
     "perhaps_raw": "They may lack the temperature as well: only the model can tell.",
     "colder": "The trainer's is the lower, as when it is applied twice.",

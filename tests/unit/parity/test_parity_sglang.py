@@ -35,6 +35,19 @@ def test_a_trainer_that_measures_top_p_elsewhere(model, kind, right, wrong, word
     assert words in found["trainer"]["summary"] and f"top_p_first={flag}" in found["trainer"]["remedy"]
 
 
+@pytest.mark.parametrize(("top_k", "told_apart"), [(15, True), (100, False)])
+def test_an_order_is_confirmed_only_if_16_bits_rule_out_the_other(top_k, told_apart):
+    """With a top-k that drops next to no mass, min-p last and top-p first are nearly one distribution."""
+    model = tiny_model(vocab_size=600, std=0.9).bfloat16()
+    stated = {"temperature": 1.0, "top_k": top_k, "top_p": 0.8, "min_p": 0.1}
+    torch.manual_seed(1)
+    rollouts = draw(model, 40, stated | {"min_p_last": True}, count=16)
+    report = check_parity(changed(rollouts, sampling_params=stated, dtype="bfloat16"), model=model)
+    found = report.diagnosis["sampler"]
+    assert found["cause"] in (["min_p_order"] if told_apart else ["min_p_order", "top_p_first"])
+    assert (found["confirmed"], "both fit" in found["summary"]) == (told_apart, not told_apart)
+
+
 def test_sglangs_own_logprobs_have_no_filter(model):
     rollouts = rescored(model, sampled(model, SGLANG, "sglang"), {"temperature": 1.25})
     found = check_parity(rescored(model, rollouts, VLLM, "trainer_logprobs"), model=model).diagnosis
