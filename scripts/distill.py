@@ -117,4 +117,5 @@ if __name__ == "__main__":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if on_gpu else "gloo")
     train(arguments, "cuda" if on_gpu else "cpu")
+    dist.barrier()
     dist.destroy_process_group()

@@ -180,4 +180,5 @@ if __name__ == "__main__":
     device = "cuda" if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]) else "cpu"
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
     train(arguments, init_device_mesh(device, (dist.get_world_size(),)))
+    dist.barrier()
     dist.destroy_process_group()

@@ -164,5 +164,8 @@ def test_a_vocabulary_split_over_two_torchrun_nodes():
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     train_dtensor_model()
-    print(f"node {os.environ['GROUP_RANK']} agrees")
+    print(f"node {os.environ['GROUP_RANK']} agrees", flush=True)
+    dist.barrier()
     dist.destroy_process_group()
+    # A device mesh keeps gloo's threads alive, and one that frees a tensor as Python shuts down aborts it.
+    os._exit(0)
