@@ -24,6 +24,22 @@ class Host:
     name: str
     versions: str
 
+    def require(self, *paths: str) -> None:
+        """Raises one ImportError that lists every path that is not there."""
+        self.check(dict.fromkeys(paths))
+
+    def probe(self, claim: str, holds: Callable[[], bool]) -> None:
+        """Raises ImportError unless `holds`, which runs some of the host's code on a tiny input, is true.
+
+        `claim` completes "expected that ...". What a function does outlasts its signature and its source.
+        """
+        try:
+            held = holds()
+        except Exception as error:
+            raise self.error(f"Expected that {claim}, but trying it raised {error!r}") from error
+        if not held:
+            raise self.error(f"Expected that {claim}")
+
     def check(self, seams: Mapping[str, str | None]) -> None:
         """Raises one ImportError that lists every seam that has moved.
 
@@ -41,7 +57,7 @@ class Host:
         name, unless its path is in `alone`. A path that was replaced before is left as it is, so a second
         call changes nothing.
         """
-        self.check(dict.fromkeys(replacements))
+        self.require(*replacements)
         changes = []
         for path, make in replacements.items():
             owner, name = _owner(path)
@@ -73,6 +89,17 @@ def original(path: str) -> Any:
         found = getattr(found, name)
         found = getattr(found, "__dict__", {}).get(_ORIGINAL, found)
     return found
+
+
+def arguments(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
+    """A call to a host's function, with its defaults filled in.
+
+    A wrapper takes `*args, **kwargs`, reads or sets the few that it needs by name in `.arguments`, and passes
+    on `.args` and `.kwargs`. So the host may add parameters, or reorder them.
+    """
+    call = inspect.signature(function).bind(*args, **kwargs)
+    call.apply_defaults()
+    return call
 
 
 def _owner(path: str) -> tuple[Any, str]:

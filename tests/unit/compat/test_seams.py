@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from nemo_logprobs.compat.seams import Host, original
+from nemo_logprobs.compat.seams import Host, arguments, original
 
 HOST = Host("Toy", "1.2")
 FILES = {
@@ -59,3 +59,17 @@ def test_a_failure_changes_nothing(toy, bad):
     with pytest.raises((ImportError, ZeroDivisionError)):
         HOST.replace({"toy_host.utils:score": plus_ten} | bad)
     assert toy.utils.score(0, 0) == toy.early.renamed(0, 0) == 1
+
+
+def test_a_probe_reports_a_wrong_result_or_an_error(toy):
+    HOST.probe("it scores 1", lambda: toy.utils.score(0, 0) == 1)
+    with pytest.raises(ImportError, match=r"(?s)Toy 1\.2.*Expected that it scores 2"):
+        HOST.probe("it scores 2", lambda: toy.utils.score(0, 0) == 2)
+    with pytest.raises(ImportError, match="it needs no ids, but trying it raised TypeError"):
+        HOST.probe("it needs no ids", lambda: toy.utils.score(0) == 1)
+
+
+def test_arguments_are_named_however_they_were_passed(toy):
+    call = arguments(toy.utils.score, 5, ids=6)
+    call.arguments["logits"] += 1
+    assert (call.args, call.kwargs) == ((6, 6, None), {})
