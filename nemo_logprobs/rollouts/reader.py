@@ -1,21 +1,21 @@
-"""Read a rollout file: JSON Lines or a JSON array, gzipped or not, in UTF-8 or, with a BOM, UTF-16."""
+"""Read a rollout file: JSON Lines or a JSON array, gzipped or not, in any encoding that JSON allows."""
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import gc
-import gzip
 import io
 import json
 import math
 import os
 import re
+import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO, TypeVar
 
 from .record import MAX_DEPTH, Rollout, from_json, unique_dict
+from .torn import GZIP_START, LINE_START, Gunzipped, begins_like_ours, split_joined
 
 MAX_CHARACTERS = 2**28
 """The most that is parsed at once: one line, or one item of an array."""
@@ -27,39 +27,63 @@ MAX_EXPANSION, ALWAYS_ALLOWED = 32, 2**23
 """It may be this many times the size of its whole file, which gzip makes possible, or else this long."""
 
 MAX_BLANKS = 10**5
-"""The most blank lines, or empty arrays, in a row."""
+"""The most torn lines, blank lines or empty arrays in a row."""
 
 _CHUNK = 2**20
 _SPACE = re.compile(r"[\s\ufeff]*")
-_GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)
+_GZIP_ERRORS = (EOFError, zlib.error)
 
 T = TypeVar("T")
 
 
 def read_rollouts(path: str | os.PathLike[str]) -> Iterator[Rollout]:
-    """A file's rollouts, read one at a time. A ValueError names the file, the line and the cause."""
+    """A file's rollouts, read one at a time. A ValueError names the file, the line and the cause.
+
+    A rollout that its writer did not live to finish is left out, with a warning.
+    """
     return (rollout for _, rollout in numbered(path))
 
 
 def numbered(path: str | os.PathLike[str]) -> Iterator[tuple[int, Rollout]]:
     """Each rollout, with the line on which it starts."""
-    return read_values(path, from_json)
+
+    def warn(line: int) -> None:
+        message = f"{path}, line {line}: this rollout was cut off while it was written, and is left out."
+        warnings.warn(message, stacklevel=1)
+
+    return read_values(path, from_json, on_torn=warn)
 
 
 def read_values(
-    path: str | os.PathLike[str], convert: Callable[[Any], T], *, text: bool = False, errors: str = "replace"
+    path: str | os.PathLike[str],
+    convert: Callable[[Any], T],
+    *,
+    text: bool = False,
+    errors: str = "replace",
+    on_torn: Callable[[int], None] | None = None,
 ) -> Iterator[tuple[int, T]]:
     """(line number, convert(value)) for each JSON value in a file, or with `text` for each line.
 
     `errors` is as for `open`. Invalid JSON gives a ValueError whose `__cause__` is the JSONDecodeError.
+    With `on_torn`, a line that our writer left unfinished is no error: that is called with its number.
     """
-    with _opened(path, errors) as file:
-        parser = _Parser(file)
+    with open(path, "rb") as raw:
+        parser = None
         try:
-            for value in parser.lines() if text else parser.values():
-                yield parser.line, convert(value)
+            data = decompressed(raw, allow_torn=on_torn is not None)
+            with io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), errors) as file:
+                parser = _Parser(file, os.fstat(raw.fileno()).st_size, on_torn)
+                for value in parser.lines() if text else parser.values():
+                    yield parser.line, convert(value)
         except (ValueError, RecursionError, *_GZIP_ERRORS) as error:
-            raise ValueError(f"{path}, line {parser.line}: {_problem(error)}") from error
+            line = 1 if parser is None else parser.line
+            raise ValueError(f"{path}, line {line}: {_problem(error)}") from error
+
+
+def decompressed(raw: io.BufferedReader, allow_torn: bool) -> io.BufferedReader:
+    if raw.peek(1).startswith(GZIP_START):
+        return io.BufferedReader(Gunzipped(raw, allow_torn))
+    return raw
 
 
 def _problem(error: Exception) -> str:
@@ -73,25 +97,13 @@ def _problem(error: Exception) -> str:
     return str(error)
 
 
-@contextlib.contextmanager
-def _opened(path: str | os.PathLike[str], errors: str) -> Iterator[TextIO]:
-    with open(path, "rb") as raw:
-        data: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-        encoding = "utf-8"
-        with contextlib.suppress(*_GZIP_ERRORS):  # they are raised again on reading
-            if data.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-                encoding = "utf-16"
-        with io.TextIOWrapper(data, encoding=encoding, errors=errors) as text:
-            yield text
-
-
 class _Parser:
     """The JSON values in a file. `line` is where the current value, or the error in it, lies."""
 
-    def __init__(self, file: TextIO) -> None:
-        self.file, self.line = file, 1
+    def __init__(self, file: TextIO, size: int, on_torn: Callable[[int], None] | None) -> None:
+        """`size` is that of the file on disk, or 0 for a pipe."""
+        self.file, self.line, self.on_torn = file, 1, on_torn
         self.decoder = json.JSONDecoder(object_pairs_hook=unique_dict)
-        size = os.fstat(file.fileno()).st_size  # 0 for a pipe
         self.longest = min(max(ALWAYS_ALLOWED, MAX_EXPANSION * size) if size else math.inf, MAX_CHARACTERS)
         self.blanks = 0
 
@@ -102,16 +114,48 @@ class _Parser:
             self.line += 1
 
     def values(self) -> Iterator[object]:
-        while text := self.file.readline(_CHUNK):
+        ahead = ""
+        while text := ahead or self.file.readline(_CHUNK):
             text = text.removeprefix("\ufeff")  # on any line, since files get concatenated
-            if text.lstrip().startswith("[") or text.strip() == "{":
-                yield from self._document(text)
+            ahead = ""
+            spans_lines = text.lstrip().startswith("[")
+            if text.strip() == "{":  # an indented object, or a line that was torn after one character
+                ahead = self.file.readline(_CHUNK)
+                spans_lines = ahead != "" and not ahead.startswith("{")
+            if spans_lines:
+                yield from self._document(text + ahead)
                 return
-            if not self._is_blank(text := self._whole_line(text).rstrip()):
-                with _without_gc():
-                    value = self.decoder.decode(text)
-                yield value
+            yield from self._values_of_line(self._whole_line(text).rstrip())
             self.line += 1
+
+    def _values_of_line(self, text: str) -> Iterator[object]:
+        if not text:
+            self._is_blank(text)
+            return
+        try:
+            value = self._decode(text)
+        except json.JSONDecodeError:
+            if self.on_torn is None or not (begins_like_ours(text) or LINE_START in text):
+                raise
+        else:
+            yield value
+            return
+        for piece in split_joined(text):
+            try:
+                value = self._decode(piece)
+            except json.JSONDecodeError as error:
+                if not (begins_like_ours(piece) and _may_be_cut_off(piece[error.pos :])):
+                    raise
+                self._is_blank("")  # so that a file of nothing else is refused early
+                self.on_torn(self.line)
+            else:
+                yield value
+
+    def _decode(self, text: str) -> object:
+        with _without_gc():
+            value = self.decoder.decode(text)
+        self.blanks = 0
+        return value
 
     def _whole_line(self, start: str) -> str:
         """The line that begins so. One past the limits is refused before it is all read."""
@@ -139,7 +183,7 @@ class _Parser:
         self.blanks = 0 if text else self.blanks + 1
         if self.blanks > MAX_BLANKS:
             raise ValueError(
-                f"Over {MAX_BLANKS:,} blank lines or empty arrays in a row. Write the file again."
+                f"Over {MAX_BLANKS:,} torn lines, blank lines or empty arrays in a row. Write the file again."
             )
         return not text
 

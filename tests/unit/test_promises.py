@@ -113,8 +113,9 @@ def test_a_pickled_report_still_renders():
 
 
 @pytest.mark.parametrize("name", ["rollouts.jsonl", "rollouts.jsonl.gz"])
-def test_a_rollout_file_loads_whole(name):
-    assert list(read_rollouts(RELEASED / name)) == today.rollouts()
+@pytest.mark.parametrize("folder", [RELEASED, RELEASED / "fe3eb03"], ids=["1de3ca7", "fe3eb03"])
+def test_a_rollout_file_loads_whole(folder, name):
+    assert list(read_rollouts(folder / name)) == today.rollouts()
 
 
 def test_a_rollout_file_is_written_as_it_was(tmp_path):

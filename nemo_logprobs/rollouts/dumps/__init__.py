@@ -12,6 +12,7 @@ from .file import RolloutFile, holds
 
 _ZIP, _PICKLE, _PARQUET = b"PK\x03\x04", b"\x80", b"PAR1"
 _OURS = ("prompt_token_ids", "token_ids", "logprobs")
+_TORN = "Rollouts that were cut off while they were written, and are left out"
 
 
 def open_file(path: str) -> RolloutFile:
@@ -47,4 +48,7 @@ def _read_json(file: RolloutFile) -> Iterator[tuple[int, Rollout]]:
                 raise
             raise ValueError(f"{error} This one {holds(value)}.") from None
 
-    return read_values(file.name, convert)
+    def count_torn(line: int) -> None:
+        file.notes[_TORN] += 1
+
+    return read_values(file.name, convert, on_torn=count_torn)

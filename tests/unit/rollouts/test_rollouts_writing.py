@@ -1,14 +1,19 @@
 """`write_rollouts` and `dump_batch` leave whole lines, or nothing."""
 
 import dataclasses
+import gzip
+import os
 import resource
 import signal
+import types
+import warnings
 
 import pytest
 import torch
 
 from nemo_logprobs import KeptSets, Sampling
-from nemo_logprobs.rollouts import Rollout, dump_batch, read_rollouts, write_rollouts
+from nemo_logprobs.rollouts import Rollout, dump_batch, read_rollouts, torn, write_rollouts
+from nemo_logprobs.rollouts.dumps import open_file
 
 ROLLOUT = Rollout(prompt_token_ids=[1], token_ids=[2, 3], logprobs=[-0.5, None], text="\ud800 \u2028 é")
 
@@ -46,17 +51,116 @@ def test_a_bad_rollout_leaves_the_old_file_or_the_lines_before_it(path, changes,
     assert list(read_rollouts(path)) == [ROLLOUT]
 
 
-def test_a_write_that_stops_halfway_is_taken_back(path):
-    write_rollouts(path, [ROLLOUT])
+@pytest.mark.parametrize("mode", ["a", "w"])
+@pytest.mark.parametrize("name", ["out.jsonl", "out.jsonl.gz"])
+def test_a_full_disk_loses_nothing(tmp_path, name, mode):
+    write_rollouts(path := tmp_path / name, [ROLLOUT])
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size * 5 // 2, limits[1]))
     try:
-        with pytest.raises(OSError, match="too large"):
-            write_rollouts(path, [ROLLOUT] * 2, mode="a")
+        with pytest.raises(OSError, match="too large"), warnings.catch_warnings(record=True):
+            write_rollouts(path, [ROLLOUT] * 3, mode=mode)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
-    assert list(read_rollouts(path)) == [ROLLOUT] * 2
+    assert read_and_count_torn(path) == ([ROLLOUT] * (2 if mode == "a" else 1), 0)
+
+
+def read_and_count_torn(path):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        rollouts = list(read_rollouts(path))
+    assert all("was cut off" in str(warning.message) for warning in caught)
+    return rollouts, len(caught)
+
+
+@pytest.mark.parametrize("restart", ["appends", "is concatenated", "is killed too"])
+@pytest.mark.parametrize("name", ["out.jsonl", "out.jsonl.gz"])
+def test_a_writer_killed_at_any_byte_loses_no_whole_rollout(tmp_path, monkeypatch, name, restart):
+    monkeypatch.setattr(torn, "_CHUNK", 37)  # so that headers straddle the reads
+    monkeypatch.setattr(gzip, "time", types.SimpleNamespace(time=lambda: 1_800_000_000))  # the same bytes
+    first = dataclasses.replace(ROLLOUT, extra={"done": False, "small": -1e-9})
+    later = dataclasses.replace(ROLLOUT, token_ids=[8, 9])
+    write_rollouts(path := tmp_path / name, [first])
+    one = path.read_bytes()
+    write_rollouts(path, [later], mode="w")
+    last = path.read_bytes()
+    for before in (0, 1):
+        for cut in range(1, len(one)):
+            path.write_bytes(one * before + one[:cut])
+            rollouts, reported = read_and_count_torn(path)
+            # A rollout that lacks only its newline or its checksum is whole.
+            assert (rollouts, reported) in (([first] * before, 1), ([first] * (before + 1), 0)), cut
+            if restart == "is killed too":
+                write_rollouts(path, [later], mode="a")
+                os.truncate(path, path.stat().st_size - len(last) + 1 + cut % 13)
+            if restart == "is concatenated":
+                path.write_bytes(path.read_bytes() + last)
+            else:
+                write_rollouts(path, [later], mode="a")
+            after, now_reported = read_and_count_torn(path)
+            assert after == [*rollouts, later], cut
+            assert reported <= now_reported <= reported + (restart == "is killed too"), cut
+
+
+def test_the_checker_notes_a_torn_rollout(path):
+    write_rollouts(path, [ROLLOUT] * 2)
+    path.write_bytes(path.read_bytes()[:-9])
+    write_rollouts(path, [ROLLOUT], mode="a")
+    file = open_file(str(path))
+    assert [line for line, _ in file.rollouts] == [1, 3]
+    assert [("cut off" in note, count) for note, count in file.notes.items()] == [(True, 1)]
+
+
+def test_other_damage_is_not_taken_for_a_torn_rollout(path):
+    write_rollouts(path, [ROLLOUT] * 3)
+    text = path.read_bytes()
+    for data, cause in [
+        (text.replace(b"[2,3]", b"[2 3]"), "Not valid JSON"),
+        (gzip.compress(text)[:-10], "damaged or cut off"),  # a bad copy, which may lack any number of lines
+        (gzip.compress(text)[:-8] + bytes(8), "damaged or cut off"),
+    ]:
+        path.write_bytes(data)
+        with pytest.raises(ValueError, match=cause):
+            list(read_rollouts(path))
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_the_old_file_stays_until_the_new_one_is_whole(path, error):
+    write_rollouts(path, [ROLLOUT] * 3)
+    path.chmod(0o640)
+    (link := path.with_name("link.jsonl")).symlink_to(path)
+    old = path.read_bytes()
+
+    def interrupted():
+        yield ROLLOUT
+        assert path.read_bytes() == old  # as a kill would leave it
+        raise error
+
+    with pytest.raises(error), pytest.warns(UserWarning, match=r"is unchanged\. .* in .*\.partial"):
+        write_rollouts(link, interrupted(), mode="w")
+    (partial,) = path.parent.glob("*.partial")
+    assert (path.read_bytes(), list(read_rollouts(partial))) == (old, [ROLLOUT])
+    partial.unlink()
+
+    write_rollouts(link, [ROLLOUT], mode="w")
+    assert (list(read_rollouts(path)), path.stat().st_mode & 0o777) == ([ROLLOUT], 0o640)
+    assert link.is_symlink() and sorted(path.parent.iterdir()) == [link, path]
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.jsonl.gz"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["plain", "gzip"])
+def test_adding_follows_what_the_file_holds_and_not_its_name(tmp_path, name, pack):
+    write_rollouts(tmp_path / "line", [ROLLOUT])
+    line = (tmp_path / "line").read_text().rstrip()
+    (path := tmp_path / name).write_bytes(pack(line.encode("utf-8-sig")))
+    write_rollouts(path, [ROLLOUT], mode="a")
+    assert read_and_count_torn(path) == ([ROLLOUT] * 2, 0)
+    for other in (line.encode("utf-16"), line.encode("utf-16-le"), b"PK\x03\x04"):
+        path.write_bytes(data := pack(other))
+        with pytest.raises(ValueError, match="would corrupt it"):
+            write_rollouts(path, [ROLLOUT], mode="a")
+        assert path.read_bytes() == data
 
 
 # Padding on the left; a tool's token between two turns, and padding inside and after; nothing sampled.
