@@ -87,7 +87,7 @@ def _read_json(path: Path) -> Section:
     if observe(os.path.getsize, path) > _MAX_JSON_BYTES:
         raise ValueError(f"{path} has over {_MAX_JSON_BYTES:,} bytes. Download the checkpoint again.")
     try:
-        fields = json.loads(decode(observe(Path.read_bytes, path), path))
+        fields = json.loads(decode(observe(Path.read_bytes, path)))
         return Section((key, value, str(path)) for key, value in fields.items())
     except (json.JSONDecodeError, AttributeError, RecursionError) as error:
         raise ValueError(
@@ -100,7 +100,7 @@ def _tokenizer(path: Path, modified: float) -> Any:
     from tokenizers import Tokenizer
 
     try:
-        tokenizer = Tokenizer.from_str(decode(path.read_bytes(), path))
+        tokenizer = Tokenizer.from_str(decode(path.read_bytes()))
     except Exception as error:  # the library raises nothing narrower
         raise ValueError(f"{path} is not a tokenizer: {error}. Download it again.") from None
     tokenizer.no_padding()

@@ -33,7 +33,7 @@ def normal(key: Any) -> str:
 def read_text(path: Path, budget: Budget) -> str:
     data = observe(_read_bytes, path)
     budget.spend(len(data), "bytes", path)
-    return decode(data, path)
+    return decode(data)
 
 
 def _read_bytes(path: Path) -> bytes:
@@ -41,14 +41,9 @@ def _read_bytes(path: Path) -> bytes:
         return file.read(LIMITS["bytes"] + 1)
 
 
-def decode(data: bytes, path: Path) -> str:
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        try:
-            return data.decode("cp1252")
-        except UnicodeDecodeError:
-            raise ValueError(f"{path} is not text. Expected YAML, JSON or TOML; save it as UTF-8.") from None
+def decode(data: bytes) -> str:
+    """A byte that is not text becomes U+FFFD: harmless in a comment, and refused in a setting."""
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def parse(text: str, path: Path, budget: Budget) -> Section:
@@ -145,6 +140,12 @@ def _measure_yaml(events: Iterable[Any], path: Path, budget: Budget) -> None:
     budget.spend(characters, "characters", path)
 
 
+def _has_tab(text: str, line: int, column: int) -> bool:
+    """Whether the line has one up to that column. libyaml's message seldom says so."""
+    lines = text.splitlines()
+    return line < len(lines) and "\t" in lines[line][: column + 1]
+
+
 def _parse_yaml(text: str, path: Path, budget: Budget) -> Any:
     import yaml
 
@@ -180,7 +181,10 @@ def _parse_yaml(text: str, path: Path, budget: Budget) -> Any:
         documents = [document for document in yaml.load_all(text, Loader) if document is not None]
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ValueError(f"{path}{line} is not plain YAML: {error.problem}. Correct it.") from None
+        remedy = "Correct it."
+        if error.problem_mark and _has_tab(text, error.problem_mark.line, error.problem_mark.column):
+            remedy = "That line has a tab, where YAML allows only spaces. Replace it."
+        raise ValueError(f"{path}{line} is not plain YAML: {error.problem}. {remedy}") from None
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not YAML: {str(error).splitlines()[0]}. Correct it.") from None
     if len(documents) > 1:

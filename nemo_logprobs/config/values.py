@@ -155,6 +155,11 @@ def parse(name: str, given: Any, origin: str, *, recorded: bool = False) -> Sett
                 "reproduced from the logits and the tokens. Sample without it."
             )
         return Setting(None, origin)
+    if name == "bad_words" and not recorded and "\ufffd" in str(given):  # see files.decode
+        raise ValueError(
+            f"{origin} has U+FFFD, which stands for a byte that is not UTF-8. Save the file as UTF-8, or "
+            "give that word as token ids."
+        )
     parameter = PARAMETERS[name]
     read, expected = (recorded and parameter.recorded) or parameter.rule
     try:

@@ -127,6 +127,8 @@ def test_files_as_people_save_them(name, text, encoding, write):
         ("top_p: ${oc.env:NOT_SET}", r"top_p in run.yaml:1 .* NOT_SET is not set"),
         ("top_p: ${a", r"top_p in run.yaml:1 cannot be resolved"),
         ("top_p: [0.9\na: 1", r"run.yaml:2 is not plain YAML"),
+        ("generation:\n\ttop_p: 0.9", r"run.yaml:2 .* has a tab"),
+        ("generation:\n  top_k: 5\n  \ttop_p: 0.9", r"run.yaml:3 .* has a tab"),
         ("generation: {}\nGeneration: {top_p: 0.5}", r"and Generation in run.yaml:2 are the same section"),
         ("policy:\n  generation: {}\n  generaton: {top_p: 0.5}", r"generaton in run.yaml:3 .* generation"),
         ("top_p: 1\n---\ntop_p: 0.5", r"run.yaml holds 2 YAML documents"),
@@ -139,6 +141,11 @@ def test_bad_files(text, message, write):
     write("other.yaml", "defaults: run.yaml")
     with pytest.raises(ValueError, match=message):
         load_sampling(write("run.yaml", text))
+
+
+def test_a_word_in_another_encoding_is_not_taken_for_another_word(write):
+    with pytest.raises(ValueError, match=r"bad_words in run\.yaml:1 .* Save the file as UTF-8"):
+        load_sampling(write("run.yaml", "bad_words: [café]", "cp1252"))
 
 
 def test_bad_toml(write):
