@@ -1,6 +1,5 @@
 """Top-k/top-p logprobs over vocabulary-sharded logits that match the sampler's."""
 
-import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -19,6 +18,8 @@ if TYPE_CHECKING:
     from .kept import KeptSets
     from .result import TokenLogprobs
     from .sampling import Sampling
+
+__version__ = "0.1.0"
 
 __all__ = [
     "KeptSets",
@@ -40,8 +41,6 @@ if not TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name: str) -> object:
         """Import torch on first use, so that `nemo-logprobs --help` need not."""
-        if name in ("kept", "result", "sampling"):  # as in `nemo_logprobs.result.TopLogprobs`
-            return importlib.import_module(f"{__name__}.{name}")
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from . import api

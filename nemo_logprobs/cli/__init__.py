@@ -6,11 +6,12 @@ Only `run` imports the library, so that `--help` does not wait for torch.
 from __future__ import annotations
 
 import argparse
-import importlib.metadata
+import importlib
 import sys
 import traceback
 from collections.abc import Sequence
 
+from .. import __version__
 from ..config.text import printable
 
 _COMMANDS = {
@@ -60,11 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="nemo-logprobs", description="Logprobs over sharded logits that match the sampler's."
     )
-    try:
-        version = importlib.metadata.version("nemo-logprobs")
-    except importlib.metadata.PackageNotFoundError:
-        version = "(not installed)"
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
         # Without abbreviations, a new flag never changes the meaning of a command line that worked.

@@ -70,7 +70,7 @@ def test_names_load_on_first_use():
     script = """
 import sys, nemo_logprobs
 assert "torch" not in sys.modules and set(nemo_logprobs.__all__) <= set(dir(nemo_logprobs))
-assert not hasattr(nemo_logprobs, "TopLogprobs") and nemo_logprobs.result.TopLogprobs
+assert not hasattr(nemo_logprobs, "TopLogprobs")
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -1,3 +1,0 @@
-"""Where earlier pickles look for `SamplingConfig`."""
-
-from ..config.load import SamplingConfig as SamplingConfig
