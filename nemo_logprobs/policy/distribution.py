@@ -38,14 +38,14 @@ _RAW = Distribution(Sampling(), digest=text_digest(repr((Sampling(), None, 1.0))
 
 def choose_distribution(
     worker: Any,
-    distribution: str,
+    distribution: str | None,
     reference: bool,
     tempered: bool,
     replays: bool = False,
     overridden: bool = False,
 ) -> Distribution:
     """If the call has `overridden` the settings, only the logits processors matter, and `cfg` is optional."""
-    if distribution not in ("reported", "drawn"):
+    if distribution not in (None, "reported", "drawn"):
         raise ValueError(f"distribution is {distribution!r}. It must be 'reported' or 'drawn'.")
     for name, value in (("reference", reference), ("tempered", tempered)):
         if not isinstance(value, bool):
@@ -84,9 +84,9 @@ def _cached_choice(*arguments: Any) -> Distribution:
 
 
 def _choose(
-    generation: Any, overrides: Any, distribution: str, reference: bool, tempered: bool, replays: bool
+    generation: Any, overrides: Any, distribution: str | None, reference: bool, tempered: bool, replays: bool
 ) -> Distribution:
-    resolved, warning = _load(generation, overrides), None
+    resolved = _load(generation, overrides)
     loaded = resolved.config
     sampling, edits = loaded.drawn, loaded.edits
     if distribution == "reported":
@@ -94,10 +94,9 @@ def _choose(
         if replays and any(getattr(loaded.reported, name) != getattr(loaded.drawn, name) for name in OFF):
             raise ValueError(
                 f"kept was given, but the engine's logprobs ({loaded.logprobs_mode}) are not of the "
-                "distribution that those sets filter. Set logprobs_mode to processed_logprobs, or pass "
-                "distribution='drawn'."
+                "distribution that those sets filter. Set logprobs_mode to processed_logprobs, or leave "
+                "distribution out."
             )
-        warning = _warning(resolved)
 
     stated = resolved.stated["temperature"].value if "temperature" in resolved.stated else None
     divided_by = (stated or loaded.drawn.temperature or 1.0) if tempered else 1.0
@@ -105,7 +104,7 @@ def _choose(
         sampling = Sampling(temperature=sampling.temperature or 1.0)
     sampling = dataclasses.replace(sampling, temperature=sampling.temperature / divided_by)
     chosen = sampling, _interned(edits) if edits and not reference else None, float(divided_by)
-    return Distribution(*chosen, text_digest(repr(chosen)), (*resolved.cautions, *filter(None, [warning])))
+    return Distribution(*chosen, text_digest(repr(chosen)), _warnings(resolved, distribution))
 
 
 @functools.lru_cache(maxsize=16)
@@ -126,9 +125,18 @@ def _load(generation: Any, overrides: Any) -> Resolved:
         raise ValueError(f"The generation config cannot be read: {error}") from error
 
 
-def _warning(resolved: Resolved) -> str | None:
-    loaded, gap = resolved.config, resolved.gap_note
-    return gap and (
-        f"With {loaded.logprobs_mode}, {gap} The scores match the engine's, so a policy gradient taken from "
-        "them is biased. Pass distribution='drawn' to score the distribution of the tokens instead."
-    )
+def _warnings(resolved: Resolved, distribution: str | None) -> tuple[str, ...]:
+    """A caller who names "drawn" knows that the engine may report something else, and is not told."""
+    if resolved.gap_note is None or distribution == "drawn":
+        return resolved.cautions
+    if distribution == "reported":
+        advice = (
+            "The scores match the engine's, so a policy gradient taken from them is biased. Leave "
+            "distribution out to score the one that the tokens were drawn from."
+        )
+    else:
+        advice = (
+            "The scores are of the one that they were drawn from. So take a ratio's old logprobs from this "
+            "same call on the old weights, and not from the engine. distribution='drawn' silences this."
+        )
+    return (*resolved.cautions, f"With {resolved.config.logprobs_mode}, {resolved.gap_note} {advice}")

@@ -25,7 +25,7 @@ from .sequence import align, context_group, like_ids
 
 
 class SamplingLogprobsMixin:
-    """Scores tokens as the inference engine does, from the settings in `self.cfg["generation"]`.
+    """Scores tokens as the inference engine drew them, from the settings in `self.cfg["generation"]`.
 
     It needs no `__init__`, and follows changes to the config. With no generation config it scores raw.
 
@@ -44,7 +44,7 @@ class SamplingLogprobsMixin:
         *,
         token_mask: Tensor | None = None,
         sampling: Sampling | None = None,
-        distribution: Literal["reported", "drawn"] = "reported",
+        distribution: Literal["drawn", "reported"] | None = None,
         reference: bool = False,
         tempered: bool = False,
         cu_seqlens: Tensor | None = None,
@@ -84,7 +84,8 @@ class SamplingLogprobsMixin:
                 ones to be one request's output.
             sampling: Replaces the config's temperature and filters, but not its logits processors. Each
                 number may be a tensor with a value for each sequence, or for each token of `input_ids`.
-            distribution: The one that the engine's logprobs describe, or the one that it draws from.
+            distribution: The one that the engine draws from, or the one that its logprobs describe. By
+                default the first, with one warning if the two differ.
             reference: That distribution with the temperature alone, as for `unfiltered_logprobs`.
             tempered: The logits are already divided by the config's temperature.
             cu_seqlens: The padded boundaries of packed sequences. `input_ids` then has a right-padded row

@@ -68,7 +68,7 @@ def score(_device, cases, folder):
         worker.cfg = {"generation": CASES[name] | engine}
         ids, mask, group = batch["input_ids"], batch["assistant_mask"], dist.group.WORLD
         shard = logits_of(rollouts, folder).chunk(2, dim=-1)[dist.get_rank()]
-        calls = {"reported": {}, "drawn": {"distribution": "drawn"}}
+        calls = {"reported": {"distribution": "reported"}, "drawn": {}}
         if rollouts[0].sampling_mask:
             kept = KeptSets.from_lists(each for rollout in rollouts for each in rollout.sampling_mask)
             calls["replayed"] = {"distribution": "drawn", "kept": kept}

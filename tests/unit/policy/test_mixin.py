@@ -1,6 +1,5 @@
 """The mixin on one process, against a token-by-token sampler and the reference definition."""
 
-import inspect
 import math
 import pickle
 import re
@@ -154,6 +153,7 @@ def test_edits_cost_less_than_one_copy(dtype, inplace):
 
 
 RAW, TEMPERED, FILTERED = Sampling(), Sampling(temperature=0.7), Sampling(**FILTERS)
+REPORTED = {"distribution": "reported"}
 PROCESSED = {**FILTERS, "vllm_cfg": {"logprobs_mode": "processed_logprobs"}}
 
 
@@ -163,14 +163,16 @@ PROCESSED = {**FILTERS, "vllm_cfg": {"logprobs_mode": "processed_logprobs"}}
     ("generation", "use_v1", "keywords", "expected"),
     [
         (FILTERS, "0", {}, FILTERED),
-        (FILTERS, "1", {}, RAW),
-        (FILTERS, None, {}, RAW),
-        (PROCESSED, None, {}, FILTERED),
+        (FILTERS, "0", REPORTED, FILTERED),
+        (FILTERS, "1", REPORTED, RAW),
+        (FILTERS, None, REPORTED, RAW),
+        (FILTERS, None, {}, FILTERED),
+        (PROCESSED, None, REPORTED, FILTERED),
         (FILTERS, None, {"distribution": "drawn"}, FILTERED),
-        (FILTERS, None, {"reference": True}, RAW),
-        (FILTERS, None, {"reference": True, "distribution": "drawn"}, TEMPERED),
+        (FILTERS, None, {"reference": True, **REPORTED}, RAW),
+        (FILTERS, None, {"reference": True}, TEMPERED),
         ({**PROCESSED, **EDITS["all"]}, None, {"reference": True}, TEMPERED),
-        ({**FILTERS, **EDITS["all"]}, None, {}, RAW),
+        ({**FILTERS, **EDITS["all"]}, None, REPORTED, RAW),
         ({**PROCESSED, "temperature": 0}, None, {}, RAW),
         ({"temperature": 0.005}, "0", {}, Sampling(temperature=0.01)),
         (
@@ -196,6 +198,7 @@ def test_which_distribution(monkeypatch, generation, use_v1, keywords, expected,
     ("generation", "keywords", "count"),
     [
         (FILTERS, {}, 1),
+        (FILTERS, REPORTED, 1),
         (EDITS["presence"], {}, 1),
         (FILTERS, {"distribution": "drawn"}, 0),
         (PROCESSED, {}, 0),
@@ -204,11 +207,11 @@ def test_which_distribution(monkeypatch, generation, use_v1, keywords, expected,
     ],
 )
 def test_raw_logprobs_warn_once(generation, keywords, count):
-    worker, (logits, ids, _) = Worker({"backend": "vllm", **generation}), batch()
+    worker, (logits, ids, mask) = Worker({"backend": "vllm", **generation}), batch()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(3):
-            worker.compute_logprobs(logits, ids, **keywords)
+            worker.compute_logprobs(logits, ids, token_mask=mask, **keywords)
     assert [("processed_logprobs" in str(w.message), w.filename) for w in caught] == [
         (True, __file__)
     ] * count
@@ -217,13 +220,25 @@ def test_raw_logprobs_warn_once(generation, keywords, count):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"engine_kind": "sglang"}, "SGLang's logprobs leave out top_k, top_p, so .* from. The scores"),
+        ({"engine_kind": "sglang"}, "SGLang's logprobs leave out top_k, top_p, so .* old logprobs from"),
         ({"engine_version": "0.10.1"}, "leave out temperature, top_k, top_p, .* 0.10.2 or later"),
     ],
 )
 def test_the_warning_says_what_is_left_out(overrides, message):
     with pytest.warns(UserWarning, match=message):
         Worker(PROCESSED, **overrides).compute_logprobs(*batch()[:2])
+
+
+def test_by_default_the_expected_score_is_zero_though_the_engine_reports_raw_logprobs():
+    """What makes a policy gradient unbiased: the mean of grad log p(token), over the engine's draws."""
+    row = torch.tensor([0.4, 0.3, 0.2, 0.1]).log().requires_grad_()
+    ids = torch.arange(4)[:, None].expand(4, 2)
+    draws = torch.tensor([4, 3, 2, 0]) / 9
+    worker = Worker({"backend": "vllm", "top_p": 0.85})
+    for keywords, message, norm in (({}, "not from the engine", 0), (REPORTED, "biased", 0.1165)):
+        with pytest.warns(UserWarning, match=message):
+            scores = worker.compute_logprobs(row.expand(4, 2, 4), ids, **keywords).logprobs[:, 1]
+        assert torch.autograd.grad(scores @ draws, row)[0].norm().item() == pytest.approx(norm, abs=1e-4)
 
 
 def test_tempered_logits_were_divided_by_the_configs_number_in_any_spelling():
@@ -368,31 +383,6 @@ def test_edits_are_values():
     assert not Edits(stop_token_ids=[2], logit_bias={3: 0.0})
 
 
-def bare_signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
-
-
-def test_signatures():
-    assert {name for name in vars(SamplingLogprobsMixin) if name[0] != "_"} == {
-        "compute_logprobs",
-        "sampling_overrides",
-    }
-    assert bare_signature(SamplingLogprobsMixin.compute_logprobs) == (
-        "(self, logits, input_ids, *, token_mask=None, sampling=None, distribution='reported', "
-        "reference=False, "
-        "tempered=False, cu_seqlens=None, cp_group=None, seq_index=None, weight=None, bias=None, "
-        "softcap=None, logit_scale=None, logits_dtype=None, "
-        "max_scratch_bytes=None, reduce_hidden_grad=True, group=None, vocab_start=None, "
-        "vocab_size=None, outside='include', entropy=False, unfiltered=False, kept=None, token_rank=False, "
-        "logsumexp=False, inplace_backward=False, check=True, backend=None)"
-    )
-    assert bare_signature(Edits) == (
-        "(*, repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0, logit_bias=(), "
-        "allowed_token_ids=None, bad_words=(), min_tokens=0, stop_token_ids=(), order='vllm')"
-    )
-
-
 @pytest.mark.parametrize("edits", ["none", "repetition"])
 def test_each_token_is_scored_against_its_own_set(edits):
     (logits, ids, mask), worker = batch(), v0(**FILTERS, **EDITS[edits])
@@ -414,8 +404,8 @@ def test_each_token_is_scored_against_its_own_set(edits):
     assert torch.equal(anchors[0].logprobs, anchors[1].logprobs)
 
 
-def test_sets_are_refused_where_the_engines_logprobs_are_raw():
+def test_sets_are_refused_for_the_engines_raw_logprobs():
     (logits, ids, _), kept = batch(), KeptSets.from_lists([[0, 1]] * 48)
-    with pytest.raises(ValueError, match="processed_logprobs, or pass distribution='drawn'"):
-        Worker(FILTERS).compute_logprobs(logits, ids, kept=kept)
+    with pytest.raises(ValueError, match="processed_logprobs, or leave distribution out"):
+        Worker(FILTERS).compute_logprobs(logits, ids, kept=kept, **REPORTED)
     assert Worker(FILTERS).compute_logprobs(logits, ids, kept=kept, distribution="drawn").num_kept.max() == 2

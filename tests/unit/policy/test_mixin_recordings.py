@@ -48,7 +48,9 @@ def test_every_setting_matches(logits_of, recording, completion):
         expected = torch.tensor([[0.0] * len(prompt) + row["logprobs"]])
         for tempered in (False, True):
             given = logits / (row["sampling_params"]["temperature"] or 1) if tempered else logits
-            out = worker.compute_logprobs(given, torch.tensor([ids]), token_mask=mask, tempered=tempered)
+            out = worker.compute_logprobs(
+                given, torch.tensor([ids]), token_mask=mask, tempered=tempered, distribution="reported"
+            )
             assert out.in_support.all()
             errors.setdefault(row["setting"], []).append((out.logprobs - expected).abs().max())
     worst = {setting: torch.stack(values).max().item() for setting, values in errors.items()}
