@@ -4,7 +4,11 @@ It has the names that `install` relies on, and calls them from where NeMo RL doe
 """
 
 import contextlib
+import re
 import sys
+
+from nemo_logprobs.compat.nemo_rl import switch
+from nemo_logprobs.compat.nemo_rl.engine import Engine
 
 SHARD = "vocab_parallel_logits, target, vocab_start_index, vocab_end_index"
 TAIL = "chunk_size, sampling_params"
@@ -26,7 +30,6 @@ FUNCTIONS = [
     f"gather_logits_at_global_indices(vocab_parallel_logits, global_indices, tp_group, cp_group, {BOUNDS})",
     "get_distillation_topk_logprobs_from_logits(student_logits, teacher_topk_logits, teacher_topk_indices, "
     f"zero_outside_topk, calculate_entropy, {GROUPS})",
-    "_gpt_forward_with_linear_ce_fusion(self, labels, return_logprobs_for_linear_ce_fusion)",
     "vocab_parallel_log_softmax(logits, temperature, tp_group)",
 ]
 CLASSES = {
@@ -36,10 +39,27 @@ CLASSES = {
     "ChunkedDistributedGatherLogprob": f"vocab_parallel_logits, global_indices, {BOUNDS}, tp_group",
 }
 
+OPTIONAL = (
+    "seq_index|chunk_size|sampling_params|cp_group|inference_only|target_is_pre_rolled|calculate_entropy"
+)
+TEMPER = """
+def apply_temperature_scaling(logits, sampling_params):
+    return logits if sampling_params is None else logits.div_(sampling_params.temperature)
+"""
+
+
+def with_defaults(function):
+    """From its first optional parameter on."""
+    first = re.search(OPTIONAL, function)
+    start = first.start() if first else len(function)
+    return function[:start] + re.sub(r"(\w+)", r"\1=None", function[start:])
+
+
 FILES = {
-    "distributed/model_utils": "".join(f"def {function}: ...\n" for function in FUNCTIONS)
+    "distributed/model_utils": "".join(f"def {with_defaults(function)}: ...\n" for function in FUNCTIONS)
     + "".join(
-        f"class {name}:\n  def forward(ctx, {of}, inference_only): ...\n" for name, of in CLASSES.items()
+        f"class {name}:\n  apply = None\n  def forward(ctx, {of}, inference_only=False): ...\n"
+        for name, of in CLASSES.items()
     ),
     "algorithms/logits_sampling_utils": """
 def need_top_k_or_top_p_filtering(sampling_params):
@@ -47,7 +67,7 @@ def need_top_k_or_top_p_filtering(sampling_params):
 
 def score_by_sorting(logits, ids, params):
     ascending, order = logits[:, :-1].sort(stable=True)
-    dropped = ascending.softmax(2).cumsum(2) <= 1 - params.top_p
+    dropped = ascending.softmax(2).cumsum(2) <= 1 - (params.top_p if params else 1)
     filtered = logits[:, :-1].masked_fill(dropped.scatter(2, order, dropped), -float("inf"))
     return filtered.log_softmax(2).gather(2, ids[:, 1:, None])[..., 0].nan_to_num(neginf=0)
 """,
@@ -66,9 +86,10 @@ def setup_fused(params):
     "distributed/worker_groups": """
 class RayWorkerBuilder:
     def __init__(self, ray_actor_class_fqn, *args, **kwargs):
-        self.kwargs = kwargs
+        self.args, self.kwargs = args, kwargs
 """,
-    "models/automodel/train": """
+    "models/automodel/train": TEMPER
+    + """
 from nemo_rl.algorithms.logits_sampling_utils import score_by_sorting
 
 class LogprobsPostProcessor:
@@ -95,17 +116,21 @@ class DTensorPolicyWorkerImpl:
 class Actor(DTensorPolicyWorkerImpl):  # Ray copies each method to the actor's class.
     _apply_temperature_scaling = DTensorPolicyWorkerImpl._apply_temperature_scaling
 """,
-    "models/megatron/train": """
+    "models/megatron/train": TEMPER
+    + """
 from nemo_rl.distributed import model_utils
 
-def forward_with_post_processing_fn(batch, post_processing_fn, sampling_params, use_fused_linear_logprobs):
+def forward_with_post_processing_fn(batch, model, post_processing_fn, sampling_params, fused):
     hidden, weight, ids = batch
-    if use_fused_linear_logprobs:
+    if not model.module.post_process:
+        out = hidden.clone()
+    elif fused:
         head = model_utils.from_parallel_hidden_states_to_logprobs
         out = head(hidden, weight, False, ids, 0, len(weight), None)
     else:
         out = hidden.transpose(0, 1) @ weight.T
-    return out if sampling_params is None else out / sampling_params.temperature, post_processing_fn
+    apply_temperature_scaling(out, sampling_params)
+    return out, post_processing_fn
 """,
 }
 
@@ -117,11 +142,13 @@ def toy_nemo_rl(folder, edit=("", "")):
         path = folder / "nemo_rl" / f"{name}.py"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text.replace(*edit))
+    (folder / "pyproject.toml").write_text('vllm = ["vllm==0.25.1 ; a"]\nsglang = ["sglang==0.5.12.post1"]')
     before = list(sys.path), list(sys.meta_path)
     sys.path.insert(0, str(folder))
     try:
         yield
     finally:
+        switch._engine = Engine()
         sys.path[:], sys.meta_path[:] = before
         for name in [name for name in sys.modules if name.partition(".")[0] == "nemo_rl"]:
             del sys.modules[name]

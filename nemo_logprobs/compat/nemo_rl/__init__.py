@@ -1,9 +1,9 @@
 """The vocabulary-parallel functions of `nemo_rl.distributed.model_utils`, and `install` to switch to them.
 
 They keep NeMo RL's signatures and conventions. The logits are already tempered, so no temperature is applied.
-A token outside the kept set gives -inf, and no gradient. The wrappers shift the targets and return float32
-[B, S - 1]. Those that take a context-parallel group sum the gradient over it; those that take `seq_index`
-don't. The classes are used as NeMo RL's autograd Functions are: through `apply`.
+A token outside the kept set gives -inf and no gradient, except in calls through `install`. The wrappers
+shift the targets and return float32 [B, S - 1]. Those that take a context-parallel group sum the gradient
+over it; those that take `seq_index` don't. The classes are used as NeMo RL's are: through `apply`.
 
 `top_k=` and `top_p=` are another way to pass `sampling_params`. `chunk_size` changes nothing, since there
 is no vocabulary-sized temporary to bound.

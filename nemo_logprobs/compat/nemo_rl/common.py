@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 
 from ...prepare.arguments import vocabulary_group
 from ...sampling import Sampling
+from .engine import Engine
 
 
 @dataclasses.dataclass
@@ -21,6 +22,25 @@ class TrainingSamplingParams:
     top_k: int | None = None
     top_p: float = 1.0
     temperature: float = 1.0
+
+
+@dataclasses.dataclass
+class EngineParams(TrainingSamplingParams):
+    """What `install` passes on in place of NeMo RL's parameters."""
+
+    engine: Engine = dataclasses.field(default_factory=Engine)
+
+
+def engine_in(params: Any) -> Engine:
+    """Called directly, the functions keep NeMo RL's own conventions."""
+    return params.engine if isinstance(params, EngineParams) else Engine(outside="-inf")
+
+
+def with_engine(params: Any, engine: Engine) -> EngineParams:
+    """NeMo RL passes None for the KL term. That has the bad words too, as the reference policy has."""
+    if params is None:
+        return EngineParams(engine=engine)
+    return EngineParams(params.top_k, params.top_p, getattr(params, "temperature", 1.0), engine)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +85,9 @@ def as_sampling(params: Any, top_k: Any, top_p: Any) -> Sampling:
                 f"sampling_params is {params!r}. Pass a TrainingSamplingParams, or top_k= and top_p=."
             )
         top_k, top_p = params.top_k, params.top_p
-    return Sampling(top_k=None if isinstance(top_k, int) and top_k < 0 else top_k, top_p=top_p)
+    if isinstance(top_k, int) and top_k < 0:
+        top_k = None
+    return dataclasses.replace(engine_in(params).rules, top_k=top_k, top_p=top_p)
 
 
 class SumGradient(torch.autograd.Function):

@@ -9,24 +9,23 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ...api import linear_token_logprobs
 from ...distributed.exchange import raise_on_all_ranks
 from ...policy.sequence import context_group
 from ...prepare.arguments import vocabulary_group
 from ...prepare.validation import describe
-from ...sampling import IGNORE_INDEX, Sampling
-from .common import TrainingSamplingParams, as_sampling
+from ...sampling import Sampling
+from ..seams import arguments
+from .common import TrainingSamplingParams, as_sampling, engine_in
 from .logprobs import get_next_token_logprobs_from_logits
+from .scoring import score
 
 UNFILTERED = "nemo_logprobs_unfiltered"  # the attribute of a step's output that holds the KL term's logprobs
 
@@ -37,6 +36,7 @@ class _Step:
 
     sampling_params: Any = None
     has_kl_term: bool = False
+    gives_logits: bool = True  # not if the head is fused, nor on a pipeline's earlier stages
     unfiltered: Tensor | None = None
 
 
@@ -69,51 +69,72 @@ def from_parallel_hidden_states_to_logprobs(
     with raise_on_all_ranks(group, "vocabulary", hidden, facts):
         _validate(hidden, weight, target, vocab_end_index - vocab_start_index, group, cp_group)
         filters = as_sampling(params, None, None)
-    sampling = dataclasses.replace(filters, temperature=getattr(params, "temperature", 1.0))
+    sampling = dataclasses.replace(
+        filters, temperature=filters.temperature * getattr(params, "temperature", 1.0)
+    )
 
     with torch.set_grad_enabled(torch.is_grad_enabled() and not inference_only):
         if len(hidden) != target.shape[1]:
             hidden = _GatherSequence.apply(hidden, group)
-        out = linear_token_logprobs(
-            hidden,
-            weight,
-            F.pad(target[:, 1:], (0, 1), value=IGNORE_INDEX).T,
+        logprobs, unfiltered = score(
+            hidden.transpose(0, 1),
+            target,
             sampling,
+            engine_in(params),
+            unfiltered=step.has_kl_term and _filters(filters),
+            weight=weight,
             group=tp_group,
             vocab_start=vocab_start_index,
-            outside="-inf",
-            unfiltered=step.has_kl_term and _filters(filters),
         )
-    if out.unfiltered_logprobs is not None:
-        step.unfiltered = out.unfiltered_logprobs[:-1].T.float()
-    return out.logprobs[:-1].T.float().contiguous()
+    step.gives_logits = False
+    if unfiltered is not None:
+        step.unfiltered = unfiltered[:, 1:]
+    return logprobs[:, 1:].contiguous()
 
 
-def with_sampling(forward: Callable[..., Any]) -> Callable[..., Any]:
+def in_a_step(forward: Callable[..., Any], describe_params: Callable[[Any], Any]) -> Callable[..., Any]:
     """Wraps the Megatron worker's `forward_with_post_processing_fn`."""
-    signature = inspect.signature(forward)
 
     @functools.wraps(forward)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(*args, **kwargs).arguments
-        if not given.get("use_fused_linear_logprobs"):
-            return forward(*args, **kwargs)
+        given = arguments(forward, *args, **kwargs).arguments
         loss_fn = getattr(given["post_processing_fn"], "loss_fn", None)
-        step = _Step(given.get("sampling_params"), getattr(loss_fn, "reference_policy_kl_penalty", 0) != 0)
+        model = given["model"]
+        while hasattr(model, "module"):  # Megatron's DDP and Float16Module
+            model = model.module
+        step = _Step(
+            describe_params(given["sampling_params"]),
+            has_kl_term=getattr(loss_fn, "reference_policy_kl_penalty", 0) != 0,
+            gives_logits=getattr(model, "post_process", True),
+        )
         token = _step.set(step)
-        try:  # Given the parameters, NeMo RL would divide the logprobs by the temperature.
-            output, post_process = forward(**given | {"sampling_params": None})
+        try:
+            results = forward(*args, **kwargs)
         finally:
             _step.reset(token)
         if step.unfiltered is not None:
-            setattr(output, UNFILTERED, step.unfiltered)
-        return output, post_process
+            setattr(results[0], UNFILTERED, step.unfiltered)
+        return results
 
     return wrapped
 
 
+def only_for_logits(temper: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Wraps `apply_temperature_scaling`, which the step calls on whatever the model returned."""
+
+    @functools.wraps(temper)
+    def wrapped(*args: Any, **kwargs: Any) -> Tensor:
+        call = arguments(temper, *args, **kwargs)
+        if not _step.get(_Step()).gives_logits:
+            call.arguments["sampling_params"] = None
+        return temper(*call.args, **call.kwargs)
+
+    return wrapped
+
+
+@functools.wraps(get_next_token_logprobs_from_logits)
 def next_token_logprobs(input_ids: Tensor, next_token_logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """`get_next_token_logprobs_from_logits`. The loss also calls it on a fused output, for the KL term."""
+    # The loss also calls it on a fused output, for the KL term.
     unfiltered = getattr(next_token_logits, UNFILTERED, None)
     if unfiltered is not None:
         return unfiltered[:, : input_ids.shape[1] - 1]

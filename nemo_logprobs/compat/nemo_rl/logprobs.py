@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ...api import run, score, token_logprobs
+from ...api import token_logprobs
 from ...distributed.dtensor import Layout, is_dtensor
 from ...distributed.exchange import raise_on_all_ranks, report_failure
-from ...policy.sequence import Alignment, align, context_group
-from ...prepare.arguments import Arguments
-from .common import SumGradient, TrainingSamplingParams, VocabShard, as_sampling
+from ...policy.sequence import align, context_group
+from ...sampling import Sampling
+from .common import SumGradient, TrainingSamplingParams, VocabShard, as_sampling, engine_in
+from .scoring import score
 
 
 class DistributedLogprob:
@@ -60,15 +62,11 @@ def from_parallel_logits_to_logprobs(
     """For [B, S / CP, V / TP] logits in zigzag order, which may be padded beyond the [B, S] targets."""
     shard = VocabShard(vocab_parallel_logits, vocab_start_index, vocab_end_index, tp_group, inference_only)
     cp = context_group(cp_group, None)
-
-    def arrange() -> tuple[Alignment, Tensor]:
-        ids = target
+    with _checking(shard, cp):
+        sampling, ids = as_sampling(sampling_params, top_k, top_p), target
         if isinstance(ids, Tensor) and ids.dim() == 2:
-            padding = ids.new_zeros((len(ids), max(shard.length(cp) - ids.shape[1], 0)))
-            ids = torch.cat([ids, padding], 1)
-        return _shifted(shard.logits, ids, cp_group=cp)
-
-    logprobs = _logprobs(shard, cp, arrange, (sampling_params, top_k, top_p))
+            ids = F.pad(ids, (0, max(shard.length(cp) - ids.shape[1], 0)))
+    logprobs = _logprobs(shard, ids, sampling, sampling_params, cp_group=cp)
     return SumGradient.apply(logprobs, cp)[:, 1 : target.shape[1]]
 
 
@@ -95,22 +93,20 @@ def from_parallel_logits_to_logprobs_packed_sequences(
     """
     shard = VocabShard(vocab_parallel_logits, vocab_start_index, vocab_end_index, group, inference_only)
     cp = context_group(cp_group, None)
-
-    def arrange() -> tuple[Alignment, Tensor]:
+    with _checking(shard, cp):
+        sampling = as_sampling(sampling_params, top_k, top_p)
         if not isinstance(unpacked_seqlen, int) or unpacked_seqlen < 1:
             raise ValueError(f"unpacked_seqlen is {unpacked_seqlen!r}. It must be a positive integer.")
         total, bounds = shard.length(cp), cu_seqlens_padded
-        device = getattr(shard.logits, "device", None)
-        ids = torch.zeros((1, total), dtype=torch.int64, device=device) if target_is_pre_rolled else target
-        if total and isinstance(ids, Tensor) and ids.dim() == 2 and ids.shape != (1, total):
-            raise ValueError(f"target has the shape {tuple(target.shape)}. Pack it, as (1, {total}).")
+        shape = (1, shard.length(None) if target_is_pre_rolled else total)
+        if total and isinstance(target, Tensor) and target.dim() == 2 and target.shape != shape:
+            raise ValueError(f"target has the shape {tuple(target.shape)}. Pack it, as {shape}.")
         if isinstance(bounds, Tensor) and bounds.dim() == 1:
             bounds = F.pad(bounds, (0, 1), value=total)  # Any rows after the last sequence are padding.
-        rows, targets = _shifted(shard.logits, ids, cu_seqlens=bounds, cp_group=cp)
-        rows.given_bounds = cu_seqlens_padded
-        return rows, target if target_is_pre_rolled else targets
+    ids = _unrolled(shard, target, bounds, cp) if target_is_pre_rolled else target
+    packed = _logprobs(shard, ids, sampling, sampling_params, cu_seqlens=bounds, cp_group=cp)
 
-    packed = SumGradient.apply(_logprobs(shard, cp, arrange, (sampling_params, top_k, top_p)), cp)[0]
+    packed = SumGradient.apply(packed, cp)[0]
     bounds = cu_seqlens_padded.to(packed.device)[:, None]
     places = bounds[:-1] + torch.arange(1, unpacked_seqlen, device=packed.device)
     return F.pad(packed, (0, 1))[places.where(places < bounds[1:], -1)]
@@ -134,8 +130,9 @@ def dtensor_from_parallel_logits_to_logprobs(
     shard = VocabShard(vocab_parallel_logits, vocab_start_index, vocab_end_index, tp_group, inference_only)
     mesh = getattr(target, "device_mesh", None)
     cp = context_group(mesh.get_group("cp"), None) if mesh and "cp" in (mesh.mesh_dim_names or ()) else None
-    arrange = functools.partial(_shifted, shard.logits, target, cp_group=cp, seq_index=seq_index)
-    return _logprobs(shard, cp, arrange, (sampling_params, top_k, top_p))[:, 1:]
+    with _checking(shard, cp):
+        sampling = as_sampling(sampling_params, top_k, top_p)
+    return _logprobs(shard, target, sampling, sampling_params, cp_group=cp, seq_index=seq_index)[:, 1:]
 
 
 def get_logprobs_from_vocab_parallel_logits(
@@ -198,34 +195,34 @@ def get_next_token_logprobs_from_logits(
     )
 
 
-def _logprobs(
-    shard: VocabShard,
-    cp: ProcessGroup | None,
-    arrange: Callable[[], tuple[Alignment, Tensor]],
-    filters: tuple[Any, Any, Any],
-) -> Tensor:
-    """[B, S], with 0 at each sequence's first token. Bad input raises on every rank of both groups."""
-    facts: dict[str, Any] = {}
-    with raise_on_all_ranks(cp, "context-parallel", shard.logits, facts):
-        with report_failure(shard.ranks, "vocabulary", shard.logits):
-            rows, targets = arrange()
+@contextlib.contextmanager
+def _checking(shard: VocabShard, cp: ProcessGroup | None) -> Iterator[None]:
+    """A rank that fails here joins the exchanges that the others start next, so they all raise."""
+    with (
+        report_failure(cp, "context-parallel", shard.logits),
+        report_failure(shard.ranks, "vocabulary", shard.logits),
+    ):
+        yield
+        if isinstance(shard.logits, Tensor):
             shard.validate()
-            sampling = as_sampling(*filters)
-            facts |= rows.facts() | {"the filters": sampling, "dtype": shard.logits.dtype}
-        given = Arguments(
-            "token_logprobs",
-            shard.scored,
-            targets,
-            sampling,
-            shard.group,
-            shard.start,
-            rows=rows,
-            facts=facts,
-        )
-        results = run(score, given, check=True)
-    return rows.restore(results).logprobs.float()
 
 
-def _shifted(logits: Tensor, ids: Tensor, **layout: Any) -> tuple[Alignment, Tensor]:
-    rows = align(logits, ids, **layout)
-    return rows, rows.targets()
+def _logprobs(shard: VocabShard, ids: Tensor, sampling: Sampling, params: Any, **layout: Any) -> Tensor:
+    """[B, S], with 0 at each sequence's first token."""
+    place: dict[str, Any] = {"group": shard.group, "vocab_start": shard.start}
+    return score(shard.scored, ids, sampling, engine_in(params), **place, **layout)[0]
+
+
+def _unrolled(shard: VocabShard, targets: Tensor, bounds: Tensor, cp: ProcessGroup | None) -> Tensor:
+    """From this rank's rows' targets to the [1, T] ids. No row predicts a sequence's first token."""
+    if cp is not None:
+        with (
+            raise_on_all_ranks(cp, "context-parallel", shard.logits, {}),
+            raise_on_all_ranks(shard.ranks, "vocabulary", shard.logits, {}),
+        ):
+            whole = targets.new_zeros((1, shard.length(cp)))
+            positions = align(shard.logits, whole, cu_seqlens=bounds, cp_group=cp).positions
+            assert positions is not None
+            targets = whole.index_copy(1, positions, targets)
+        dist.all_reduce(targets, group=cp)
+    return targets.roll(1, 1)

@@ -2,37 +2,45 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib.machinery
 import inspect
 import sys
-from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable, Collection
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...distributed.dtensor import is_dtensor
-from ..seams import Host
+from ..seams import Host, original
 from . import distillation, fused, logprobs
+from .common import EngineParams, TrainingSamplingParams, with_engine
+from .engine import Engine, engine_of
 
-HOST = Host("NeMo RL", "0.6.0 (commit 7ea279a)")
+HOST = Host("NeMo RL", "0.7.0 or commit 7ea279a")
 
 UTILS = "nemo_rl.distributed.model_utils"
 AUTOMODEL = "nemo_rl.models.automodel.train"
 MEGATRON = "nemo_rl.models.megatron.train"
 V1_WORKER = "nemo_rl.models.policy.workers.dtensor_policy_worker"
 WORKER_GROUPS = "nemo_rl.distributed.worker_groups"
-POLICY = "nemo_rl.models.policy.lm_policy"
 GRPO = "nemo_rl.algorithms.grpo"
 
-COUNTERPARTS: list[Any] = [
-    logprobs.DistributedLogprob,
-    logprobs.dtensor_from_parallel_logits_to_logprobs,
+# Scoring and the loss must be switched together, so NeMo RL has to have each of these.
+SCORING: list[Any] = [
     logprobs.from_parallel_logits_to_logprobs,
     logprobs.from_parallel_logits_to_logprobs_packed_sequences,
     logprobs.get_logprobs_from_vocab_parallel_logits,
-    logprobs.get_next_token_logprobs_from_logits,
+    fused.next_token_logprobs,
+]
+# These are switched in the releases that have them.
+OTHERS: list[Any] = [
+    logprobs.DistributedLogprob,
+    logprobs.dtensor_from_parallel_logits_to_logprobs,
     fused.from_parallel_hidden_states_to_logprobs,
     distillation.ChunkedDistributedEntropy,
     distillation.ChunkedDistributedGatherLogprob,
@@ -42,6 +50,11 @@ COUNTERPARTS: list[Any] = [
     distillation.get_distillation_topk_logprobs_from_logits,
     distillation.vocab_parallel_log_softmax,
 ]
+_UNUSED = {"output_weight"}  # 0.6.0 passes it to the fused head, which doesn't read it
+
+Replacements = dict[str, Callable[[Any], Any]]  # by path: from NeMo RL's object to ours
+
+_engine = Engine()  # this process's. Ray gives each worker a process of its own
 
 
 def install() -> None:
@@ -54,51 +67,18 @@ def install() -> None:
     Raises:
         ImportError: If NeMo RL is absent, or something that this relies on has moved. Nothing is changed.
     """
-    HOST.check({f"{UTILS}:__name__": None})  # If NeMo RL is absent, say so once.
-    _switch({UTILS} | (_seams().keys() & sys.modules.keys()))
+    HOST.require(f"{UTILS}:__name__")  # If NeMo RL is absent, say so once.
+    _switch({UTILS} | (_MODULES.keys() & sys.modules.keys()))
     if _SwitchOnImport not in sys.meta_path:
         sys.meta_path.insert(0, _SwitchOnImport)
 
 
-class _Seam(NamedTuple):
-    name: str
-    parameters: str | None  # as `Host.check` takes them
-    make: Callable[[Any], Any] | None = None  # from NeMo RL's object to ours, unless it is only relied on
-
-
-@functools.cache
-def _seams() -> dict[str, list[_Seam]]:
-    """By module. Each backend's environment can import only some of them."""
-    forward = "..., post_processing_fn, sampling_params, use_fused_linear_logprobs"
-    return {
-        UTILS: [
-            *(seam for ours in COUNTERPARTS for seam in _counterpart(ours)),
-            _Seam("_gpt_forward_with_linear_ce_fusion", "..., labels, return_logprobs_for_linear_ce_fusion"),
-        ],
-        AUTOMODEL: [
-            _Seam("LogprobsPostProcessor.__init__", "..., sampling_params"),
-            _Seam("LogprobsPostProcessor._compute_local_logprobs", "self, logits, input_ids", _score_whole),
-        ],
-        MEGATRON: [_Seam("forward_with_post_processing_fn", forward, fused.with_sampling)],
-        V1_WORKER: [
-            _Seam("get_logprobs_from_vocab_parallel_logits", None),
-            _Seam("DTensorPolicyWorkerImpl._apply_temperature_scaling", "self, logits, ...", _as_dtensor),
-        ],
-        WORKER_GROUPS: [
-            _Seam("RayWorkerBuilder.__init__", "self, ray_actor_class_fqn, args, kwargs", _pass_on)
-        ],
-        POLICY: [_Seam("Policy.__init__", "..., init_reference_model"), _Seam("RayWorkerBuilder", None)],
-        GRPO: [_Seam("need_top_k_or_top_p_filtering", "sampling_params", _allow_fused_filters)],
-    }
-
-
 def _switch(modules: Collection[str]) -> None:
-    seams = {f"{module}:{seam.name}": seam for module in sorted(modules) for seam in _seams()[module]}
-    HOST.check({path: seam.parameters for path, seam in seams.items()})
-    HOST.replace(
-        {path: seam.make for path, seam in seams.items() if seam.make},
-        alone=[f"{GRPO}:need_top_k_or_top_p_filtering"],
-    )
+    replacements: Replacements = {}
+    for module in sorted(modules):
+        replacements |= _MODULES[module]()
+    alone = [f"{GRPO}:need_top_k_or_top_p_filtering", f"{MEGATRON}:apply_temperature_scaling"]
+    HOST.replace(replacements, alone)
     if V1_WORKER in modules:  # Ray gives an actor's class its own copy of each inherited method.
         for actor in _subclasses(sys.modules[V1_WORKER].DTensorPolicyWorkerImpl):
             method = vars(actor).get("_apply_temperature_scaling")
@@ -106,40 +86,128 @@ def _switch(modules: Collection[str]) -> None:
                 actor._apply_temperature_scaling = _as_dtensor(method)
 
 
-def _counterpart(ours: Any) -> Iterator[_Seam]:
-    """NeMo RL's function must take what ours does, less the parameters that only ours has."""
-    extra = ["top_k", "top_p"]
-    if ours is fused.from_parallel_hidden_states_to_logprobs:
-        extra.append("sampling_params")
-    names = ", ".join(p for p in inspect.signature(getattr(ours, "apply", ours)).parameters if p not in extra)
-    if inspect.isclass(ours):
-        yield _Seam(f"{ours.__name__}.forward", f"ctx, {names}")
-        yield _Seam(ours.__name__, None, lambda _: ours)
-    elif ours is logprobs.get_next_token_logprobs_from_logits:
-        yield _Seam(ours.__name__, names, lambda _: fused.next_token_logprobs)
-    else:
-        yield _Seam(ours.__name__, names, lambda _: ours)
+def _in_utils() -> Replacements:
+    present = [ours for ours in OTHERS if hasattr(sys.modules[UTILS], ours.__name__)]
+    return {f"{UTILS}:{ours.__name__}": functools.partial(_counterpart, ours) for ours in SCORING + present}
 
 
-def _score_whole(_theirs: Any) -> Callable[..., Tensor]:
+def _in_automodel() -> Replacements:
+    _probe_temperature(AUTOMODEL)
+    path = f"{AUTOMODEL}:LogprobsPostProcessor._compute_local_logprobs"
+    HOST.require(path)
+
+    def scores_next_tokens() -> bool:
+        processor = SimpleNamespace(sampling_params=None, logprob_chunk_size=None)
+        logits = torch.tensor([[[0.25, 0.75], [0.5, 0.5]]]).log()
+        found = original(path)(processor, logits=logits, input_ids=torch.tensor([[0, 1]]))
+        return found.shape == (1, 1) and abs(found.exp().item() - 0.75) < 1e-4
+
+    HOST.probe(f"{path} gives each next token's logprob", scores_next_tokens)
+    return {path: _score_whole}
+
+
+def _in_megatron() -> Replacements:
+    _probe_temperature(MEGATRON)
+    return {
+        f"{MEGATRON}:forward_with_post_processing_fn": lambda theirs: fused.in_a_step(theirs, _described),
+        f"{MEGATRON}:apply_temperature_scaling": fused.only_for_logits,
+    }
+
+
+def _in_v1_worker() -> Replacements:
+    return {f"{V1_WORKER}:DTensorPolicyWorkerImpl._apply_temperature_scaling": _as_dtensor}
+
+
+def _in_worker_groups() -> Replacements:
+    path = f"{WORKER_GROUPS}:RayWorkerBuilder"
+    HOST.probe(f"{path} keeps a worker's keywords", lambda: original(path)("a.B", key=1).kwargs == {"key": 1})
+    return {f"{path}.__init__": _pass_on}
+
+
+def _in_grpo() -> Replacements:
+    """After 0.7.0 it asks whether there is a filter in one place, in order to forbid the fused loss."""
+    name = "need_top_k_or_top_p_filtering"
+    if inspect.getsource(sys.modules[GRPO]).count(f"{name}(") != 1:
+        return {}
+    return {f"{GRPO}:{name}": lambda _theirs: lambda sampling_params: False}
+
+
+# Each backend's environment can import only some of these.
+_MODULES: dict[str, Callable[[], Replacements]] = {
+    UTILS: _in_utils,
+    AUTOMODEL: _in_automodel,
+    MEGATRON: _in_megatron,
+    V1_WORKER: _in_v1_worker,
+    WORKER_GROUPS: _in_worker_groups,
+    GRPO: _in_grpo,
+}
+
+
+def _probe_temperature(module: str) -> None:
+    path = f"{module}:apply_temperature_scaling"
+
+    def divides() -> bool:
+        logits = torch.ones(1, 1, 1)
+        original(path)(logits, sampling_params=TrainingSamplingParams(temperature=0.5))
+        return logits.item() == 2
+
+    HOST.probe(f"{path} divides the logits by the temperature", divides)
+
+
+def _described(sampling_params: Any) -> EngineParams:
+    return with_engine(sampling_params, _engine)
+
+
+def _counterpart(ours: Any, theirs: Any) -> Any:
+    """Takes NeMo RL's arguments, in whatever order, and gives them to ours by name."""
+    if hasattr(ours, "apply"):  # an autograd Function
+        signature = inspect.signature(functools.partial(theirs.forward, None))  # without ctx
+        apply = _by_name(ours.apply, theirs.apply, signature)
+        return type(ours.__name__, (), {"apply": staticmethod(apply)})
+    return functools.wraps(theirs)(_by_name(ours, theirs, inspect.signature(theirs)))
+
+
+def _by_name(ours: Any, theirs: Any, signature: inspect.Signature) -> Callable[..., Any]:
+    known = inspect.signature(ours).parameters
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        given = {name: value for name, value in bound.arguments.items() if name in known}
+        for name in bound.arguments.keys() - known.keys() - _UNUSED:
+            if bound.arguments[name] is not signature.parameters[name].default:
+                # Only NeMo RL knows what it means, and to drop it might change the result.
+                warnings.warn(
+                    f"nemo_logprobs does not know the argument {name} of {ours.__qualname__}, so NeMo RL "
+                    f"runs those calls itself. Use NeMo RL {HOST.versions}, or a newer nemo_logprobs.",
+                    stacklevel=2,
+                )
+                return theirs(*args, **kwargs)
+        if "sampling_params" in given:
+            given["sampling_params"] = _described(given["sampling_params"])
+        return ours(**given)
+
+    return call
+
+
+def _score_whole(theirs: Any) -> Callable[..., Tensor]:
     """The v2 worker's scoring at TP=1."""
 
-    def _compute_local_logprobs(self: Any, logits: Tensor, input_ids: Tensor) -> Tensor:
-        return logprobs.get_next_token_logprobs_from_logits(
-            input_ids, logits, sampling_params=self.sampling_params
-        )
+    def score(self: Any, logits: Tensor, input_ids: Tensor) -> Tensor:
+        params = _described(self.sampling_params)
+        return logprobs.get_next_token_logprobs_from_logits(input_ids, logits, sampling_params=params)
 
-    return _compute_local_logprobs
+    return _counterpart(score, theirs)
 
 
 def _as_dtensor(temper: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """The v1 worker scores plain logits inline. As a DTensor over one rank, they take its path for TP."""
 
     @functools.wraps(temper)
-    def wrapped(self: Any, logits: Tensor) -> Tensor:
+    def wrapped(self: Any, *args: Any, **kwargs: Any) -> Tensor:
         from torch.distributed.tensor import DTensor, Shard
 
-        logits = temper(self, logits)
+        logits = temper(self, *args, **kwargs)
         scoring = self.sampling_params is not None and not torch.is_grad_enabled()
         if scoring and not is_dtensor(logits) and self.tp_mesh.size() == 1:
             return DTensor.from_local(logits, self.tp_mesh, [Shard(-1)])
@@ -149,43 +217,42 @@ def _as_dtensor(temper: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return wrapped
 
 
-def _allow_fused_filters(theirs: Any) -> Callable[[Any], bool]:
-    """GRPO's module asks whether there is a filter only in order to forbid one with the fused loss."""
-    if inspect.getsource(sys.modules[GRPO]).count(f"{theirs.__name__}(") != 1:
-        raise HOST.error(f"{GRPO} was expected to call {theirs.__name__} once, to guard the fused loss")
-    return lambda sampling_params: False
-
-
 def _pass_on(init: Callable[..., None]) -> Callable[..., None]:
     """Adds an argument for policy workers, which ignore keywords that they don't know."""
 
     @functools.wraps(init)
     def wrapped(self: Any, *args: Any, **kwargs: Any) -> None:
-        if "init_reference_model" in kwargs:  # No other kind of worker has one.
-            kwargs["nemo_logprobs"] = _InstallOnArrival()
         init(self, *args, **kwargs)
+        if "init_reference_model" in self.kwargs:  # No other kind of worker has one.
+            policy = self.args[0] if self.args else self.kwargs["config"]
+            self.kwargs["nemo_logprobs"] = _InstallOnArrival(engine_of(policy))
 
     return wrapped
 
 
+@dataclasses.dataclass
 class _InstallOnArrival:
     """Calls `install` in each process that unpickles it: Ray's initializer, and from there the worker."""
 
-    def __reduce__(self) -> tuple[Callable[[], _InstallOnArrival], tuple[()]]:
-        return _arrive, ()
+    engine: Engine
+
+    def __reduce__(self) -> tuple[Callable[..., _InstallOnArrival], tuple[Any, ...]]:
+        return _arrive, (self.engine,)
 
 
-def _arrive() -> _InstallOnArrival:
+def _arrive(engine: Engine) -> _InstallOnArrival:
+    global _engine
     install()
-    return _InstallOnArrival()
+    _engine = engine
+    return _InstallOnArrival(engine)
 
 
 class _SwitchOnImport:
-    """A finder for `sys.meta_path`, which switches a module of `_seams` as soon as its code has run."""
+    """A finder for `sys.meta_path`, which switches a module of `_MODULES` as soon as its code has run."""
 
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name in _seams() else None
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name in _MODULES else None
         if spec is not None:
             run = spec.loader.exec_module
 

@@ -13,6 +13,8 @@ from torch.distributed.tensor import DTensor, Shard
 
 from nemo_logprobs import Sampling, reference
 from nemo_logprobs.compat import megatron, nemo_rl
+from nemo_logprobs.compat.nemo_rl.common import with_engine
+from nemo_logprobs.compat.nemo_rl.engine import Engine
 
 VOCAB, PARAMS = 24, nemo_rl.TrainingSamplingParams(top_k=12, top_p=0.95, temperature=0.5)
 
@@ -100,6 +102,32 @@ def test_nemo_rl_wrappers(pool, size, wrapper, filters):
     pool.run(pool.size, compare_wrapper, wrapper, filters)
 
 
+def compare_bad_words(_):
+    """Under context parallelism a word's tokens may lie on different ranks."""
+    (mesh, cp, tp), (whole, ids) = grid(2), make_batch()
+    ids[:, 1:3] = torch.tensor([3, 4])
+    params = with_engine(PARAMS, Engine(bad_words=((3, 4, 7), (int(ids[0, 5]),))))
+    expected = nemo_rl.get_next_token_logprobs_from_logits(ids, whole, sampling_params=params)
+    assert expected.isfinite().all() and expected[0, 4] == 0
+
+    mine, shard = zigzag(whole.chunk(2, 2)[tp.rank()], cp), (12 * tp.rank(), 12 * tp.rank() + 12, tp)
+    split_ids = DTensor.from_local(zigzag(ids, cp), mesh["cp"], [Shard(1)])
+    order, rolled = torch.tensor([0, 1, 6, 7, 2, 3, 4, 5]), zigzag(ids.roll(-1, 1), cp).view(1, -1)
+    packing = mine.view(1, 8, -1), rolled, torch.tensor([0, 8, 16]), 8
+    for out in (
+        nemo_rl.dtensor_from_parallel_logits_to_logprobs(mine, split_ids, *shard, False, order, 4, params),
+        nemo_rl.from_parallel_logits_to_logprobs_packed_sequences(
+            *packing, *shard, False, cp, 4, params, True
+        ),
+    ):
+        torch.testing.assert_close(out, expected)
+
+
+@pytest.mark.sizes(4)
+def test_nemo_rl_bad_words_over_ranks(pool, size):
+    pool.run(pool.size, compare_bad_words)
+
+
 def test_nemo_rl_inference_only_and_off_values():
     logits, ids = make_batch()
     out = nemo_rl.from_parallel_logits_to_logprobs(logits, ids, 0, VOCAB, None, True, top_k=-2, top_p=1.0)
@@ -125,7 +153,7 @@ FAULTS = {
     "Pass only one": {"sampling_params": PARAMS, "top_k": 3},
     "Pass a TrainingSamplingParams": {"sampling_params": {"top_k": 3}},
     "correct vocab_end_index": {"vocab_end_index": 99},
-    "disagree on the filters": {"top_p": 0.5},
+    "top_p": {"top_p": 0.5},
     "input_ids has the shape (2, 9)": {"target": torch.zeros(2, 9, dtype=torch.int64)},
     "input_ids is a torch.float32": {"target": torch.zeros(2, 8)},
     "input_ids is of type list": {"target": [1, 2]},

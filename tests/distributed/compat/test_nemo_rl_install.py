@@ -1,10 +1,12 @@
 """`install` switches scoring and the loss together, in whatever order and process they are loaded."""
 
+import math
 import pickle
 from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
+import tokenizers
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from toy_nemo_rl import toy_nemo_rl
@@ -14,6 +16,9 @@ from nemo_logprobs.compat import nemo_rl
 
 TIED, IDS = torch.tensor([2.0, 1, 1, 1]).repeat(1, 2, 1), torch.tensor([[0, 1]])
 PARAMS = nemo_rl.TrainingSamplingParams(top_p=0.7)
+LAST_STAGE, FIRST_STAGE = (
+    SimpleNamespace(module=SimpleNamespace(post_process=last)) for last in (True, False)
+)
 
 
 def load(name):
@@ -26,6 +31,70 @@ def old_logprob():
 
 def new_logprob():
     return load("algorithms.loss.utils").prepare(TIED, IDS, PARAMS)
+
+
+def start_worker(model_name=None, **generation):
+    """Makes this process one."""
+    nemo_rl.install()
+    policy = {"generation": {"backend": "vllm", "temperature": 1.0} | generation, "model_name": model_name}
+    builder = load("distributed.worker_groups").RayWorkerBuilder("a.B", policy, init_reference_model=True)
+    pickle.loads(pickle.dumps(builder.kwargs))
+    return nemo_rl.TrainingSamplingParams(generation.get("top_k"), generation.get("top_p", 1.0))
+
+
+def every_path(logits, ids, params):
+    """Scoring, the loss, Megatron's packed and pre-rolled ones, and the fused head, on [1, S, V] logits."""
+    packed = load("distributed.model_utils").from_parallel_logits_to_logprobs_packed_sequences
+    length, width = logits.shape[1:]
+    layout = torch.tensor([0, length]), length, 0, width, None
+    forward = load("models.megatron.train").forward_with_post_processing_fn
+    return [
+        load("models.automodel.train").LogprobsPostProcessor(params)._compute_local_logprobs(logits, ids),
+        load("algorithms.loss.utils").prepare(logits, ids, params),
+        packed(logits, ids, *layout, sampling_params=params),
+        packed(logits, ids.roll(-1, 1), *layout, sampling_params=params, target_is_pre_rolled=True),
+        forward((logits.transpose(0, 1), torch.eye(width), ids), LAST_STAGE, None, params, True)[0],
+    ]
+
+
+Q = [math.log(p) for p in (0.4, 0.3, 0.2, 0.1)]
+
+
+@pytest.mark.parametrize(
+    ("generation", "row", "token", "kept"),
+    [
+        ({"top_k": 2}, [3, 2, 1.99, 0], 2, [0, 1, 2]),  # rounding has put the token outside
+        ({"top_k": 3, "top_p": 0.75}, Q, 0, [0, 1]),
+        ({"top_k": 3, "top_p": 0.75, "backend": "sglang"}, Q, 0, [0, 1, 2]),
+        ({"top_k": 2}, [2.0, 1, 1, 1, 0], 0, [0, 1]),  # the vLLM that is pinned cuts ties
+        ({"top_k": 2, "backend": "sglang"}, [2.0, 1, 1, 1, 0], 0, [0, 1, 2, 3]),
+        ({"top_k": 2, "bad_words": [[1]]}, Q, 0, [0, 2]),
+        ({"bad_words": [[1]]}, Q, 0, [0, 2, 3]),
+        ({"bad_words": [[1]], "backend": "sglang"}, Q, 0, [0, 1, 2, 3]),  # which is not sent them
+    ],
+)
+def test_a_worker_scores_as_its_engine_draws(tmp_path, generation, row, token, kept):
+    row = torch.tensor(row, requires_grad=True)
+    expected = row[token] - row[kept].logsumexp(0)
+    (gradient,) = torch.autograd.grad(expected, row)
+    with toy_nemo_rl(tmp_path):
+        for found in every_path(row.repeat(1, 2, 1), torch.tensor([[0, token]]), start_worker(**generation)):
+            torch.testing.assert_close(found.squeeze(), expected)
+            if len(row.unique()) == len(row):  # which of some equals survives is not specified
+                torch.testing.assert_close(torch.autograd.grad(found, row, retain_graph=True)[0], gradient)
+
+
+def test_bad_words_as_text_and_in_the_prompt(tmp_path):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1, "c": 2, "image": 3}, "a"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words.save(str(tmp_path / "tokenizer.json"))
+    ids, logits = torch.tensor([[0, 3, 1, 2, 1, 0]]), torch.tensor(Q).repeat(1, 6, 1)
+    # The image is never sampled. The first "b c" began in the prompt; after the second "b", "c" is banned.
+    expected = torch.tensor([[1, 0.3 / 0.9, 0.2 / 0.9, 0.3 / 0.9, 0.4 / 0.7]]).log()
+    with toy_nemo_rl(tmp_path):
+        params = start_worker(str(tmp_path), bad_words=["image", "b c"])
+        for found in every_path(logits, ids, params) + every_path(logits, ids, None):
+            torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize("loaded_before", [False, True])
@@ -61,7 +130,7 @@ def test_policy_workers_are_switched_by_their_arguments(tmp_path):
         nemo_rl.install()
         builder = load("distributed.worker_groups").RayWorkerBuilder
         assert builder("a.Generator", {}, seed=1).kwargs == {"seed": 1}
-        sent = pickle.dumps(builder("a.Policy", {}, init_reference_model=True).kwargs)
+        sent = pickle.dumps(builder("a.Policy", {"generation": None}, init_reference_model=True).kwargs)
     for _process in ("Ray's initializer", "the worker"):
         with toy_nemo_rl(tmp_path):
             assert old_logprob() == 0
@@ -73,8 +142,9 @@ def test_policy_workers_are_switched_by_their_arguments(tmp_path):
     ("edit", "message"),
     [
         (("_compute_local_logprobs", "_score"), "_compute_local_logprobs cannot be loaded"),
-        (("k, tp_group", "k, largest, tp_group"), r"distributed_vocab_topk takes \(.*largest"),
-        (("assert not", "assert need_top_k_or_top_p_filtering(1) or"), "to guard the fused loss"),
+        (("get_logprobs_from_vocab_parallel_logits(", "renamed("), "vocab_parallel_logits cannot be loaded"),
+        (("logits.div_(", "logits.mul_("), "divides the logits by the temperature"),
+        (("ids[:, 1:, None]", "ids[:, :-1, None]"), "gives each next token's logprob"),
     ],
 )
 def test_a_moved_seam_changes_nothing(tmp_path, edit, message):
@@ -83,6 +153,30 @@ def test_a_moved_seam_changes_nothing(tmp_path, edit, message):
         with pytest.raises(ImportError, match=f"(?s)7ea279a.*{message}"):
             nemo_rl.install()
         assert new_logprob() is None
+
+
+def test_a_release_with_other_arguments_and_fewer_functions(tmp_path):
+    with toy_nemo_rl(
+        tmp_path, ("(input_ids, next_token_logits,", "(next_token_logits, input_ids, new=None,")
+    ):
+        utils = load("distributed.model_utils")
+        del utils.vocab_parallel_log_softmax
+        nemo_rl.install()
+        assert utils.get_next_token_logprobs_from_logits(TIED, IDS, sampling_params=PARAMS) == old_logprob()
+        with pytest.warns(UserWarning, match="does not know the argument new"):
+            assert utils.get_next_token_logprobs_from_logits(TIED, IDS, new=1) is None  # as the toy's returns
+        entropy = utils.ChunkedDistributedEntropy.apply(torch.zeros(1, 1, 2), None, None)
+        assert entropy.item() == pytest.approx(-math.log(2))
+
+
+@pytest.mark.parametrize(
+    "line", ["pass  #", "assert need_top_k_or_top_p_filtering(0) or need_top_k_or_top_p_filtering("]
+)
+def test_grpo_is_left_alone_unless_it_has_just_the_fused_guard(tmp_path, line):
+    """0.7.0 has no guard, and a second call might be for something else."""
+    with toy_nemo_rl(tmp_path, ("assert not need_top_k_or_top_p_filtering(", line)):
+        nemo_rl.install()
+        assert load("algorithms.grpo").need_top_k_or_top_p_filtering(PARAMS)
 
 
 def test_a_module_that_has_moved_cannot_be_imported_later(tmp_path):
@@ -99,21 +193,25 @@ def test_without_nemo_rl():
     assert str(error.value).count("No module named") == 1
 
 
-def test_the_fused_loss_is_tempered_and_filtered_but_not_its_kl_term(tmp_path):
+@pytest.mark.parametrize("banned", [[], [5]])
+def test_the_fused_loss_is_tempered_and_filtered_but_not_its_kl_term(tmp_path, banned):
     generator, params = torch.Generator().manual_seed(0), nemo_rl.TrainingSamplingParams(None, 0.8, 0.7)
     hidden, weight = torch.randn(5, 2, 4, generator=generator), torch.randn(24, 4, generator=generator)
     logits = hidden.transpose(0, 1) @ weight.requires_grad_().T
-    ids, post = logits.argmax(2).roll(1, 1), SimpleNamespace(loss_fn=SimpleNamespace())
+    allowed = logits.index_fill(2, torch.tensor(banned).long(), -math.inf)
+    ids, post = allowed.argmax(2).roll(1, 1), SimpleNamespace(loss_fn=SimpleNamespace())
     post.loss_fn.reference_policy_kl_penalty = 0.1
     sampling = Sampling(temperature=0.7, top_p=0.8)
-    dense = reference.token_logprobs(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten(), sampling)
+    dense = reference.token_logprobs(allowed[:, :-1].flatten(0, 1), ids[:, 1:].flatten(), sampling)
     with toy_nemo_rl(tmp_path):
-        nemo_rl.install()
+        batch = hidden, weight, ids
+        start_worker(temperature=0.7, top_p=0.8, bad_words=[[token] for token in banned])
         load("algorithms.grpo").setup_fused(params)
         assert load("algorithms.logits_sampling_utils").need_top_k_or_top_p_filtering(params)
         forward = load("models.megatron.train").forward_with_post_processing_fn
-        torch.testing.assert_close(forward((hidden, weight, ids), post, params, False)[0], logits / 0.7)
-        filtered, _ = forward((hidden, weight, ids), post, params, True)
+        torch.testing.assert_close(forward(batch, LAST_STAGE, post, params, False)[0], logits / 0.7)
+        assert forward(batch, FIRST_STAGE, post, params, False)[0].equal(hidden)
+        filtered, _ = forward(batch, LAST_STAGE, post, params, True)
         unfiltered = load("algorithms.loss.utils").prepare(filtered, ids, None)
 
     def with_gradient(logprobs):

@@ -81,7 +81,7 @@ def count_nemo_rl(group):
         nemo_rl.from_parallel_logits_to_logprobs_packed_sequences(*arguments)
         with counting() as counts:
             nemo_rl.from_parallel_logits_to_logprobs_packed_sequences(*arguments)
-    with pytest.raises(ValueError, match=r"cu_seqlens is \[0, 3, 9\]. It must rise from 0 to 7"):
+    with pytest.raises(ValueError, match=r"cu_seqlens is \[0, 3, 9, 7\]. It must rise from 0 to 7"):
         nemo_rl.from_parallel_logits_to_logprobs_packed_sequences(
             logits, ids, torch.tensor([0, 3, 9]), *arguments[3:]
         )

@@ -22,7 +22,7 @@ from nemo_logprobs.rollouts.engines.collective import CollectiveEngine
 
 IDS = torch.ones(2, 8, dtype=torch.int64)
 STAGES = {
-    "aligning": [(mixin, "align"), (nemo_rl.logprobs, "align")],
+    "aligning": [(mixin, "align")],
     "checking": [(selfcheck, "failure")],
     "scoring": [(scoring, "score_targets")],
 }
