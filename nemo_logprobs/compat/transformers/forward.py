@@ -5,126 +5,180 @@ hooks on its outputs. So the head's `forward` is replaced for one call. It score
 returns its own logits for a few made-up rows, the "probe", which the model then scales or caps as usual.
 That serves twice. The model's output can be checked against the fused head's arguments. And autograd is told
 that the scores depend on that output, and it on them, so the wrappers' hooks run before the head's backward.
+
+A head that the fused one can't stand in for runs as it is, and the model's own logits are scored.
 """
 
 from __future__ import annotations
 
 import contextlib
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ...distributed.dtensor import is_dtensor
 from ...kernels.keys import FORMATS
 from ...result import TokenLogprobs
 from . import check
 from .head import LinearHead, Unsupported, adapters, after_the_head, base_layer, find_head, linear_head
 
-Score = Callable[[LinearHead], TokenLogprobs]
+Score = Callable[..., TokenLogprobs]
+"""Takes hidden states and the fused head's keywords, or logits and `vocab_size`."""
 
-_CHECKED: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
-"""For each head, the set-ups in which it has passed the check."""
+_VERDICTS: weakref.WeakKeyDictionary[nn.Module, dict[str, str | None]] = weakref.WeakKeyDictionary()
+"""For each head, and each set-up that has been checked: why it can't be fused, or None if it can."""
 
-_UNUSED: weakref.WeakKeyDictionary[nn.Module, dict[str, float]] = weakref.WeakKeyDictionary()
-"""For a head that passed only without them, the values that its model's config states."""
+_NOTIFIED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+class Outcome(NamedTuple):
+    scores: TokenLogprobs
+    output: Any  # the model's own
 
 
 def run_with_head(
-    model: nn.Module, inputs: Mapping[str, Any], score: Score, **overrides: Any
-) -> TokenLogprobs:
-    """Calls `model(**inputs)`, with `score` in place of its head. `overrides` are fields of `LinearHead`.
+    model: nn.Module,
+    inputs: Mapping[str, Any],
+    score: Score,
+    overrides: Mapping[str, Any],
+    need_fusion: list[str],
+) -> Outcome:
+    """Calls `model(**inputs)`, with `score` in place of its head. A first call may run it three times.
 
-    Returns what `score` did. The first call on a model may run it, and `score`, twice.
+    Args:
+        overrides: Fields of `LinearHead`, which replace what the model's config states.
+        need_fusion: The caller's options that only the fused head has.
     """
     inner, head = find_head(model)
-    overrides = {name: value for name, value in overrides.items() if value is not None}
-    try:
-        base_layer(head)  # so that most refusals come before the model runs
-        stated = after_the_head(inner)
-        if not stated or _UNUSED.get(head) == stated:
-            return _Replacement(head, overrides, score).run(model, inputs)
-        try:
-            return _Replacement(head, stated | overrides, score).run(model, inputs)
-        except _Mismatch as mismatch:
-            reason = str(mismatch)
-        # Some models apply their config's scale before the head, as MiniCPM3 does, or not at all.
-        with contextlib.suppress(_Mismatch):
-            outcome = _Replacement(head, overrides, score).run(model, inputs)
-            _UNUSED[head] = stated
-            return outcome
-        raise Unsupported(reason)
-    except Unsupported as error:
+    stated = after_the_head(inner)
+    # Some models apply their config's scale before the head, as MiniCPM3 does, or not at all.
+    candidates = [stated | dict(overrides), dict(overrides)]
+    while True:  # Each turn that fails rules out a candidate.
+        replacement = _Replacement(head, candidates, score)
+        output = replacement.run(model, inputs)
+        if replacement.unfused is not None:
+            break
+        if replacement.passes_check(output):
+            return Outcome(replacement.tied_scores(_logits_of(output)), output)
+
+    logits, vocab_size = _logits_of(output), candidates[0].get("vocab_size")
+    problem = f"The fused head can't reproduce {type(inner).__name__}: {replacement.unfused}."
+    if overrides.get("logits_dtype", logits.dtype) != logits.dtype:
+        need_fusion = [*need_fusion, "logits_dtype"]
+    if need_fusion:
+        raise ValueError(f"{problem} Leave out {' and '.join(need_fusion)} to score the model's own logits.")
+    whole = vocab_size or inner.config.get_text_config().vocab_size
+    if replacement.is_sharded and not is_dtensor(logits) and logits.shape[-1] < whole:
         raise ValueError(
-            f"The fused head can't reproduce {type(inner).__name__}: {error}. token_logprobs on the "
-            "model's logits works with any head."
-        ) from error.__cause__
+            f"{problem} Its own logits are plain shards. Have it return a DTensor, or gather them."
+        )
+    if head not in _NOTIFIED:
+        _NOTIFIED.add(head)
+        warnings.warn(
+            f"{problem} Its own logits are scored instead. The results are right, but the logits and their "
+            "gradient are held whole, which takes more memory.",
+            stacklevel=3,
+        )
+    return Outcome(score(logits, vocab_size=vocab_size), output)
 
 
-class _Mismatch(Unsupported):
-    """The model's own logits are not the expected ones."""
+def _logits_of(output: Any) -> Tensor:
+    return output["logits"] if isinstance(output, Mapping) else output[0]
 
 
 class _Replacement:
     """The head's `forward` for one call of the model."""
 
-    def __init__(self, head: nn.Module, options: dict[str, Any], score: Score) -> None:
-        self.head, self.own_forward, self.options, self.score = head, head.forward, options, score
+    def __init__(self, head: nn.Module, candidates: list[dict[str, Any]], score: Score) -> None:
+        self.head, self.own_forward, self.candidates, self.score = head, head.forward, candidates, score
+        self.verdicts = _VERDICTS.setdefault(head, {})
+        self.unfused: str | None = "its forward doesn't call its head"  # why the output has the real logits
+        self.is_sharded = False
+        self.setup = ""  # of the candidate that was scored
         self.scores: list[TokenLogprobs] = []
         self.error: ValueError | None = None
-        self.unchecked: tuple[str, check.Expected] | None = None
+        self.failure: str | None = None  # why that candidate is wrong, where running the model showed it
+        self.expected: check.Expected | None = None  # unless that candidate has passed before
 
-    def run(self, model: nn.Module, inputs: Mapping[str, Any]) -> TokenLogprobs:
+    def run(self, model: nn.Module, inputs: Mapping[str, Any]) -> Any:
         try:
             with _replaced_forward(self.head, self):
                 output = model(**inputs)
         except (RuntimeError, IndexError) as error:
-            if not self.scores or isinstance(error, torch.OutOfMemoryError):
+            if self.expected is None or isinstance(error, torch.OutOfMemoryError):
                 raise
-            raise Unsupported(f"what follows its head needs the whole batch's logits ({error})") from error
-        return self._finish(output["logits"] if isinstance(output, Mapping) else output[0])
+            self.failure = f"what follows its head needs the whole batch's logits ({error})"
+            return None
+        if self.error is not None:
+            raise self.error
+        return output
 
     @torch._disable_dynamo
     def __call__(self, hidden: Tensor, *others: Any, **keywords: Any) -> Tensor:
-        if others or keywords:
-            raise Unsupported("its head takes other inputs than the hidden states, such as adapter_names")
+        self.is_sharded = any(is_dtensor(each) for each in self.head.parameters())
+        try:
+            if others or keywords:
+                raise Unsupported("its head takes other inputs than the hidden states, such as adapter_names")
+            return self._fuse(hidden)
+        except Unsupported as reason:
+            self.unfused = str(reason)
+        return self.own_forward(hidden, *others, **keywords)
+
+    def _fuse(self, hidden: Tensor) -> Tensor:
         weight = base_layer(self.head).weight
-        if weight.dtype not in FORMATS or weight.is_meta:
+        is_plain = type(weight.data) is Tensor or is_dtensor(weight)  # torchao's subclasses pose as floats
+        if weight.dtype not in FORMATS or weight.is_meta or not is_plain:
             raise Unsupported(
                 f"its head's weight is quantized or offloaded ({weight.dtype} on {weight.device})"
             )
         probe = check.probe_rows(hidden, weight)
         with check.without_dropout(self.head):
             logits = self.own_forward(probe).detach()
+        options = self._choose(logits.dtype)
+        fused = linear_head(self.head, hidden, options)
+        self.unfused = None
         try:
-            self._score(hidden, probe, logits.dtype)
+            self._score(fused, probe, options, logits.dtype)
         except ValueError as error:  # Raised later, as FSDP can't resume a forward that was cut short.
             self.error = error
         return _StandIn.apply(logits, *(each for each in tree_leaves(self.scores) if _has_gradient(each)))
 
-    def _score(self, hidden: Tensor, probe: Tensor, dtype: torch.dtype) -> None:
-        options = {"logits_dtype": dtype if dtype == torch.float32 else None} | self.options
-        self.scores.append(self.score(linear_head(self.head, hidden, options)))
-        setup = repr((options, dtype, adapters(self.head), len(self.head._forward_hooks)))
-        if setup not in _CHECKED.get(self.head, ()):
-            with check.without_dropout(self.head):
-                self.unchecked = setup, check.expected(linear_head(self.head, probe, options), dtype)
+    def _choose(self, dtype: torch.dtype) -> dict[str, Any]:
+        """The first candidate that has not failed the check. `dtype` is that of the head's own logits."""
+        reasons = []
+        for candidate in self.candidates:
+            options = {"logits_dtype": dtype if dtype == torch.float32 else None} | candidate
+            self.setup = repr((options, dtype, adapters(self.head), len(self.head._forward_hooks)))
+            if self.verdicts.get(self.setup) is None:
+                return options
+            reasons.append(self.verdicts[self.setup])
+        raise Unsupported(reasons[0])
 
-    def _finish(self, logits: Tensor) -> TokenLogprobs:
-        """`logits` are the model's."""
-        if self.error is not None:
-            raise self.error
-        if len(self.scores) != 1:
-            raise Unsupported(f"its forward calls its head {len(self.scores)} times, and not once")
-        if self.unchecked is not None:
-            setup, expected = self.unchecked
+    def _score(self, fused: LinearHead, probe: Tensor, options: dict[str, Any], dtype: torch.dtype) -> None:
+        self.scores.append(self.score(fused.hidden, **fused.keywords()))
+        if self.setup not in self.verdicts:
+            with check.without_dropout(self.head):
+                self.expected = check.expected(linear_head(self.head, probe, options), dtype)
+
+    def passes_check(self, output: Any) -> bool:
+        """Whether the model made of the probe what the fused head would. The verdict is remembered."""
+        if self.failure is None and len(self.scores) != 1:
+            self.failure = f"its forward calls its head {len(self.scores)} times, and not once"
+        if self.failure is None and self.expected is not None:
             try:
-                expected.require(logits)
+                self.expected.require(_logits_of(output))
             except ValueError as error:  # from whichever rank found it
-                raise _Mismatch(str(error)) from None
-            _CHECKED.setdefault(self.head, set()).add(setup)
+                self.failure = str(error)
+        self.verdicts[self.setup] = self.failure
+        return self.failure is None
+
+    def tied_scores(self, logits: Tensor) -> TokenLogprobs:
+        """`logits` are the model's."""
         return tree_map_only(
             Tensor, lambda x: _Tied.apply(x, logits) if x.requires_grad else x, self.scores[0]
         )

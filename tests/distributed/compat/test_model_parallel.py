@@ -27,11 +27,17 @@ def require_dense(wrapped, model, dense, rows=slice(None), share=1, tolerance=1e
     for sampling, mask in ((FILTERS, MASK), (Sampling(), MASK.roll(1, 0))):
         for each in (model, dense):
             each.zero_grad()
-        expected = dense_logprobs(dense, IDS, sampling, mask)
+        layout, expected = {}, dense_logprobs(dense, IDS, sampling, mask)
+        if not sampling.top_p:  # Each row is padded on the left, and holds two samples.
+            parts = [dense_logprobs(dense, IDS[:, part], sampling) for part in (slice(1, 4), slice(4, 9))]
+            expected = torch.cat([torch.zeros(4, 1), *parts], 1) * mask
+            positions, real = torch.tensor([[0, 0, 1, 2, 0, 1, 2, 3, 4]]), torch.arange(9).expand(4, 9) > 0
+            layout = {"position_ids": positions, "attention_mask": real[rows]}
+        arguments = {"token_mask": mask[rows], "model_inputs": layout}
         (expected.sum() * share).backward()
         with torch.no_grad():
-            old = model_logprobs(wrapped, IDS[rows], sampling, token_mask=mask[rows]).logprobs
-        out = model_logprobs(wrapped, IDS[rows], sampling, token_mask=mask[rows], entropy=True)
+            old = model_logprobs(wrapped, IDS[rows], sampling, **arguments).logprobs
+        out = model_logprobs(wrapped, IDS[rows], sampling, **arguments, entropy=True)
         out.logprobs.mul_(mask[rows]).sum().backward()
         assert torch.equal(old, out.logprobs)
         torch.testing.assert_close(out.logprobs, expected[rows], rtol=0, atol=2 * tolerance)
@@ -55,9 +61,10 @@ def refuses_on_all_ranks(model, rank):
 
 def data_parallel(group, how):
     warnings.filterwarnings("ignore", module="peft")
+    warnings.filterwarnings("ignore", "The fused head can't")
     mesh, own = DeviceMesh.from_group(group, "cpu"), slice(2 * group.rank(), 2 * group.rank() + 2)
     model = tiny_model("granite", logits_scaling=6.0, tie_word_embeddings="tied" in how).requires_grad_()
-    wrapped = model = with_lora(model) if "LoRA" in how else model
+    wrapped = model = with_lora(model, use_dora="DoRA" in how) if "LoRA" in how else model
     dense, options = copy.deepcopy(model), {"mesh": mesh, "reshard_after_forward": True}
     if "bfloat16" in how:
         for each in dense.parameters():
@@ -82,6 +89,7 @@ def data_parallel(group, how):
         "FSDP, tied, bfloat16",
         "FSDP with the head apart",
         "FSDP, LoRA",
+        "FSDP, LoRA with DoRA, which is not fused",
         "FSDP with the head and its adapters apart, LoRA",
     ],
 )

@@ -1,16 +1,18 @@
-"""`model_logprobs` gives the values and gradients of the model's own logits, or refuses the model."""
+"""`model_logprobs` gives the values and gradients of the model's own logits, for each sample alone."""
 
-import inspect
+import warnings
 from unittest import mock
 
 import peft
 import pytest
 import torch
 import transformers
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
 from snippets import run_snippets
-from tiny_models import SMALL, dense_logprobs, tiny_model, with_lora
+from tiny_models import SMALL, dense_logprobs, distribution, tiny_model, with_lora
 
-from nemo_logprobs import Sampling, kept_sets, linear_token_logprobs
+from nemo_logprobs import KeptSets, Sampling, kept_sets, linear_token_logprobs
 from nemo_logprobs.compat.transformers import check, model_logprobs
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -18,7 +20,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 FILTERS = Sampling(temperature=0.7, top_p=0.9)
 IDS = torch.randint(3, 90, (2, 9), generator=torch.Generator().manual_seed(0))
 MASK = torch.arange(9) >= torch.tensor([[2], [5]])
+PADS = torch.tensor([[0], [2]])
 EXPERTS = {"num_experts_per_tok": 2, "head_dim": 8}
+LINEAR = {"layer_types": ["linear_attention", "full_attention"]}
+LINEAR |= {f"linear_{part}_head_dim": 4 for part in ("key", "value")}
+LINEAR |= {f"linear_num_{part}_heads": 2 for part in ("key", "value")}
 MODELS = {
     "qwen3": {"head_dim": 8, "tie_word_embeddings": True},
     "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 8, **EXPERTS},
@@ -30,6 +36,10 @@ MODELS = {
     "phi": {},  # Its head has a bias.
     "gpt_oss": {"num_local_experts": 4, **EXPERTS},
     "hyperclovax": {"logits_scaling": 0.25},  # It multiplies by what Granite divides by.
+    "gpt2": {},  # Its positions are absolute.
+    "roberta": {"is_decoder": True},  # Its positions start at 2.
+    "qwen3_5_text": {"head_dim": 8, "num_hidden_layers": 2, **LINEAR},
+    "mamba": {"state_size": 4, "use_bias": True},  # It is recurrent, and takes no positions.
 }
 
 
@@ -57,14 +67,150 @@ def trainable(kind="llama", **options):
     return tiny_model(kind, **MODELS.get(kind, {}) | options).requires_grad_()
 
 
+def require_each_alone(model, samples, ids, places, sampling=FILTERS, alone=None, **arguments):
+    """`places` has the flat index in `ids` of each token of each sample. `alone` has their other inputs."""
+    parameters = [each for each in model.parameters() if each.requires_grad]
+    expected = [
+        dense_logprobs(model, sample[None], sampling, **inputs)[0]
+        for sample, inputs in zip(samples, alone or [{}] * len(samples), strict=True)
+    ]
+    found = model_logprobs(model, ids, sampling, **arguments).logprobs
+    assert found.shape == ids.shape
+    outcomes = []
+    for logprobs in (found.flatten()[places], torch.cat(expected)):
+        weights = torch.linspace(-1, 2, len(logprobs))
+        outcomes.append(
+            (logprobs, *torch.autograd.grad(logprobs, parameters, weights, materialize_grads=True))
+        )
+    for ours, theirs in zip(*outcomes, strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-5 * max(theirs.abs().max().item(), 1))
+
+
+def laid_out(rows, marked_by, always_masked=False):
+    """A row is its samples and the padding at its end. A sample is the padding before each of its tokens."""
+    width = max(sum(gap + 1 for gaps in row for gap in gaps) + after for row, after in rows)
+    ids = torch.randint(3, 90, (len(rows), width), generator=torch.Generator().manual_seed(width))
+    positions, numbers = torch.zeros_like(ids), torch.zeros_like(ids)
+    samples, places, bounds = [], [], []
+    for index, (row, _) in enumerate(rows):
+        at = index * width
+        for gaps in row:
+            own = at + (torch.tensor(gaps) + 1).cumsum(0) - 1
+            positions.view(-1)[own], numbers.view(-1)[own] = torch.arange(len(own)), len(samples)
+            samples.append(ids.flatten()[own])
+            places += own.tolist()
+            bounds.append(at)
+            at = places[-1] + 1
+    real = torch.zeros_like(ids).flatten().index_fill(0, torch.tensor(places), 1).view_as(ids)
+    inputs = {"attention_mask": real} if always_masked or not real.all() else {}
+    arguments, bounds = {"model_inputs": inputs}, torch.tensor([*bounds, ids.numel()], dtype=torch.int32)
+    if marked_by == "cu_seqlens":
+        arguments["cu_seqlens"] = bounds
+    elif marked_by is not None:
+        inputs[marked_by] = {"position_ids": positions, "seq_idx": numbers, "cu_seq_lens_q": bounds}[
+            marked_by
+        ]
+    return samples, ids, places, arguments
+
+
+@st.composite
+def layouts(draw):
+    marked_by = draw(st.sampled_from([None, "cu_seqlens", "position_ids", "seq_idx", "cu_seq_lens_q"]))
+    gap = draw(st.sampled_from([st.just(0), st.sampled_from([0, 0, 0, 1, 3])]))
+    sample = st.lists(gap, min_size=1, max_size=5)
+    row = st.tuples(st.lists(sample, min_size=1, max_size=3 if marked_by else 1), gap)
+    rows = draw(st.lists(row, min_size=1, max_size=1 if marked_by == "cu_seqlens" else 3))
+    return rows, marked_by, draw(st.booleans())
+
+
+ORDINARY = {
+    "right padding": ([([[0] * 6], 0), ([[0] * 3], 0)], None),
+    "left padding": ([([[0] * 6], 0), ([[3, 0, 0]], 0)], None),
+    "packing": ([([[0] * 3, [0] * 5, [0] * 4], 0)], "cu_seqlens"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*packed samples apart")
 @pytest.mark.parametrize("kind", MODELS)
-def test_equals_the_dense_model(kind):
-    model, attention_mask = trainable(kind), (torch.arange(9) >= torch.tensor([[0], [2]])).long()
-    require_dense(model, attention_mask=attention_mask)
+def test_each_sample_is_scored_as_if_alone(kind):
+    model = trainable(kind)
+
+    def require(layout, sampling=FILTERS):
+        samples, ids, places, arguments = laid_out(*layout)
+        require_each_alone(model, samples, ids, places, sampling, **arguments)
+
     require_dense(model, sampling=Sampling(), mask=None)
+    for layout in ORDINARY.values():
+        require(layout)
+    examples = 12 if kind in ("qwen3", "gpt2", "mamba") else 3
+    drawn = settings(max_examples=examples, deadline=None, derandomize=True, database=None)
+    seed(kind)(drawn(given(layouts())(lambda layout: require(layout, Sampling()))))()
 
 
-def test_a_vision_language_model_with_an_image():
+@pytest.mark.parametrize(("kind", "shape"), [("qwen3", (1, 12)), ("qwen3_5_text", (3, 5))])
+def test_samples_stay_packed_if_the_model_keeps_them_apart(kind, shape):
+    model, shapes = trainable(kind), []
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, __: shapes.append(ids[0].shape))
+    _, ids, _, arguments = laid_out(*ORDINARY["packing"])
+    with warnings.catch_warnings(record=True) as caught, torch.autocast("cpu", torch.bfloat16):
+        warnings.simplefilter("always")
+        for _ in range(2):
+            out = model_logprobs(model, ids, **arguments)
+    out.logprobs.sum().backward()
+    assert all(each.grad is not None for each in model.parameters())
+    assert shapes[-2:] == [shape] * 2 and len(shapes) <= 4
+    assert sum("packed samples apart" in str(each.message) for each in caught) == (len(shapes) == 2)
+
+
+@pytest.mark.parametrize(
+    "layout", [ORDINARY["left padding"], ([([[2, 0, 0], [0] * 4], 0)] * 2, "position_ids")]
+)
+def test_penalties_count_neither_padding_nor_other_samples(layout):
+    model, (samples, ids, places, arguments) = tiny_model("gpt2"), laid_out(*layout)
+    penalties = {"repetition_penalty": 1.7, "presence_penalty": 0.5}
+    mask = torch.zeros_like(ids)
+    mask.view(-1)[places] = torch.cat([torch.arange(len(sample)) >= 1 for sample in samples]).long()
+    sampling = Sampling(temperature=torch.tensor([0.7, 0.7]))
+    found = model_logprobs(model, ids, sampling, token_mask=mask, **penalties, **arguments).logprobs
+    expected = [
+        distribution(
+            model(one[:, :t]).logits[:, -1], one[:, :t], 1, penalties | {"temperature": 0.7}, one[:, t]
+        )
+        for one in (sample[None] for sample in samples)
+        for t in range(1, one.shape[1])
+    ]
+    torch.testing.assert_close(found[mask == 1], torch.cat(expected).float())
+
+
+def test_a_repetition_penalty_needs_no_mask_and_a_mask_may_cover_only_the_completions():
+    model = tiny_model()
+    params = {"repetition_penalty": 1.7}
+    expected = distribution(model(IDS[:, :8]).logits[:, -1], IDS[:, :8], 8, params, IDS[:, 8])
+    torch.testing.assert_close(model_logprobs(model, IDS, **params).logprobs[:, 8], expected.float())
+    narrow = model_logprobs(model, IDS, token_mask=MASK[:, 2:]).logprobs
+    torch.testing.assert_close(narrow, dense_logprobs(model, IDS, mask=MASK))
+
+
+def test_kept_sets_follow_a_mask_that_is_on_at_a_padded_samples_first_token():
+    model, real = tiny_model(), torch.arange(9) >= PADS
+    kept = KeptSets.from_lists([[token, *range(token % 3)] for token in IDS[real].tolist()])
+    out = model_logprobs(model, IDS, token_mask=real, kept=kept, model_inputs={"attention_mask": real})
+    assert torch.equal(out.num_kept, (IDS % 3 + 1) * (torch.arange(9) > PADS))
+
+
+def test_the_routers_loss_is_the_models_own():
+    model = trainable("qwen3_moe")
+    inputs = {"attention_mask": (torch.arange(9) >= PADS).long(), "output_router_logits": True}
+    router = model.model.layers[0].mlp.gate.weight
+    ours = model_logprobs(model, IDS, model_inputs=inputs | {"return_dict": False}).aux_loss
+    theirs = model(IDS, **inputs).aux_loss
+    torch.testing.assert_close(*([loss, *torch.autograd.grad(loss, router)] for loss in (ours, theirs)))
+    assert model_logprobs(model, IDS).aux_loss is None
+
+
+@pytest.mark.filterwarnings("ignore:.*packed samples apart")
+@pytest.mark.parametrize("layout", ORDINARY)
+def test_a_vision_language_model_with_an_image(layout):
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
     text = SMALL | {"vocab_size": 101, "num_key_value_heads": 2, "rope_parameters": rope}
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 16}
@@ -74,10 +220,15 @@ def test_a_vision_language_model_with_an_image():
         image_token_id=100,
     )
     torch.manual_seed(0)
-    model, ids = transformers.Qwen2_5_VLForConditionalGeneration(config), IDS.clone()
-    ids[1, 1:5] = 100
+    model = transformers.Qwen2_5_VLForConditionalGeneration(config)
+    lengths = {"right padding": [[[0] * 9], [[0] * 7]], "left padding": [[[0] * 9], [[2] + [0] * 6]]}
+    rows = [(row, 0) for row in lengths.get(layout, [[[0] * 9, [0] * 7]])]
+    samples, ids, places, arguments = laid_out(rows, ORDINARY[layout][1])
+    samples[1][1:5] = ids.view(-1)[places[10:14]] = 100
     image = {"pixel_values": torch.randn(16, 24), "image_grid_thw": torch.tensor([[1, 4, 4]])}
-    require_dense(model, ids, mm_token_type_ids=(ids == 100).int(), **image)
+    arguments["model_inputs"] |= image | {"mm_token_type_ids": (ids == 100).int()}
+    alone = [{}, image | {"mm_token_type_ids": (samples[1][None] == 100).int()}]
+    require_each_alone(model, samples, ids, places, alone=alone, **arguments)
 
 
 @pytest.mark.parametrize("kind", ["cohere", "granite", "lora"])
@@ -174,9 +325,8 @@ def test_it_checks_once_and_again_if_the_head_changes():
             model_logprobs(model, IDS)
     assert checked.call_count == 1
     model.lm_head.register_forward_hook(lambda *call: call[-1] * 2)
-    for _ in range(2):
-        with pytest.raises(ValueError, match="its own logits are not those of a linear layer"):
-            model_logprobs(model, IDS)
+    with pytest.warns(UserWarning, match="its own logits are not those of a linear layer"):
+        require_dense(model)
 
 
 def test_a_scale_that_the_config_states_but_that_does_not_follow_the_head():
@@ -201,36 +351,45 @@ def with_a_gain(head):
 
 def bypassed():
     model = trainable()
-    model.get_output_embeddings = lambda: torch.nn.Linear(16, 101)
+    unused = torch.nn.Linear(16, 101)
+    model.get_output_embeddings = lambda: unused
     return model
 
 
 def quantized(head):
-    head.weight = torch.nn.Parameter(head.weight.to(torch.int8), requires_grad=False)
+    head.weight = torch.nn.Parameter((head.weight * 32).to(torch.int8), requires_grad=False)
+    head.forward = lambda hidden: hidden @ head.weight.T.float() / 32
     return head
 
 
-REFUSED = {
+UNFUSED = {
     "its own logits are not those of a linear layer": lambda: followed_by(lambda x: x * 1.05),
     "a linear layer, times 0.25": lambda: followed_by(lambda x: x / 2, logits_scaling=4.0),
     "pass logit_scale or softcap": lambda: followed_by(lambda x: (x / 30).tanh() * 30, std=0.02),
     "id 7 has -inf": lambda: followed_by(lambda x: x.index_fill(2, torch.tensor(7), -torch.inf)),
     "pass vocab_size": lambda: followed_by(lambda x: x[..., :96]),
-    "needs the whole batch's logits": lambda: followed_by(lambda x: x * MASK[..., None]),
+    "needs the whole batch's logits": lambda: followed_by(lambda x: x * torch.arange(1, 10)[:, None] ** 0),
     "container.Sequential": lambda: with_head(torch.nn.Sequential),
     "has the parameter gain": lambda: with_head(with_a_gain),
     "quantized": lambda: with_head(quantized),
-    "calls its head 0 times": bypassed,
+    "doesn't call its head": bypassed,
     "DoRA": lambda: with_lora(tiny_model(), use_dora=True),
 }
 
 
-@pytest.mark.parametrize("reason", REFUSED)
-def test_a_head_that_cannot_be_reproduced_is_refused_by_name(reason):
-    model = REFUSED[reason]()
-    with pytest.raises(ValueError, match=f"can't reproduce LlamaForCausalLM: .*{reason}"):
-        model_logprobs(model, IDS)
-    assert "forward" not in vars(model.lm_head)
+@pytest.mark.parametrize("reason", UNFUSED)
+def test_a_head_that_cannot_be_fused_runs_as_it_is_with_one_notice(reason):
+    model, calls = UNFUSED[reason](), []
+    with pytest.warns(UserWarning, match=f"can't reproduce LlamaForCausalLM: .*{reason}.* more memory"):
+        model_logprobs(model, IDS, max_scratch_bytes=2**20)
+    model.register_forward_pre_hook(lambda *_: calls.append(None))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        require_dense(model, mask=MASK & (IDS != 7), attention_mask=(torch.arange(9) >= PADS).long())
+    assert len(calls) == 2  # the dense model's, and one of ours
+    assert ("forward" in vars(model.lm_head)) == (reason == "quantized")
+    with pytest.raises(ValueError, match=r"can't reproduce LlamaForCausalLM: .* Leave out logit_scale"):
+        model_logprobs(model, IDS, logit_scale=3.0)
 
 
 def test_bad_input():
@@ -244,7 +403,14 @@ def test_bad_input():
         "adds or drops positions": {"model": tuned},
         r"a \[batch, sequence\] tensor": {"input_ids": IDS[0]},
         "Pass a Sampling": {"sampling": None},
-        "shaped like input_ids": {"token_mask": MASK[:, 1:]},
+        "shaped like input_ids": {"token_mask": MASK[1:]},
+        "it marks padding": {"token_mask": MASK[:, 5:], "model_inputs": {"attention_mask": ~MASK}},
+        "has repetition_penalty.*model_logprobs itself": {"model_inputs": {"repetition_penalty": 2}},
+        r"has top_p.*Sampling\(top_p": {"model_inputs": {"top_p": 0.5}},
+        "presence_penalty depends on where": {"presence_penalty": 1},
+        "repetition_penalty.* is -1": {"repetition_penalty": -1},
+        "position_ids is": {"model_inputs": {"position_ids": IDS[:, 1:]}},
+        r"cu_seqlens is \[0, 4, 12\]": {"input_ids": IDS[:1], "cu_seqlens": torch.tensor([0, 4, 12])},
         "model_inputs has labels": {"model_inputs": {"labels": IDS}},
         "other input_ids": {"model_inputs": {"input_ids": IDS + 1}},
         "must be a mapping": {"model_inputs": MASK},
@@ -254,14 +420,6 @@ def test_bad_input():
     }.items():
         with pytest.raises(ValueError, match=message):
             model_logprobs(**{"model": model, "input_ids": IDS} | change)
-
-
-def test_signature():
-    parameters = inspect.signature(model_logprobs).parameters.values()
-    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
-    assert str(bare).replace(repr(Sampling()), "Sampling()") == (
-        "(model, input_ids, sampling=Sampling(), *, token_mask=None, model_inputs=None, **options)"
-    )
 
 
 def test_the_page():
