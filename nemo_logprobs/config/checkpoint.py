@@ -33,6 +33,8 @@ class Checkpoint:
 
     def setting(self, name: str, file: str = "generation_config.json") -> Setting | None:
         node = self._json(file)
+        if name in ("presence_penalty", "frequency_penalty") and node.fields.get("_from_model_config"):
+            return None  # vLLM loads the file with transformers, which then keeps only the names that it has
         key = "min_new_tokens" if name == "min_tokens" else name
         return None if is_null(node.fields.get(key)) else parse_value(name, node.fields[key], node.where(key))
 

@@ -229,6 +229,13 @@ def test_tensorrt_llm_is_greedy_unless_told_otherwise():
     assert load_sampling({"top_k": 5}, engine_kind="trtllm").drawn.temperature == 1
 
 
+def test_a_server_never_sees_a_penalty_in_a_config_that_was_made_from_the_models(tmp_path):
+    defaults = '{"_from_model_config": true, "presence_penalty": 1.5, "repetition_penalty": 1.1}'
+    (tmp_path / "generation_config.json").write_text(defaults)
+    edits = load_sampling({"prompt": "a"}, engine_version="0.35.0", model=tmp_path).edits
+    assert (edits.presence_penalty, edits.repetition_penalty) == (0, 1.1)
+
+
 def test_version_boundaries(checkpoint):
     def edits(source, version):
         return load_sampling(source, engine_version=version, model=checkpoint).edits
