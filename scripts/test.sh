@@ -5,7 +5,8 @@
 #   --slow         the slow tests alone
 #   --old-triton   install the oldest Triton that we support, and run some of the kernels' tests on it
 #   --vllm         install vLLM V0 and V1, and run the tests that sample from them
-#   --host NAME    install another project, one of those in tests/hosts, and run the tests that use it
+#   --host NAME    install another project, one of those in tests/hosts, and run the tests that use it.
+#                  NAME-VARIANT, such as trl-oldest, adds that variant's packages and runs the tests marked for it
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
@@ -36,10 +37,19 @@ case ${1:-} in
     exec .venv/bin/python -m pytest tests/vllm "${@:2}"
     ;;
   --host)
-    host=${2:?Name one of the folders in tests/hosts}
+    name=${2:?Name one of the folders in tests/hosts}
+    host=${name%%-*}
     tests/hosts/install.sh "$host"
     export PYTHONPATH=$PWD/.venv-hosts/$host:$PWD/tests${PYTHONPATH:+:$PYTHONPATH}
-    exec .venv/bin/python -m pytest "tests/hosts/$host" "${@:3}"
+    selection=("tests/hosts/$host")
+    if [[ $name != "$host" ]]; then
+      variant=${name#*-}
+      tests/hosts/install.sh "$name"
+      PYTHONPATH=$PWD/.venv-hosts/$name:$PYTHONPATH
+      [[ $variant == latest ]] || selection+=(-m "$variant")
+      [[ $variant != vllm ]] || tests/vllm/install.sh
+    fi
+    exec .venv/bin/python -m pytest "${selection[@]}" "${@:3}"
     ;;
 esac
 if (($#)); then

@@ -1,5 +1,6 @@
-"""TRL's `GRPOTrainer`, with the sampler's distribution in its importance ratios. See docs/trl.md."""
+"""TRL's trainers, with the sampler's distribution in their importance ratios. See docs/trl.md."""
 
-from .trainer import GRPOTrainer
+from .grpo import GRPOTrainer
+from .rloo import RLOOTrainer
 
-__all__ = ["GRPOTrainer"]
+__all__ = ["GRPOTrainer", "RLOOTrainer"]
