@@ -15,9 +15,7 @@ from .kernels.state import Results
 from .ops import replay, scoring, selection
 from .ops.call import Call, Head, Teacher
 from .ops.divergence import score_divergence
-from .ops.head.chunks import score_head
-from .ops.head.divergence import score_heads
-from .ops.head.gather import gather_from_head
+from .ops.head.function import score_head
 from .ops.processors import score_edited
 from .prepare.agreement import agree
 from .prepare.arguments import Arguments, parse, require_placed, vocabulary_group
@@ -110,6 +108,7 @@ def linear_token_logprobs(
     logits_dtype: torch.dtype | None = None,
     max_scratch_bytes: int | None = None,
     reduce_hidden_grad: bool = True,
+    sample_grad_below: float | None = None,
     group: ProcessGroup | None = None,
     vocab_start: int | None = None,
     vocab_size: int | None = None,
@@ -123,10 +122,11 @@ def linear_token_logprobs(
     check: bool = True,
     backend: str | None = None,
 ) -> TokenLogprobs:
-    """`token_logprobs(linear(hidden, weight, bias), ...)`, without ever holding the logits.
+    """`token_logprobs(linear(hidden, weight, bias), ...)`, in a fraction of the logits' memory.
 
-    It computes logits only for the scored rows, a chunk at a time. Backward is exact, and reads only the kept
-    tokens' rows of the weight unless they are many. With `kept`, so does forward. It waits for the device.
+    It computes logits only for the scored rows, a chunk at a time, and keeps them only if they are small.
+    With a filter, backward reads only the kept tokens' rows of the weight unless they are many. With `kept`,
+    so does forward. It waits for the device, except while a CUDA graph is captured.
 
     Args:
         hidden: [..., H], the same on every rank of the group. A DTensor is gathered over it if need be.
@@ -140,12 +140,22 @@ def linear_token_logprobs(
             32nd of the scored rows if that is more.
         reduce_hidden_grad: Sum the gradient of `hidden` over the group, so every rank has to run backward.
             Pass False if the caller does, as Megatron's sequence-parallel gather can.
+        sample_grad_below: A probability, such as 2**-9. The values stay exact, but the gradient of tokens
+            that are less likely is an unbiased sample, which spares backward its dense products.
         inplace_backward: Changes nothing, as there are no logits to overwrite.
 
     The other arguments are those of `token_logprobs`.
     """
     head = Head(
-        hidden, weight, bias, softcap, max_scratch_bytes, reduce_hidden_grad, logit_scale, logits_dtype
+        hidden,
+        weight,
+        bias,
+        softcap,
+        max_scratch_bytes,
+        reduce_hidden_grad,
+        logit_scale,
+        logits_dtype,
+        sample_grad_below,
     )
     given = Arguments(
         "linear_token_logprobs",
@@ -268,18 +278,24 @@ def linear_gather_logprobs(
     logits_dtype: torch.dtype | None = None,
     max_scratch_bytes: int | None = None,
     reduce_hidden_grad: bool = True,
+    sample_grad_below: float | None = None,
     group: ProcessGroup | None = None,
     vocab_start: int | None = None,
     vocab_size: int | None = None,
     check: bool = True,
     backend: str | None = None,
 ) -> Tensor:
-    """`gather_logprobs` for the head of `linear_token_logprobs`, without ever holding the logits.
-
-    Backward computes each chunk's logits again. It waits for the device.
-    """
+    """`gather_logprobs` for the head of `linear_token_logprobs`, whose other arguments it takes."""
     head = Head(
-        hidden, weight, bias, softcap, max_scratch_bytes, reduce_hidden_grad, logit_scale, logits_dtype
+        hidden,
+        weight,
+        bias,
+        softcap,
+        max_scratch_bytes,
+        reduce_hidden_grad,
+        logit_scale,
+        logits_dtype,
+        sample_grad_below,
     )
     place = group, vocab_start, vocab_size, backend
     given = Arguments("linear_gather_logprobs", meta_logits(head), None, sampling, *place, ids=ids, head=head)
@@ -343,20 +359,29 @@ def linear_divergence(
     teacher_logits_dtype: torch.dtype | None = None,
     max_scratch_bytes: int | None = None,
     reduce_hidden_grad: bool = True,
+    sample_grad_below: float | None = None,
     group: ProcessGroup | None = None,
     vocab_start: int | None = None,
     vocab_size: int | None = None,
     check: bool = True,
     backend: str | None = None,
 ) -> Tensor:
-    """`divergence` between two heads, without ever holding either one's logits.
+    """`divergence` between two heads, in a fraction of their logits' memory.
 
     Each head's arguments are those of `linear_token_logprobs`, and their hidden sizes may differ. With a
     filter or `kept`, the teacher's forward pass and all of backward read only the kept tokens' rows of the
-    weights, unless those are many. `max_scratch_bytes` is for both sides. It waits for the device.
+    weights, unless those are many. `max_scratch_bytes` is for both sides.
     """
     head = Head(
-        hidden, weight, bias, softcap, max_scratch_bytes, reduce_hidden_grad, logit_scale, logits_dtype
+        hidden,
+        weight,
+        bias,
+        softcap,
+        max_scratch_bytes,
+        reduce_hidden_grad,
+        logit_scale,
+        logits_dtype,
+        sample_grad_below,
     )
     other = Head(
         teacher_hidden,
@@ -407,7 +432,7 @@ def _score(call: Call) -> Results:
     if call.edits is not None:
         results = score_edited(call)
     elif call.head is not None:
-        results = score_head(call)
+        return Results._make(score_head(call))
     else:
         return scoring.score_targets(call) if call.kept is None else replay.score_replayed(call)
     rows = call.logits.shape[:-1]
@@ -433,13 +458,15 @@ def _top_logprobs(given: Arguments, call: Call, layout: Layout | None) -> TopLog
 
 
 def _gather_logprobs(given: Arguments, call: Call, layout: Layout | None) -> Tensor:
-    flat = selection.score_ids(call) if call.head is None else gather_from_head(call)
-    local = shaped(flat, (*call.logits.shape[:-1], given.ids.shape[-1]))
+    if call.head is None:
+        local = shaped(selection.score_ids(call), (*call.logits.shape[:-1], given.ids.shape[-1]))
+    else:
+        (local,) = score_head(call)
     return layout.like_targets(local, given.ids) if layout and is_dtensor(given.ids) else local
 
 
 def _divergence(given: Arguments, call: Call, layout: Layout | None) -> Tensor:
-    local = score_divergence(call) if call.head is None else score_heads(call)
+    local = score_divergence(call) if call.head is None else score_head(call)[0]
     return layout.like_targets(local, given.mask) if layout and is_dtensor(given.mask) else local
 
 
@@ -472,5 +499,9 @@ def run(operation: Operation[Result], given: Arguments, check: bool) -> Result:
         raise ValueError(f"check is {check!r}. It must be True or False.")
     traceable = torch.compiler.is_compiling() and not check and not given.inplace_backward
     traceable = traceable and given.kept is None and given.edits is None
-    traceable = traceable and given.operation in ("token_logprobs", "log_softmax")
+    if given.head is None:
+        traceable = traceable and given.operation in ("token_logprobs", "log_softmax")
+    else:
+        is_placed = given.group is None or given.vocab_size is not None
+        traceable = traceable and is_placed and not is_dtensor(given.logits)
     return _run(operation, given, check) if traceable else _run_eagerly(operation, given, check)

@@ -75,7 +75,7 @@ def by_rounds(kernels: BasicKernels, query: Query, stats: Tensor) -> Scores:
         state = kernels.new(torch.int64, SEARCH_COLUMNS) if state is None else state
         for step in schedule(kernels.format.bits, by_mass):
             last = step, kernels.histogram(query, stats, state, last, step)
-            if kernels.free_to_read and not state[:, Bracket._fields.index("remaining")].any():
+            if kernels.host_readable(state) and not state[:, Bracket._fields.index("remaining")].any():
                 break  # no bracket is open, on any rank, since they all hold the same ones
             shard.sum(last[1])
     return kernels.finish(query, stats, state, shard.sum(kernels.sums(query, stats, state, last)))

@@ -11,6 +11,7 @@ write `device=logits.device`, as for a GPU. Name any earlier host tensors in `on
 
 import contextlib
 import dataclasses
+import itertools
 import sys
 from pathlib import Path
 
@@ -222,3 +223,13 @@ class Traffic(TorchDispatchMode):
             inputs = tree_leaves([x for argument, x in named if not argument.name.startswith("out")])
             self.sent.append(sum(x.nbytes for x in inputs if isinstance(x, torch.Tensor)))
         return op(*args, **(kwargs or {}))
+
+
+def peak_allocated(call):
+    """The most bytes of CPU tensors that the call holds at once."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
+        call()
+    events = [each for each in run.profiler.kineto_results.events() if each.name() == "[memory]"]
+    return max(
+        itertools.accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns()))
+    )

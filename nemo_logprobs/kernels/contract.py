@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..distributed.shard import Shard
+from . import sparse
 from .keys import FORMATS, Format
 from .state import BLOCK, STATE_COLUMNS, TIES, Plan, Query, Results, Round, Scores, Settings, Upstream
 
@@ -71,10 +72,10 @@ class Kernels(BasicKernels):
         shape = (math.prod(logits.shape[:-1]), (columns + BLOCK - 1) // BLOCK)
         return logits.new_empty(shape, dtype=FORMATS[logits.dtype].integer)
 
-    @property
-    def free_to_read(self) -> bool:
+    @staticmethod
+    def host_readable(tensor: Tensor) -> bool:
         """Whether the host can look at a tensor without waiting for a device."""
-        return self.logits.is_cpu
+        return tensor.is_cpu
 
     def new(self, dtype: torch.dtype, *shape: int) -> Tensor:
         """An uninitialised [rows, *shape] tensor."""
@@ -108,6 +109,23 @@ class Kernels(BasicKernels):
         """Fill `block_max` for a backward pass that wasn't given it."""
         self.row_stats(Query(self.new(torch.int64).zero_(), Settings(), NO_PLAN))
 
+    def visit_every_block(self) -> None:
+        """In place of `find_block_max`, for rows with no cutoff, where no block could be skipped."""
+        self.block_max.fill_(self.format.infinity)
+
+    @staticmethod
+    def gather_dot(left: Tensor, right: Tensor, row: Tensor, column: Tensor) -> Tensor:
+        """left[row[i]] . right[column[i]] in float32 or better. Indices are int32, and -1 is no column."""
+        return sparse.gather_dot(left, right, row, column)
+
+    @staticmethod
+    def segment_sums(table: Tensor, index: Tensor, weights: Tensor, bounds: Tensor) -> Tensor:
+        """Row s is the sum of weights[i] * table[index[i]] for i from bounds[s] to bounds[s + 1].
+
+        The integers are int32, and bounds[0] is 0. It sums in float32 or better, in a fixed order.
+        """
+        return sparse.segment_sums(table, index, weights, bounds)
+
     @abc.abstractmethod
     def histogram(
         self, query: Query, stats: Tensor, search: Tensor, last: Counted | None, step: Round
@@ -116,7 +134,10 @@ class Kernels(BasicKernels):
 
     @abc.abstractmethod
     def gradient(self, state: Tensor, upstream: Upstream, out: Tensor) -> None:
-        """Write the gradient to `out`, which may be the logits: 0 in ignored rows, NaN in broken ones."""
+        """Write the gradient to `out`, which may be the logits: 0 in ignored rows, NaN in broken ones.
+
+        A recomputed logit may be a rounding above the row's peak, and then counts as the peak.
+        """
 
     @abc.abstractmethod
     def locate(self, state: Tensor) -> Tensor:
@@ -140,6 +161,22 @@ class Kernels(BasicKernels):
     @abc.abstractmethod
     def dense_gradient(self, state: Tensor, upstream: Tensor, total: Tensor, out: Tensor) -> None:
         """The gradient through `log_softmax` of `upstream`, whose `sum_kept` over all ranks is `total`."""
+
+    @abc.abstractmethod
+    def sample(
+        self, exact: Tensor, noise: Tensor, below: float, least_norm: float, columns: Tensor, values: Tensor
+    ) -> None:
+        """List a sparse row whose expectation is the dense one. Here the "logits" are a gradient, g.
+
+        A row's step is `below` times the sum of |g|, or times `least_norm` if that is more. A token is taken
+        with the probability min(|g| / step, 1), and its value is g over that. It is a systematic sample: the
+        probabilities are added up, starting from the row's `noise` in [0, 1), and a token is taken when the
+        total passes a whole number. The row's `exact` column, unless that is -1, is always taken, and is not
+        in the sum of |g|. So at most 1 / below + 2 are.
+
+        They go to the first slots of int32 `columns` and of `values`, both [rows, slots]. A row with a NaN or
+        an infinity lists nothing.
+        """
 
 
 class FusedKernels(Kernels):

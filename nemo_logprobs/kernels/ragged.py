@@ -119,13 +119,9 @@ class RaggedKernels(BasicKernels):
     def gradient_of(self, state: Tensor, upstream: Upstream) -> Tensor:
         """`state` may come from whole rows, if the lists hold their kept sets."""
         first, row, _ = self.listing
-        spread = state[row]
-        tiles = s.fields(spread)
-        tiles.key.fill_(-self.format.infinity)
-        tiles.quota.zero_()
-        tiles.tied_target.fill_(-1)
-        tiles.target.fill_(-1).index_copy_(0, first, s.fields(state).target.clamp(max=0))
-        self.tiles.find_block_max()
+        spread = s.without_cutoff(state[row], self.format.infinity)
+        s.fields(spread).target.fill_(-1).index_copy_(0, first, s.fields(state).target.clamp(max=0))
+        self.tiles.visit_every_block()
         out = self.new_like_logits(self.logits.dtype)
         self.tiles.gradient(spread, upstream.map(lambda grad: grad.flatten()[row]), out)
         return out

@@ -19,6 +19,7 @@ ALL = 1 << 62  # a count or mass that sets no limit
 NO_TARGET = -(1 << 63)  # the target of every row, in a call that has none
 MAX_BINS = 64  # of a histogram
 MAX_CANDIDATES = 1024  # the longest list of one row's greatest keys
+LEAST_STEP = 1e-30  # of a sampled gradient, so that 1 / step is an ordinary float32
 
 # A row's status
 SCORED, IGNORED, BROKEN = range(3)
@@ -110,6 +111,14 @@ class Results(NamedTuple):
         mapped: list[Any] = [each if each is None else function(each) for each in self]
         return Results(*mapped)  # torch 2.7 can't trace `_make`
 
+    def with_unfiltered(self, raw: Results) -> Results:
+        """With the unfiltered results of another search, that of the logits before any processor."""
+        return self._replace(
+            unfiltered_logprobs=raw.unfiltered_logprobs,
+            unfiltered_entropy=raw.unfiltered_entropy,
+            logsumexp=raw.logsumexp,
+        )
+
 
 class Upstream(NamedTuple):
     """The loss's gradient for each float result, shaped like it. None stands for zeros."""
@@ -127,6 +136,16 @@ class Upstream(NamedTuple):
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Upstream:
         return Upstream(*(each if each is None else function(each) for each in self))
+
+    def only_filtered(self) -> Upstream:
+        return Upstream(self.logprobs, self.entropy)
+
+    def only_unfiltered(self) -> Upstream:
+        return self._replace(logprobs=None, entropy=None)
+
+    @property
+    def filtered(self) -> bool:
+        return self.logprobs is not None or self.entropy is not None
 
     @property
     def unfiltered(self) -> bool:
@@ -222,6 +241,16 @@ STATE_COLUMNS, STATE_INTEGERS = len(RowState._fields), RowState._fields.index("p
 def fields(state: Tensor) -> RowState:
     """Views of a state table's columns."""
     return RowState(*state.unbind(1)[:STATE_INTEGERS], *state.view(torch.float64).unbind(1)[STATE_INTEGERS:])
+
+
+def without_cutoff(state: Tensor, infinity: int) -> Tensor:
+    """A copy of a state table in which every finite logit is kept. `infinity` is that key of the dtype."""
+    state = state.clone()
+    row = fields(state)
+    row.key.fill_(-infinity)
+    row.quota.zero_()
+    row.tied_target.fill_(-1)
+    return state
 
 
 class Scores(NamedTuple):

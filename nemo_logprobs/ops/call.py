@@ -13,7 +13,7 @@ from ..distributed.shard import Shard
 from ..edits import Editing
 from ..kept import KeptSets
 from ..kernels.contract import Kernels
-from ..kernels.state import Plan, Query, Scores, Settings
+from ..kernels.state import Plan, Query, Results, Scores, Settings
 
 
 class Head(NamedTuple):
@@ -27,6 +27,7 @@ class Head(NamedTuple):
     reduce_hidden_grad: Any
     logit_scale: Any = None
     logits_dtype: Any = None
+    sample_grad_below: Any = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -67,14 +68,34 @@ class Call:
     vocab_start: int | None
     vocab_size: int | None
     backend: str | None
-    inplace_backward: bool
-    kept: KeptSets | None
-    ids: Tensor | None  # int64 [rows, n]
-    n: int | None
-    head: Head | None
+    inplace_backward: bool = False
+    kept: KeptSets | None = None
+    ids: Tensor | None = None  # int64 [rows, n]
+    n: int | None = None
+    head: Head | None = None
     edits: Editing | None = None
     teacher: Teacher | None = None
     begun: Begun | None = None
+    returns_unfiltered: bool = False  # `plan.unfiltered` computes what this
+    returns_logsumexp: bool = False  # and this ask for, since the same sums give both
+
+    @property
+    def returned(self) -> list[bool]:
+        """For each field of `Results`, whether the caller asked for it."""
+        optional = {
+            "entropy": self.plan.entropy,
+            "unfiltered_logprobs": self.returns_unfiltered,
+            "unfiltered_entropy": self.returns_unfiltered and self.plan.entropy,
+            "logsumexp": self.returns_logsumexp,
+            "token_rank": self.plan.token_rank,
+        }
+        return [optional.get(name, True) for name in Results._fields]
+
+    @property
+    def heads(self) -> list[Head]:
+        """The head, then any teacher's."""
+        heads = self.head, None if self.teacher is None else self.teacher.head
+        return [head for head in heads if head is not None]
 
     @property
     def query(self) -> Query:
@@ -87,7 +108,16 @@ class Call:
         columns = width if self.vocab_size is None else min(max(self.vocab_size - self.vocab_start, 0), width)
         return Shard(self.vocab_start, columns, self.group)
 
+    def with_plan(self, plan: Plan) -> Call:
+        return dataclasses.replace(self, plan=plan)
+
     def select(self, rows: Tensor | slice, kept: KeptSets | None) -> Call:
         """With the targets and settings of some rows, and `kept` as their sets. `logits` stays as it is."""
-        settings = self.settings.select(rows)
-        return dataclasses.replace(self, targets=self.targets[rows], settings=settings, kept=kept, begun=None)
+        return dataclasses.replace(
+            self,
+            targets=self.targets[rows],
+            settings=self.settings.select(rows),
+            ids=None if self.ids is None else self.ids[rows],
+            kept=kept,
+            begun=None,
+        )

@@ -29,7 +29,7 @@ from .autograd import first_order, is_plain, restore, save
 from .call import Call
 
 
-class Listed(NamedTuple):
+class ListedPair(NamedTuple):
     """Rows whose kept tokens are listed, with both sides' logits for those."""
 
     rows: Tensor  # bool [rows]
@@ -111,7 +111,7 @@ def list_replayed(call: Call, table: Tensor) -> tuple[Tensor, Listing]:
     return replayed, sets.listing
 
 
-def compare(call: Call, table: Tensor, dense: Pair | None, listed: Listed | None) -> Tensor:
+def compare(call: Call, table: Tensor, dense: Pair | None, listed: ListedPair | None) -> Tensor:
     """Each row's divergence, from the logits of `dense` unless it is listed. It completes the table."""
     pair, row = dense or (listed and listed.pair), columns_of(table)
     assert pair
@@ -138,14 +138,14 @@ def compare(call: Call, table: Tensor, dense: Pair | None, listed: Listed | None
     return values.masked_fill(scored & empty, most).masked_fill_(broken, math.nan).to(pair.compute)
 
 
-def _unlisted(table: Tensor, listed: Listed | None) -> Tensor:
+def _unlisted(table: Tensor, listed: ListedPair | None) -> Tensor:
     if listed is not None:
         table = table.clone()
         columns_of(table).columns.masked_fill_(listed.rows, 0)
     return table
 
 
-def _normalise(shard: Shard, table: Tensor, dense: Pair | None, listed: Listed | None) -> Tensor:
+def _normalise(shard: Shard, table: Tensor, dense: Pair | None, listed: ListedPair | None) -> Tensor:
     """Put each side's peak and log mass in the table. Gives the masses, [rows, 2]."""
     scale = columns_of(table).scale[:, None]
     own = None if dense is None else dense.normalisers(_unlisted(table, listed))
@@ -172,6 +172,15 @@ def weighted(table: Tensor, upstream: Tensor) -> Tensor:
     return table
 
 
+def gradient(table: Tensor, dense: Pair, listed: ListedPair | None, out: Tensor) -> Tensor:
+    """The student's, from a `weighted` table. `out` may be its logits."""
+    dense.gradient(_unlisted(table, listed), out)
+    if listed is not None:
+        sparse = listed.pair.gradient(listed.per_tile(table), torch.empty_like(listed.pair.student))
+        put(out, listed.listing.row, listed.listing.columns, sparse)
+    return out
+
+
 class _Divergence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, given: Tensor, call: Call) -> Tensor:
@@ -182,7 +191,7 @@ class _Divergence(torch.autograd.Function):
         if call.kept is not None:
             replayed, listing = list_replayed(call, table)
             values = (take(side, listing.row, listing.columns) for side in (logits, dense.teacher))
-            listed = Listed(replayed, listing, pair_of(call, *values))
+            listed = ListedPair(replayed, listing, pair_of(call, *values))
             query = query._replace(targets=query.targets.masked_fill(replayed, IGNORE_INDEX))
         if query.plan.filters:
             bound = scoring.bind(call.backend, call.shard, logits)
@@ -195,13 +204,8 @@ class _Divergence(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, tensors: Sequence[Tensor], upstream: Tensor) -> tuple[Tensor, None]:
         table, dense, listed, _ = restore(ctx, tensors)
-        table = weighted(table, upstream)
         out = prefer_huge_pages(dense.student.new_empty(dense.student.shape))
-        dense.gradient(_unlisted(table, listed), out)
-        if listed is not None:
-            sparse = listed.pair.gradient(listed.per_tile(table), torch.empty_like(listed.pair.student))
-            put(out, listed.listing.row, listed.listing.columns, sparse)
-        return out, None
+        return gradient(weighted(table, upstream), dense, listed, out), None
 
 
 def score_divergence(call: Call) -> Tensor:

@@ -23,7 +23,7 @@ from ..sampling import IGNORE_INDEX
 from . import replay, scoring
 from .autograd import first_order, restore, save
 from .call import Call
-from .head.chunks import score_head
+from .head.function import score_head
 from .processor_tables import Place, Prepared
 
 
@@ -50,13 +50,15 @@ def score_edited(call: Call) -> Results:
     prepared = _prepared(_Same(edits), place, call.vocab_size)
     backend = kernels.choose(call.backend, logits.device.type, logits.dtype)
     editor = prepared.editor(backend, history, call.targets != IGNORE_INDEX)
+    if call.head is not None:
+        return Results._make(score_head(call, editor))
     if not call.plan.unfiltered:
         return _score(call, editor)
 
     call = dataclasses.replace(call, inplace_backward=False)
     raw = dataclasses.replace(call, plan=call.plan.without_filters()._replace(token_rank=False), kept=None)
     # This comes first so that its backward runs last, once the processed copy has been freed.
-    unedited = scoring.score_targets(raw) if call.head is None else score_head(raw)
+    unedited = scoring.score_targets(raw)
     edited = _score(dataclasses.replace(call, plan=call.plan._replace(unfiltered=False)), editor)
     return edited._replace(
         unfiltered_logprobs=unedited.logprobs,
@@ -87,8 +89,6 @@ def _prepared(same: _Same, place: Place, vocab_size: int | None) -> Prepared:
 
 
 def _score(call: Call, editor: Editor) -> Results:
-    if call.head is not None:
-        return score_head(call, editor)
     return Results._make(_ScoreEdited.apply(call.logits, call, editor))
 
 
@@ -129,7 +129,7 @@ class _ScoreEdited(torch.autograd.Function):
             if sets is None:
                 editor = editor.for_gradient(block_max, state, ctx.shard.columns)
             bound = backend(editor.edit(logits, span.start, buffer), ctx.shard, block_max)
-            editor.chain(replay.backward(bound, state, sets, upstream, inplace=True), logits, out, span.start)
+            editor.chain(replay.backward(bound, state, sets, upstream, bound.logits), logits, out, span.start)
         if ctx.inplace:  # so that autograd refuses to use these logits again
             torch.autograd.graph.increment_version(out)
         return out, None, None

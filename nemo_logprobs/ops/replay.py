@@ -84,6 +84,8 @@ def score_sets(call: Call, replay: Replay, values: Tensor) -> Scores:
     out, state = search(listed, Query(targets, call.settings, plan))
     added = out.in_support & ~member & (targets != IGNORE_INDEX)
     out = out._replace(in_support=out.in_support & ~added, num_kept=out.num_kept - added.long())
+    target = fields(state).target  # so far a place in the row's list
+    target.copy_(listing.columns[listing.first, 0].where(target >= 0, -1))
     return Scores(out, state)
 
 
@@ -112,22 +114,23 @@ def forward(bound: Kernels, call: Call) -> tuple[Scores, SavedSets | None]:
 
 
 def backward(
-    bound: Kernels, state: Tensor, sets: SavedSets | None, upstream: Upstream, inplace: bool = False
+    bound: Kernels, state: Tensor, sets: SavedSets | None, upstream: Upstream, out: Tensor
 ) -> Tensor:
-    """The logits' gradient, from what `forward` gave. It takes no collective."""
+    """The logits' gradient, from what `forward` gave. `out` may be the logits. It takes no collective."""
     if sets is None:
-        return scoring.gradient(bound, state, upstream, inplace)
-    listing, filtered = sets.listing, Upstream(upstream.logprobs, upstream.entropy)
+        bound.gradient(state, upstream, out)
+        return out
+    listing, filtered = sets.listing, upstream.only_filtered()
     # A listed token's filtered and unfiltered gradients may cancel, so they are added before rounding.
     values = sets.values.to(bound.format.compute) if upstream.unfiltered else sets.values
     listed = RaggedKernels(type(bound), listing, values, bound.shard)
     sparse = listed.gradient_of(sets.state, filtered)
     if upstream.unfiltered:
-        sparse += listed.gradient_of(state, upstream._replace(logprobs=None, entropy=None))
+        sparse += listed.gradient_of(state, upstream.only_unfiltered())
     sparse.masked_fill_(fields(state).status[listing.row, None] == BROKEN, math.nan)
 
     logprobs, entropy = (g if g is None else g.flatten().masked_fill(sets.replayed, 0) for g in filtered[:2])
-    out = scoring.gradient(bound, state, upstream._replace(logprobs=logprobs, entropy=entropy), inplace)
+    bound.gradient(state, upstream._replace(logprobs=logprobs, entropy=entropy), out)
     put(out, listing.row, listing.columns, sparse)
     return out
 
@@ -147,7 +150,9 @@ class _Replayed(torch.autograd.Function):
     def backward(ctx: Any, saved: Sequence[Tensor], *grads: Tensor | None) -> tuple[Tensor, None]:
         logits, block_max, state, sets = restore(ctx, saved)
         bound = ctx.backend(logits, ctx.shard, block_max)
-        return backward(bound, state, sets, Upstream.of(grads), ctx.inplace), None
+        return backward(
+            bound, state, sets, Upstream.of(grads), scoring.place_for_gradient(bound, ctx.inplace)
+        ), None
 
 
 def score_replayed(call: Call) -> Results:

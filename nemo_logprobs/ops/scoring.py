@@ -46,12 +46,17 @@ def forward(call: Call) -> tuple[Kernels, Scores]:
     return bound, search(bound, query)
 
 
+def place_for_gradient(bound: Kernels, inplace: bool) -> Tensor:
+    if not inplace:
+        return bound.new_like_logits(bound.logits.dtype)
+    torch.autograd.graph.increment_version(bound.logits)  # so that autograd refuses to use them again
+    return bound.logits.detach()
+
+
 def gradient(bound: Kernels, state: Tensor, upstream: Upstream, inplace: bool = False) -> Tensor:
     """The logits' gradient. It takes no collective."""
-    out = bound.logits.detach() if inplace else bound.new_like_logits(bound.logits.dtype)
+    out = place_for_gradient(bound, inplace)
     bound.gradient(state, upstream, out)
-    if inplace:  # so that autograd refuses to use these logits again
-        torch.autograd.graph.increment_version(out)
     return out
 
 

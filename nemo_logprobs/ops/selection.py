@@ -97,18 +97,25 @@ def gather(call: Call, ids: Tensor) -> tuple[Kernels, Tensor, Tensor, Gathered]:
     )
 
 
-def gather_gradient(bound: Kernels, gathered: Gathered, grad: Tensor, inplace: bool = False) -> Tensor:
-    state, columns, logprobs = gathered
-    grad = grad.double().where(logprobs > -math.inf, 0)
-    total = grad.sum(1)
-    out = scoring.gradient(bound, state, Upstream(total.to(bound.format.compute)), inplace)
+def total_gradient(gathered: Gathered, grad: Tensor) -> Tensor:
+    """[rows]: the upstream gradient of each row's normaliser, in float64."""
+    return grad.double().where(gathered.logprobs > -math.inf, 0).sum(1)
 
-    # Besides the normaliser's term, a gathered token gets its own gradient, summed over repeats.
-    columns, order = columns.sort(dim=1, stable=True)
+
+def own_gradient(gathered: Gathered, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """[rows, n]: the gathered columns in order, their logprobs, and their gradient, summed over repeats."""
+    grad = grad.double().where(gathered.logprobs > -math.inf, 0)
+    columns, order = gathered.columns.sort(dim=1, stable=True)
     run = (columns.diff(dim=1, prepend=columns[:, :1]) != 0).cumsum(1)
-    own = torch.zeros_like(grad).scatter_add_(1, run, grad.gather(1, order)).gather(1, run)
-    temperature = s.fields(state).temperature[:, None]
-    values = (own - total[:, None] * logprobs.gather(1, order).exp()) / temperature
+    summed = torch.zeros_like(grad).scatter_add_(1, run, grad.gather(1, order)).gather(1, run)
+    logprobs, temperature = gathered.logprobs.gather(1, order), s.fields(gathered.state).temperature
+    return columns, logprobs, (summed - grad.sum(1, keepdim=True) * logprobs.exp()) / temperature[:, None]
+
+
+def gather_gradient(bound: Kernels, gathered: Gathered, grad: Tensor, out: Tensor) -> Tensor:
+    """Every kept token has the normaliser's term. A gathered one has its own gradient too."""
+    bound.gradient(gathered.state, Upstream(total_gradient(gathered, grad).to(bound.format.compute)), out)
+    columns, _, values = own_gradient(gathered, grad)
     put(out, torch.arange(len(columns), device=columns.device), columns, values)
     return out
 
@@ -125,8 +132,9 @@ class _Gather(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, tensors: Sequence[Tensor], grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
         logits, block_max, *gathered = tensors
+        bound = ctx.backend(logits, ctx.shard, block_max)
         return (
-            gather_gradient(ctx.backend(logits, ctx.shard, block_max), Gathered(*gathered), grad),
+            gather_gradient(bound, Gathered(*gathered), grad, bound.new_like_logits(logits.dtype)),
             None,
             None,
         )

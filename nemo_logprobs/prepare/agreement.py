@@ -206,7 +206,7 @@ def _reconcile(given: Arguments, call: Call, options: Facts, group: dist.Process
     except ValueError as error:
         problem = str(error)
     table = call.settings.per_row(call.targets)
-    columns = (table.T + 0.0).contiguous().view(torch.int32)  # -0 becomes +0
+    columns = (table.T + 0.0).flatten().view(torch.int32).view(len(OFF), -1)  # -0 becomes +0
     values = dict(zip(OFF, columns, strict=True)) | {
         "targets" if call.teacher is None else "mask": call.targets
     }

@@ -140,6 +140,8 @@ def parse(given: Arguments, layout: Layout | None, group: dist.ProcessGroup | No
         head=head,
         edits=given.edits,
         teacher=teacher,
+        returns_unfiltered=bool(given.unfiltered),
+        returns_logsumexp=bool(given.logsumexp),
     )
 
 

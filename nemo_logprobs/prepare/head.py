@@ -16,7 +16,6 @@ from ..ops.call import Head
 from .validation import describe, is_dense, require_choice, whole_number
 
 
-@torch._disable_dynamo
 def meta_logits(head: Head) -> Tensor:
     """One element, expanded to the logits' shape, dtype and placements, so that the usual checks apply.
 
@@ -30,12 +29,16 @@ def meta_logits(head: Head) -> Tensor:
             return torch.empty(0, device=weight.device if isinstance(weight, Tensor) else None)
         one = torch.empty((), dtype=unrounded or _dtype(hidden), device=hidden.device)
         return one.expand(*hidden.shape[:-1], len(weight))
+    return _distributed_meta_logits(hidden if valid else None, weight, unrounded or _dtype(weight))
 
+
+@torch._disable_dynamo
+def _distributed_meta_logits(hidden: Any, weight: Any, dtype: torch.dtype) -> Tensor:
     from torch.distributed.tensor import DTensor
 
-    mesh, placements = weight.device_mesh, _placements(hidden if valid else None, weight)
-    rows = hidden.shape[:-1] if valid else ()
-    one = torch.empty((), dtype=unrounded or _dtype(weight), device=weight.device)
+    mesh, placements = weight.device_mesh, _placements(hidden, weight)
+    rows = () if hidden is None else hidden.shape[:-1]
+    one = torch.empty((), dtype=dtype, device=weight.device)
     local, shape = [*rows, len(weight.to_local())], torch.Size([*rows, len(weight)])
     for dim, placement in enumerate(placements):
         if placement.is_shard() and placement.dim < len(rows):
@@ -83,6 +86,12 @@ def validate_head(head: Head) -> None:
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
         if value is not None and not (is_number and 0 < float(value) < math.inf):
             raise ValueError(f"{name} is {value!r}. It must be a positive number, or None.")
+    below = head.sample_grad_below
+    if below is not None and not (isinstance(below, numbers.Real) and 0 < float(below) < 1):
+        raise ValueError(
+            f"sample_grad_below is {below!r}. It must be a probability between 0 and 1, such as 2**-9, or "
+            "None for the exact gradient."
+        )
     whole_number("max_scratch_bytes", head.max_scratch_bytes, 1, bits=63)
     require_choice("reduce_hidden_grad", head.reduce_hidden_grad, (False, True))
 
@@ -124,14 +133,19 @@ def local_head(head: Head, layout: Layout | None) -> Head:
     hidden, weight, bias = (None if each is None else each.to(dtype) for each in tensors)
     softcap = None if head.softcap is None else float(head.softcap)
     scale = None if head.logit_scale in (None, 1) else float(head.logit_scale)
-    return head._replace(hidden=hidden, weight=weight, bias=bias, softcap=softcap, logit_scale=scale)
+    below = None if head.sample_grad_below is None else float(head.sample_grad_below)
+    head = head._replace(softcap=softcap, logit_scale=scale, sample_grad_below=below)
+    return head._replace(hidden=hidden, weight=weight, bias=bias)
 
 
 def describe_head(head: Head) -> str:
     """What the ranks must agree on, since it decides their results or their collectives."""
-    names = "softcap", "logit_scale", "logits_dtype", "max_scratch_bytes", "reduce_hidden_grad"
-    options = {name: getattr(head, name) for name in names} | {"weight.dtype": head.weight.dtype}
-    options["hidden.requires_grad"] = head.hidden.requires_grad and torch.is_grad_enabled()
+    options = {name: getattr(head, name) for name in Head._fields[len(head.tensors) :]}
+    options["weight.dtype"] = head.weight.dtype
+    for name, tensor in zip(Head._fields, head.tensors, strict=False):
+        options[f"{name}.requires_grad"] = (
+            tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+        )
     options |= {"hidden size": head.hidden.shape[-1], "bias": head.bias is not None}
     return f"({', '.join(f'{name}={value}' for name, value in options.items())})"
 

@@ -57,6 +57,8 @@ def _constant(tensor: Tensor) -> Tensor:
     Autograd refuses to save a tensor that was made in inference mode, as a teacher's often are. A clone would
     double its memory, so an ordinary tensor is put on the same storage.
     """
+    if torch.compiler.is_compiling():
+        return tensor.detach()
     tensor = readable(tensor).detach()
     if not tensor.is_inference():
         return tensor

@@ -16,7 +16,7 @@ SHARD = "group=None, vocab_start=None, vocab_size=None"
 SCORES = "outside='include', entropy=False, unfiltered=False, kept=None, token_rank=False, logsumexp=False"
 LAST = "check=True, backend=None"
 HEAD = "bias=None, softcap=None, logit_scale=None, logits_dtype=None"
-CHUNKS = "max_scratch_bytes=None, reduce_hidden_grad=True"
+CHUNKS = "max_scratch_bytes=None, reduce_hidden_grad=True, sample_grad_below=None"
 KIND = "kind='reverse_kl', beta=0.5, mask=None, kept=None"
 SIGNATURES = {
     "divergence": f"(logits, teacher_logits, sampling=Sampling(), *, {KIND}, {SHARD}, {LAST})",

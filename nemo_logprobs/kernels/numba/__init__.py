@@ -14,7 +14,7 @@ from ..contract import Counted, FusedKernels
 from ..keys import FORMATS
 from ..pages import prefer_huge_pages
 from ..state import Query, Round, Scores, Upstream
-from . import dense, forward
+from . import dense, forward, sample
 from .compiler import Kernel, converts_float16
 from .floats import Span
 from .forward import Search
@@ -105,6 +105,13 @@ class NumbaKernels(FusedKernels):
 
     def dense_gradient(self, state: Tensor, upstream: Tensor, total: Tensor, out: Tensor) -> None:
         self._run(dense.dense_gradient, state, grid_of(upstream), total, grid_of(out))
+
+    def sample(
+        self, exact: Tensor, noise: Tensor, below: float, least_norm: float, columns: Tensor, values: Tensor
+    ) -> None:
+        grid = self._source.logits
+        arguments = exact, noise, below, least_norm, columns, values
+        sample.sample(self.row_count, grid.width, grid._replace(fill=type(grid.fill)(0)), *arguments)
 
     @functools.cached_property
     def _reach(self) -> Tensor:

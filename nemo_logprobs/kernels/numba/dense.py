@@ -71,7 +71,7 @@ def backward(
         edge, scale = value_at(row, state.key), 1 / (LN2 * state.temperature)
         for i in range(live):
             start, x = starts[i], values(visit(row, starts, i, live))
-            t, mass = mass_of(x, state.peak, scale)
+            t, mass = mass_of(where(x < state.peak, x, state.peak), state.peak, scale)
             grad = where(_is_kept(x, start, edge, stop, -1), mass * (t * (b * LN2) + a), 0.0)
             if unfiltered:
                 grad = grad + mass * (t * (d * LN2) + c)

@@ -54,7 +54,7 @@ class TorchKernels(Kernels):
         held = (targets >= self.shard.start) & (column < columns)
         ignored = targets == IGNORE_INDEX
         for chunk, logits in self._chunks(self.logits.detach()):
-            if self.free_to_read and ignored[chunk].all():
+            if self.logits.is_cpu and ignored[chunk].all():
                 continue
             values = self._in_blocks(logits)
             self.block_max[chunk] = key_of(values.to(form.compute).amax(2).to(self.logits.dtype))
@@ -198,7 +198,7 @@ class TorchKernels(Kernels):
         dense = None if upstream is None else self._chunks(upstream)
         everything = self._by_chunk(rows.status == s.SCORED, None if unfiltered else rows.key)
         for blocks, (_, part) in zip(everything, self._chunks(out), strict=True):
-            z = self._z(rows, blocks.row[:, None], blocks.values).clamp_(min=LOWEST_Z)
+            z = self._z(rows, blocks.row[:, None], blocks.values).clamp_(LOWEST_Z, 0)
             mass = z.exp()
             grad = mass * blocks.of(coeffs.kept) + mass * z * blocks.of(coeffs.kept_z)
             if dense is not None:
@@ -233,6 +233,24 @@ class TorchKernels(Kernels):
             total[blocks.chunk] = by_block.sum(1)
         return total
 
+    def sample(
+        self, exact: Tensor, noise: Tensor, below: float, least_norm: float, columns: Tensor, values: Tensor
+    ) -> None:
+        every = torch.arange(self.shard.columns, device=exact.device)
+        slots = torch.arange(1, columns.shape[1] + 1, device=exact.device) * int(s.ONE)
+        for rows, part in self._chunks(self.logits) if self.shard.columns else ():
+            grad, is_exact = part[:, : self.shard.columns].to(values.dtype), every == exact[rows, None]
+            size = grad.abs().masked_fill_(is_exact, 0)
+            norm = size.sum(1, keepdim=True)
+            step = (norm.clamp(min=least_norm) * below).clamp_(min=s.LEAST_STEP)
+            chance = size.div_(step).clamp_(max=1).masked_fill_(is_exact, 1).where(norm < math.inf, 0)
+            running = (chance * s.ONE).round_().long().cumsum_(1).add_((noise[rows, None] * s.ONE).long())
+            column = torch.searchsorted(running, slots.expand(len(grad), -1).contiguous())
+            taken, column = column < self.shard.columns, column.clamp(max=self.shard.columns - 1)
+            entry = grad.gather(1, column)
+            values[rows] = entry.where(chance.gather(1, column) == 1, step.copysign(entry)).where(taken, 0)
+            columns[rows] = column.where(taken, -1)
+
     def _is_kept(self, state: Tensor) -> Callable[[Blocks], Tensor]:
         rows, stop = s.fields(state), self.locate(state)
         edge = self._value(rows.key)
@@ -253,7 +271,7 @@ class TorchKernels(Kernels):
 
     def _chunks(self, tensor: Tensor, first: int = 0) -> Iterator[tuple[slice, Tensor]]:
         """Views of a tensor shaped like the logits, each with the rows that it holds."""
-        most = max((CPU_CHUNK if self.free_to_read else DEVICE_CHUNK) // max(tensor.shape[-1], 1), 1)
+        most = max((CPU_CHUNK if self.logits.is_cpu else DEVICE_CHUNK) // max(tensor.shape[-1], 1), 1)
         tensor = tensor if tensor.dim() > 1 else tensor[None]
         inner = math.prod(tensor.shape[1:-1])
         if inner > most:
@@ -273,7 +291,7 @@ class TorchKernels(Kernels):
 
     def _select(self, mask: Tensor) -> tuple[Tensor, ...]:
         """Indices into a 2-D mask that cover its true entries: all of them, if choosing means waiting."""
-        if self.free_to_read:
+        if self.logits.is_cpu:
             return mask.nonzero(as_tuple=True)
         flat = torch.arange(mask.numel(), device=mask.device)
         return flat // max(mask.shape[1], 1), flat % max(mask.shape[1], 1)

@@ -34,7 +34,7 @@ def normalisers(pair: Pair, table: Tensor, out: Tensor) -> None:
 def terms(pair: Pair, table: Tensor, out: Tensor) -> None:
     out.zero_()
     for chunk in _chunks(pair, table):
-        q, p, d = _probabilities(chunk)
+        q, p, d = _probabilities(chunk.row, chunk.x, chunk.y)
         if pair.kind == JSD:
             m, shift = q * (1 - pair.beta) + p * pair.beta, _log_mixture(d, pair.beta)
             sides = {0: _term(q, m, d.clamp(max=0) - shift), 1: _term(p, m, -d.clamp(min=0) - shift)}
@@ -48,13 +48,17 @@ def terms(pair: Pair, table: Tensor, out: Tensor) -> None:
 
 def gradient(pair: Pair, table: Tensor, out: Tensor) -> None:
     for chunk in _chunks(pair, table):
-        q, p, d = _probabilities(chunk)
-        row = Row._make(each.to(q.dtype) for each in chunk.row)
-        ratio = d.clamp(max=0) - _log_mixture(d, pair.beta) if pair.kind == JSD else d
-        slope = q - p if pair.kind == FORWARD_KL else q * ratio - q * row.baseline
-        torch.atleast_2d(out)[chunk.place] = torch.where(chunk.dropped, row.rest, slope * row.factor).to(
-            out.dtype
-        )
+        grad = token_gradient(pair.kind, pair.beta, chunk.row, chunk.x, chunk.y)
+        grad = torch.where(chunk.dropped, chunk.row.rest.to(grad.dtype), grad)
+        torch.atleast_2d(out)[chunk.place] = grad.to(out.dtype)
+
+
+def token_gradient(kind: int, beta: float, row: Row, x: Tensor, y: Tensor) -> Tensor:
+    """Of tokens that count, from both sides' logits. The fields of `row` broadcast against those."""
+    q, p, d = _probabilities(row, x, y)
+    ratio = d.clamp(max=0) - _log_mixture(d, beta) if kind == JSD else d
+    slope = q - p if kind == FORWARD_KL else q * ratio - q * row.baseline.to(q.dtype)
+    return slope * row.factor.to(q.dtype)
 
 
 def _chunks(pair: Pair, table: Tensor) -> Iterator[Chunk]:
@@ -69,14 +73,14 @@ def _chunks(pair: Pair, table: Tensor) -> Iterator[Chunk]:
         yield Chunk(span, index, row, dropped, *(each.masked_fill_(dropped, -math.inf) for each in (x, y)))
 
 
-def _probabilities(chunk: Chunk) -> tuple[Tensor, Tensor, Tensor]:
+def _probabilities(exact: Row, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """q, p and ln(q / p), which is finite even where one of them is 0."""
-    row = Row._make(each.to(chunk.x.dtype) for each in chunk.row)
+    row = Row._make(each.to(x.dtype) for each in exact)
     a, b = (
-        ((logits - peak) * row.scale).clamp_(min=torch.finfo(logits.dtype).min)
-        for logits, peak in ((chunk.x, row.peak), (chunk.y, row.teacher_peak))
+        ((logits - peak) * row.scale).clamp_(torch.finfo(logits.dtype).min, 0)
+        for logits, peak in ((x, row.peak), (y, row.teacher_peak))
     )
-    gap = (chunk.row.log_mass - chunk.row.teacher_log_mass).to(a.dtype)
+    gap = (exact.log_mass - exact.teacher_log_mass).to(a.dtype)
     return (a - row.log_mass).exp_(), (b - row.teacher_log_mass).exp_(), a - b - gap
 
 

@@ -191,6 +191,18 @@ def grad_coeffs(row: RowState, upstream: Upstream) -> GradCoeffs:
     return GradCoeffs(kept, kept_z, every, every_z, kept_target + every_target)
 
 
+def listed_gradient(
+    state: RowState, upstream: Upstream, row: Tensor, column: Tensor, logit: Tensor
+) -> Tensor:
+    """The gradient at some tokens, each of which is kept or is its row's target. The column -1 gets 0."""
+    coeffs = grad_coeffs(state, upstream)
+    z = ((logit - state.peak[row]) / state.temperature[row]).clamp_(max=0)
+    grad = z.exp() * ((coeffs.kept + coeffs.all)[row] + (coeffs.kept_z + coeffs.all_z)[row] * z)
+    grad = torch.where(column == state.target[row], coeffs.target[row], grad.where(z > -math.inf, 0))
+    is_token = (column >= 0) & (state.status[row] == s.SCORED)
+    return grad.where(is_token, 0).to(FORMATS[logit.dtype].compute)
+
+
 def _coeffs(logprob: Tensor, log_mass: Tensor, entropy: Tensor, g: Tensor, h: Tensor) -> tuple[Tensor, ...]:
     """g and h are the upstream gradients of the logprob and the entropy, over the temperature."""
     # d logprob = onehot - p, and d entropy = -p (log p + entropy).

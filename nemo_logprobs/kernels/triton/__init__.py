@@ -14,7 +14,7 @@ from .. import state as s
 from ..contract import Counted, FusedKernels
 from ..keys import FORMATS
 from ..state import Plan, Query, Round, Scores, Upstream
-from . import dense, sharded, whole
+from . import dense, sample, sharded, sparse, whole
 from .dense import PerRow
 from .launch import Kernel, serves
 from .row_ops import Outputs, Request
@@ -44,8 +44,8 @@ class TritonKernels(FusedKernels):
         shape = (math.prod(logits.shape[:-1]), (columns // s.BLOCK // 16 + 1) * 16)  # see tiles.table_size
         return logits.new_empty(shape, dtype=FORMATS[logits.dtype].integer)
 
-    @property
-    def free_to_read(self) -> bool:
+    @staticmethod
+    def host_readable(tensor: Tensor) -> bool:
         return False  # so that a CPU runs what a GPU runs
 
     def forward(self, query: Query) -> Scores:
@@ -124,6 +124,15 @@ class TritonKernels(FusedKernels):
 
     def dense_gradient(self, state: Tensor, upstream: Tensor, total: Tensor, out: Tensor) -> None:
         self._run(dense.dense_gradient, state, grid_of(upstream), total, grid_of(out), out.shape[-1])
+
+    def sample(
+        self, exact: Tensor, noise: Tensor, below: float, least_norm: float, columns: Tensor, values: Tensor
+    ) -> None:
+        bits = struct.unpack("2i", struct.pack("2f", below, least_norm))
+        self._run(sample.sample, exact, noise, *bits, sample.Slots(columns, values, columns.shape[1]))
+
+    gather_dot = staticmethod(sparse.gather_dot)
+    segment_sums = staticmethod(sparse.segment_sums)
 
     def _run(self, kernel: Kernel, *arguments: Any, spare_bytes: int = 0) -> None:
         """Launch a kernel that reads the logits. The scratch lasts from one launch to the next."""

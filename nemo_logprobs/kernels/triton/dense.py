@@ -45,7 +45,7 @@ def _values(
 ) -> tl.tensor:
     """`terms` are the peak and the scale, then the log of the mass, or the coefficients of the gradient."""
     peak, scale = terms[0], terms[1]
-    t, mass = power(x, peak, scale)
+    t, mass = power(tl.minimum(x, peak), peak, scale)
     if KIND == LOGPROBS:
         logprob = tl.fma(x * 0.5 - peak * 0.5, scale * (2 * LN2), -terms[2])  # halves can't overflow
         result = tl.where(is_kept(x, offset, edge), tl.maximum(logprob, LOWEST), -INF)

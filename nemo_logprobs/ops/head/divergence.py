@@ -1,123 +1,111 @@
-"""The divergence between two fused heads, a chunk of rows at a time.
+"""The head's scorer for `linear_divergence`.
 
 If a chunk's kept tokens are few, only their logits are computed for the teacher, and backward is sparse.
-Otherwise the products are dense, and backward recomputes both sides' logits unless replayed sets list them.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...kernels.ragged import Listing, find_kept, list_columns, put, take
-from ...result import shaped
+from ...kernels.divergence import Pair, Row
+from ...kernels.ragged import Listing, list_columns, take
+from ...kernels.state import BLOCK
+from ...kernels.torch.divergence import token_gradient
 from ...search import search
-from .. import divergence, scoring
-from ..autograd import first_order, restore, save
+from .. import divergence, replay
 from ..call import Call
-from ..divergence import Listed, pair_of, weighted
-from .products import Entries, Projection, occupied, sum_gradients
-from .schedule import Rows, cut, select
+from ..divergence import ListedPair, columns_of, weighted
+from .listed import Listed, list_kept
+from .projection import CPU_PIECE, Logits
+from .scorer import PerOutput, PerRow, Rows, Scored, Scorer
 
 
-class _Chunk(NamedTuple):
-    numbers: Tensor  # of its rows
-    table: Tensor
-    listed: Listed | None = None
-    tokens: int | None = None  # how many are listed, if backward is sparse
+class DivergenceScorer(Scorer):
+    """Its state is the table of a `Row`."""
 
+    scores_lists = True
+    keeps_gradient = True  # From the student's logits alone, backward would have to project the teacher's.
+    least_norm = 0.0  # The gradient shrinks with the divergence, so the step must too.
 
-def score_heads(call: Call) -> Tensor:
-    assert call.head is not None
-    with torch.autocast(call.head.weight.device.type, enabled=False):
-        return _TwoHeads.apply(*call.head.tensors, call)
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        assert call.teacher is not None
+        self.pair = divergence.pair_of(call, call.logits, call.teacher.logits)  # of stand-ins, with no data
 
+    def new_outputs(self, call: Call) -> PerOutput:
+        return [torch.zeros_like(call.targets, dtype=self.pair.compute)]
 
-def _compare(call: Call, rows: Rows, student: Projection, teacher: Projection) -> tuple[Tensor, _Chunk]:
-    """`call` has only the chunk's rows."""
-    table = divergence.open_rows(call)
-    sides = [(each, each.rows(rows.numbers)) for each in (student, teacher)]
+    def new_state(self, call: Call, rows: int) -> PerRow:
+        return [call.targets.new_empty((rows, len(Row._fields)), dtype=torch.float64)]
 
-    def from_list(listing: Listing, count: int | None) -> tuple[Tensor, _Chunk]:
-        """Both sides are computed alike, so that equal heads give equal logits: sparsely, given a `count`."""
-        values = (
-            take(side.dense(hidden), listing.row, listing.columns)
-            if count is None
-            else side.sparse(hidden, listing, count)
-            for side, hidden in sides
-        )
-        listed = Listed(torch.ones_like(rows.numbers, dtype=torch.bool), listing, pair_of(call, *values))
-        return divergence.compare(call, table, None, listed), _Chunk(rows.numbers, table, listed, count)
+    def score(self, call: Call, logits: Sequence[Logits], room: int, projects: bool) -> Scored:
+        table, listing, overflowed = divergence.open_rows(call), None, None
+        if call.kept is not None:
+            listing = divergence.list_replayed(call, table)[1]
+        elif call.plan.filters:
+            kernels = self.backend(logits[0].dense, self.shard)
+            scores = search(kernels, call.query)
+            divergence.apply_filters(call, table, kernels, scores)
+            # In a row with no filter, even a token that the student masks counts. No list has that one.
+            overflowed = (scores.results.num_kept.sum() > room) | ~divergence.is_filtered(call).all()
+            if room and not (kernels.host_readable(overflowed) and overflowed):
+                kept = list_kept(kernels, scores, room)
+                assert kept is not None
+                listing = list_columns(*kept, torch.full_like(call.targets, -1))
+        if listing is None:
+            dense = self._pair(*(side.dense for side in logits))
+            return Scored([divergence.compare(call, table, dense, None)], [table])
 
-    if call.kept is not None:
-        listing = divergence.list_replayed(call, table)[1]
-        return from_list(listing, None if rows.projected else int((listing.columns >= 0).sum()))
-    logits = student.dense(sides[0][1])
-    if call.plan.filters:
-        bound = scoring.bind(call.backend, call.shard, logits)
-        scores = search(bound, call.query)
-        divergence.apply_filters(call, table, bound, scores)
-        if (scores.results.num_kept.sum() <= rows.sparse_limit) & divergence.is_filtered(call).all():
-            row, column = find_kept(bound, scores)
-            return from_list(list_columns(row, column, torch.full_like(rows.numbers, -1)), len(row))
-    dense = pair_of(call, logits, teacher.dense(sides[1][1]))
-    return divergence.compare(call, table, dense, None), _Chunk(rows.numbers, table)
+        # Both sides are computed alike, so that equal heads give equal logits.
+        is_sparse = call.kept is None or not projects
+        if is_sparse:
+            values = [side.sparse(listing.row, listing.columns) for side in logits]
+        else:
+            values = [take(side.dense, listing.row, listing.columns) for side in logits]
+        out = divergence.compare(call, table, None, self._listed(listing, values))
+        return Scored([out], [table], Listed.of_tiles(listing, *values) if is_sparse else None, overflowed)
 
+    def terms(self, is_listed: bool) -> list[int]:
+        return [] if is_listed else [0]
 
-class _TwoHeads(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, call: Call) -> Tensor:
-        assert call.head is not None and call.teacher is not None and call.teacher.head is not None
-        heads, pair = (call.head, call.teacher.head), pair_of(call, call.logits, call.teacher.logits)
-        student, teacher = (Projection(head, call.shard.columns) for head in heads)
-        out, chunks = weight.new_zeros(len(call.targets), dtype=pair.compute), []
-        for rows in cut(call, call.head, edited=False):
-            values, chunk = _compare(select(call, rows, rows.replayed > 0), rows, student, teacher)
-            out[rows.numbers] = values
-            chunks += [chunk] if any(ctx.needs_input_grad) else []
-        broken = out.isnan().view(hidden.shape[:-1])
-        save(ctx, (heads, chunks, broken if broken.any() else None))
-        ctx.shard, ctx.pair = call.shard, pair
-        return shaped(out, hidden.shape[:-1])
+    def gradient(self, rows: Rows, upstream: PerOutput, out: Tensor) -> None:
+        assert upstream[0] is not None
+        sides, listed = [side.dense for side in rows.logits], None
+        if rows.kept is not None:
+            every = torch.ones_like(rows.indices, dtype=torch.bool)
+            listing = replay.list_sets(rows.kept, torch.full_like(rows.indices, -1), every, self.shard)[0]
+            listed = self._listed(listing, [take(side, listing.row, listing.columns) for side in sides])
+        divergence.gradient(weighted(rows.state[0], upstream[0]), self._pair(*sides), listed, out)
 
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, tensors: Sequence[Tensor], upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (head, teacher_head), chunks, broken = restore(ctx, tensors)
-        student, teacher = (Projection(each, ctx.shard.columns) for each in (head, teacher_head))
-        upstream = upstream.flatten()
+    def slab_gradient(
+        self, logits: Sequence[Tensor], first: int, state: PerRow, upstream: PerOutput, out: Tensor
+    ) -> None:
+        assert upstream[0] is not None
+        table = weighted(state[0], upstream[0])
+        columns_of(table).columns.clamp_(max=out.shape[1])
+        self._pair(*logits).gradient(table, out)
 
-        def of_tiles(chunk: _Chunk, listed: Listed) -> Tensor:
-            """The gradient of the listed tokens' products."""
-            logits, table = listed.pair.student, weighted(chunk.table, upstream[chunk.numbers])
-            grad = listed.pair.gradient(listed.per_tile(table), torch.empty_like(logits))
-            return student.backward(grad, logits.clone())  # which may overwrite them
+    def listed_gradient(
+        self, state: PerRow, listed: Listed | None, upstream: PerOutput, with_terms: bool
+    ) -> tuple[Listed, Tensor] | None:
+        if listed is None or upstream[0] is None:
+            return None
+        assert listed.teacher_value is not None
+        table, grads = weighted(state[0], upstream[0]), []
+        # Each token gets a copy of its row of the table, so they go a piece at a time.
+        size = CPU_PIECE // (BLOCK if table.is_cpu else 1)
+        for row, x, y in zip(*(each.split(size) for each in (listed.row, *listed[2:])), strict=True):  # type: ignore[union-attr]
+            own, x, y = columns_of(table[row]), x.to(self.pair.compute), y.to(self.pair.compute)
+            grad = token_gradient(self.pair.kind, self.pair.beta, own, x, y)
+            grads.append(grad.where((own.columns > 0) & (x > -math.inf), 0))
+        return listed, torch.cat(grads)
 
-        def sparse(chunk: _Chunk) -> Entries:
-            assert chunk.listed is not None and chunk.tokens is not None
-            slots, row, column = occupied(chunk.listed.listing, chunk.tokens)
-            grad = of_tiles(chunk, chunk.listed).take(slots)
-            return Entries(chunk.numbers, row.int(), column, grad, grad.is_cpu)
+    def _pair(self, student: Tensor, teacher: Tensor) -> Pair:
+        return self.pair._replace(student=student, teacher=teacher)
 
-        def dense(chunk: _Chunk) -> tuple[Tensor, Tensor, Tensor]:
-            hidden = student.rows(chunk.numbers)
-            if chunk.listed is not None:
-                listing, grad = chunk.listed.listing, hidden.new_zeros((len(hidden), ctx.shard.columns))
-                put(grad, listing.row, listing.columns, of_tiles(chunk, chunk.listed))
-                return chunk.numbers, hidden, grad
-            logits = student.dense(hidden)
-            pair = ctx.pair._replace(student=logits, teacher=teacher.dense(teacher.rows(chunk.numbers)))
-            capped = head.softcap is not None  # Its gradient needs the logits.
-            grad = torch.empty_like(logits) if capped else logits
-            pair.gradient(weighted(chunk.table, upstream[chunk.numbers]), grad)
-            return chunk.numbers, hidden, student.backward(grad, logits)
-
-        parts = (
-            (sparse(chunk) for chunk in chunks if chunk.tokens is not None),
-            (partial(dense, chunk) for chunk in chunks if chunk.tokens is None),
-        )
-        return *sum_gradients(head, (student, teacher), ctx.needs_input_grad, *parts, broken, ctx.shard), None
+    def _listed(self, listing: Listing, values: list[Tensor]) -> ListedPair:
+        return ListedPair(torch.ones_like(listing.first, dtype=torch.bool), listing, self._pair(*values))

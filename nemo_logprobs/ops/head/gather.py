@@ -1,58 +1,89 @@
-"""`gather_logprobs` through the fused head, a chunk of rows at a time. Backward recomputes the logits."""
+"""The head's scorer for `linear_gather_logprobs`."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ... import kernels
+from ...distributed.shard import Shard
+from ...kernels.keys import FORMATS
+from ...kernels.ragged import put
+from ...kernels.state import STATE_COLUMNS, Upstream, fields
 from .. import selection
-from ..autograd import first_order, restore, save
 from ..call import Call
-from .products import Projection, sum_gradients
-from .schedule import cut, select
+from ..selection import Gathered
+from .listed import Listed
+from .projection import Logits
+from .scorer import PerOutput, PerRow, Rows, Scored, Scorer
 
 
-def gather_from_head(call: Call) -> Tensor:
-    """[rows, n]: the logprobs of `call.ids`."""
-    assert call.head is not None
-    with torch.autocast(call.head.weight.device.type, enabled=False):
-        return _GatherFromHead.apply(*call.head.tensors, call)
+class GatherScorer(Scorer):
+    """Its state is a `Gathered`. Its one term is the normaliser's, at every token but the gathered ones."""
 
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        self.dtype, self.compute = call.logits.dtype, FORMATS[call.logits.dtype].compute
 
-class _GatherFromHead(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, call: Call) -> Tensor:
-        assert call.head is not None and call.ids is not None
-        projection, chunks = Projection(call.head, call.shard.columns), []
-        out = weight.new_zeros(call.ids.shape, dtype=projection.compute)
-        for rows in cut(call, call.head, edited=False):
-            logits = projection.dense(projection.rows(rows.numbers))
-            part = dataclasses.replace(select(call, rows, with_sets=False), logits=logits)
-            _, out[rows.numbers], _, gathered = selection.gather(part, call.ids[rows.numbers])
-            chunks.append((rows.numbers, gathered))
-        broken = out.isnan().any(1).view(hidden.shape[:-1])
-        save(ctx, (call.head, chunks, broken if broken.any() else None))
-        ctx.backend, ctx.shard = kernels.for_logits(call.backend, call.logits), call.shard
-        return out
+    def new_outputs(self, call: Call) -> PerOutput:
+        assert call.ids is not None
+        return [torch.zeros_like(call.ids, dtype=self.compute)]
 
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, tensors: Sequence[Tensor], upstream: Tensor) -> tuple[Tensor | None, ...]:
-        head, chunks, broken = restore(ctx, tensors)
-        projection = Projection(head, ctx.shard.columns)
+    def new_state(self, call: Call, rows: int) -> PerRow:
+        assert call.ids is not None
+        new, count = call.ids.new_empty, call.ids.shape[1]
+        return Gathered(
+            new((rows, STATE_COLUMNS)), new((rows, count)), new((rows, count), dtype=torch.float64)
+        )
 
-        def dense(numbers: Tensor, gathered: selection.Gathered) -> tuple[Tensor, Tensor, Tensor]:
-            hidden = projection.rows(numbers)
-            bound = ctx.backend(projection.dense(hidden), ctx.shard)
-            bound.find_block_max()
-            grad = selection.gather_gradient(bound, gathered, upstream[numbers], inplace=head.softcap is None)
-            return numbers, hidden, projection.backward(grad, bound.logits)
+    def score(self, call: Call, logits: Sequence[Logits], room: int, projects: bool) -> Scored:
+        assert call.ids is not None
+        _, out, _, gathered = selection.gather(dataclasses.replace(call, logits=logits[0].dense), call.ids)
+        return Scored([out], gathered)
 
-        parts = (partial(dense, *chunk) for chunk in chunks)
-        return *sum_gradients(head, [projection], ctx.needs_input_grad, (), parts, broken, ctx.shard), None
+    def terms(self, is_listed: bool) -> list[int]:
+        return [0]
+
+    def coefficient(self, state: PerRow, upstream: PerOutput, term: int) -> Tensor | None:
+        if upstream[0] is None:
+            return None
+        return selection.total_gradient(Gathered(*state), upstream[0]).to(self.compute)
+
+    def gradient(self, rows: Rows, upstream: PerOutput, out: Tensor) -> None:
+        assert upstream[0] is not None
+        kernels = self.backend(rows.logits[0].dense, self.shard)
+        kernels.find_block_max()
+        selection.gather_gradient(kernels, Gathered(*rows.state), upstream[0], out)
+
+    def term_gradient(self, rows: Rows, term: int, coefficient: Tensor, out: Tensor) -> None:
+        state, columns, _ = rows.state
+        self._of_normaliser(rows.logits[0].dense, state, coefficient, out)
+        put(out, torch.arange(len(out), device=out.device), columns, out.new_zeros(columns.shape))
+
+    def slab_gradient(
+        self, logits: Sequence[Tensor], first: int, state: PerRow, upstream: PerOutput, out: Tensor
+    ) -> None:
+        self._of_normaliser(logits[0], state[0], self.coefficient(state, upstream, 0), out)
+
+    def _of_normaliser(self, logits: Tensor, state: Tensor, total: Tensor | None, out: Tensor) -> None:
+        kernels = self.backend(logits, Shard(0, logits.shape[1], None))
+        kernels.visit_every_block()
+        kernels.gradient(state, Upstream(total), out)
+
+    def listed_gradient(
+        self, state: PerRow, listed: Listed | None, upstream: PerOutput, with_terms: bool
+    ) -> tuple[Listed, Tensor] | None:
+        if upstream[0] is None:
+            return None
+        gathered = Gathered(*state)
+        columns, logprobs, grad = selection.own_gradient(gathered, upstream[0])
+        is_repeat = columns.diff(dim=1, prepend=columns[:, :1] - 1) == 0
+        row = fields(gathered.state)
+        logits = (logprobs + row.log_mass[:, None]) * row.temperature[:, None] + row.peak[:, None]
+        rows = torch.arange(len(columns), dtype=torch.int32, device=columns.device)[:, None].expand_as(
+            columns
+        )
+        tokens = rows, columns.masked_fill(is_repeat, -1).int(), logits.to(self.dtype)
+        return Listed(*(each.flatten() for each in tokens)), grad.flatten().to(self.compute)

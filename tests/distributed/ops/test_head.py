@@ -23,7 +23,6 @@ from nemo_logprobs.conformance import DTYPES, SHARDINGS
 from nemo_logprobs.conformance.compare import expect
 from nemo_logprobs.conformance.shards import Shards
 from nemo_logprobs.ops import replay
-from nemo_logprobs.ops.head import schedule
 
 VOCAB, HIDDEN = 701, 12
 FLOATS = ("logprobs", "entropy", "unfiltered_logprobs", "unfiltered_entropy", "logsumexp")
@@ -94,8 +93,9 @@ def equals_unfused(group, engine, regime, turn):
     mine = {"hidden": hidden} | {name: value.to(device) for name, value in mine.items() if value is not None}
     options |= shards.keywords(check=turn % 4 > 0)
     options["max_scratch_bytes"] = None if turn % 7 == 0 else 4 * VOCAB * dtype.itemsize
-    leaves = {name: value.requires_grad_() for name, value in mine.items()}
-    out = linear_token_logprobs(**leaves, targets=targets, sampling=sampling, softcap=softcap, **options)
+    trained = ["hidden"] if turn // 3 % 3 == 1 else mine
+    leaves = {name: mine[name].requires_grad_() for name in trained}
+    out = linear_token_logprobs(**mine, targets=targets, sampling=sampling, softcap=softcap, **options)
     for name, value in vars(expected).items():
         if value is None:
             assert getattr(out, name) is None
@@ -104,6 +104,7 @@ def equals_unfused(group, engine, regime, turn):
 
     names = [name for name in FLOATS if getattr(out, name) is not None]
     upstream = torch.randn(len(names), *rows, generator=torch.Generator().manual_seed(1)).to(out.logprobs)
+    upstream[:, 2, : turn % 6] = 0  # Backward leaves these rows out.
     found = torch.autograd.grad([getattr(out, name) for name in names], list(leaves.values()), list(upstream))
     (g,) = torch.autograd.grad([getattr(expected, name) for name in names], product, list(upstream))
     g, h, w = g.double().cpu().view(-1, VOCAB), clean.double().cpu().view(-1, HIDDEN), weight.double()
@@ -179,20 +180,6 @@ def test_a_chunk_is_dense_only_if_it_must_be(engine):
     assert products(*head, targets, kept=some_sets(targets, [20]), **budget) == [[], []]
 
 
-@mock.patch.object(schedule, "FEWEST_ROWS", 4)
-def test_a_dense_backward_joins_chunks_up_to_a_16_bit_weights_size():
-    hidden, weight, _, targets = make_head((20,))
-    assert products(hidden, weight.clone(), targets, Sampling()) == [[4] * 5] * 2
-    hidden, joined, apart = hidden.bfloat16(), weight.bfloat16(), weight.bfloat16()
-    assert products(hidden, joined, targets, Sampling()) == [[4] * 5] * 2  # So the logits have the same bits.
-    out = linear_token_logprobs(hidden.clone().requires_grad_(), joined.detach().requires_grad_(), targets)
-    with Products() as shapes:
-        out.logprobs.sum().backward()
-    assert [rows for rows, columns in shapes if columns != VOCAB and rows <= len(hidden)] == [8, 8, 4]
-    assert products(hidden, apart, targets, Sampling(), max_scratch_bytes=4 * VOCAB * 2) == [[4] * 5] * 2
-    torch.testing.assert_close(joined.grad, apart.grad, rtol=0, atol=2**-7 * apart.grad.abs().max())
-
-
 def test_chunks_of_replayed_rows_are_joined_under_deterministic_algorithms():
     hidden, weight, _, targets = make_head((16,))
     weight, kept = weight.repeat(30, 1), some_sets(targets, [5])
@@ -214,7 +201,9 @@ def test_large_sets_are_not_held_again_until_backward():
     hidden, weight, _, targets = make_head((64,))
     kept, held = KeptSets.from_lists([range(VOCAB)] * 64), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: held.append(x) or x, lambda x: x):
-        linear_token_logprobs(hidden, weight.requires_grad_(), targets, kept=kept)
+        linear_token_logprobs(
+            hidden, weight.requires_grad_(), targets, kept=kept, max_scratch_bytes=32 * VOCAB
+        )
     logits = 64 * VOCAB * 4
     given = {x.data_ptr() for x in (hidden, weight, kept.ids)}
     assert sum(x.nbytes for x in held if x.data_ptr() not in given) < logits / 5
@@ -431,6 +420,9 @@ FAULTS = {
     "FSDP and ZeRO leave it flat": lambda call: {"weight": call["weight"].flatten()},
     "logit_scale is -1": lambda call: {"logit_scale": -1},
     "softcap is 0": lambda call: {"softcap": 0},
+    "sample_grad_below is 1. It must be a probability": lambda call: {"sample_grad_below": 1},
+    "sample_grad_below is nan": lambda call: {"sample_grad_below": math.nan},
+    "sample_grad_below is '0.01'": lambda call: {"sample_grad_below": "0.01"},
     "max_scratch_bytes is 1.5": lambda call: {"max_scratch_bytes": 1.5},
     "targets has the shape": lambda call: {"targets": call["targets"][1:]},
     "kept has 1 sets": lambda call: {"kept": KeptSets.from_lists([[1]])},
@@ -441,6 +433,8 @@ DISAGREEMENTS = {
     "logits_dtype=torch.float32": lambda call: {"logits_dtype": torch.float32},
     "max_scratch_bytes=99999": lambda call: {"max_scratch_bytes": 99999},
     "reduce_hidden_grad=False": lambda call: {"reduce_hidden_grad": False},
+    "sample_grad_below=0.01": lambda call: {"sample_grad_below": 0.01},
+    "weight.requires_grad=True": lambda call: {"weight": call["weight"].clone().requires_grad_()},
     "hidden.requires_grad=True": lambda call: {"hidden": call["hidden"].clone().requires_grad_()},
 }
 

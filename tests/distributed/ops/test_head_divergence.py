@@ -21,9 +21,9 @@ from nemo_logprobs import (
 from nemo_logprobs.conformance import SHARDINGS
 from nemo_logprobs.conformance.compare import expect
 from nemo_logprobs.conformance.shards import Shards
+from nemo_logprobs.kernels import sparse as sparse_products
 from nemo_logprobs.kernels.divergence import KINDS
-from nemo_logprobs.ops.head import products
-from nemo_logprobs.ops.head.products import Projection
+from nemo_logprobs.ops.head.projection import Projection
 
 ROWS, VOCAB = (3, 4), 701
 REGIMES = {
@@ -54,25 +54,23 @@ def logits_of(head, softcap=None, logit_scale=None, logits_dtype=None):
     )
 
 
-def local(head, shards, device):
+def local(head, shards, device, frozen=False):
     hidden, weight, bias = head
-    return [
-        each.to(device).requires_grad_()
-        for each in (hidden.clone(), shards.take(weight.T).T, shards.take(bias))
-    ]
+    rest = (
+        each.to(device).requires_grad_(not frozen) for each in (shards.take(weight.T).T, shards.take(bias))
+    )
+    return [hidden.clone().to(device).requires_grad_(), *rest]
 
 
 def assert_chain_rule(shards, head, leaves, product):
     """Each gradient is within a few roundings of the terms that it sums."""
     g, (h, w, _) = product.grad.double().flatten(0, 1), (each.double() for each in head)
-    of_weight, of_bias = (
-        shards.join(shards.exchange(each.grad.cpu().t()))[..., :VOCAB] for each in leaves[1:]
-    )
-    chain = [
-        (leaves[0].grad.cpu().flatten(0, 1), g, w),
-        (of_weight, h.flatten(0, 1).T, g),
-        (of_bias, g.new_ones(len(g)), g),
-    ]
+    chain = [(leaves[0].grad.cpu().flatten(0, 1), g, w)]
+    if leaves[1].requires_grad:
+        of_weight, of_bias = (
+            shards.join(shards.exchange(each.grad.cpu().t()))[..., :VOCAB] for each in leaves[1:]
+        )
+        chain += [(of_weight, h.flatten(0, 1).T, g), (of_bias, g.new_ones(len(g)), g)]
     for found, a, b in chain:
         expect("gradient", found, a @ b, 4 * torch.finfo(found.dtype).eps * (a.abs() @ b.abs()) + 1e-5)
 
@@ -94,7 +92,7 @@ def divergence_equals_unfused(group, engine, regime, turn):
     wanted.backward(upstream)
 
     shards = Shards(VOCAB, group, SHARDINGS[turn % 5])
-    mine, teachers = local(student, shards, device), local(teacher, shards, device)
+    mine, teachers = local(student, shards, device, frozen=turn % 4 == 3), local(teacher, shards, device)
     teachers[0].data[1, 1] = math.nan  # The mask has it off.
     options |= own | {f"teacher_{name}": value for name, value in theirs.items()}
     options |= {
@@ -131,7 +129,7 @@ def gather_equals_unfused(group, engine, regime, turn):
     wanted.backward(upstream)
 
     shards = Shards(VOCAB, group, SHARDINGS[turn % 5])
-    mine = local(head, shards, device)
+    mine = local(head, shards, device, frozen=turn % 4 == 1)
     options |= shards.keywords(check=turn % 4 > 0) | {
         "max_scratch_bytes": 40 * VOCAB,
         "backend": engine["backend"],
@@ -149,7 +147,7 @@ def test_linear_gather_logprobs(pool, size, engine, regime):
     pool.run(size, gather_equals_unfused, engine, regime, 3 * list(REGIMES).index(regime) + size)
 
 
-@pytest.mark.parametrize(("regime", "count"), [("few kept", 1), ("no filter", 4)])
+@pytest.mark.parametrize(("regime", "count"), [("few kept", 1), ("no filter", 2)])
 def test_equal_heads_give_zero_and_a_filter_spares_the_dense_products(regime, count):
     generator = torch.Generator().manual_seed(0)
     hidden, weight = (
@@ -167,7 +165,9 @@ def test_large_sets_take_a_dense_backward_pass(regime, sparse):
     student, teacher = (make_head(8, torch.float32, n)[:2] for n in (0, 1))
     weight, kept = student[1].requires_grad_(), KeptSets.from_lists(REGIMES[regime][1])
     out = linear_divergence(*student, *teacher, kept=kept, softcap=4.0, backend="torch").sum()
-    with mock.patch.object(products, "embedding_bag", side_effect=products.embedding_bag) as bag:
+    with mock.patch.object(
+        sparse_products, "embedding_bag", side_effect=sparse_products.embedding_bag
+    ) as bag:
         first, second = (torch.autograd.grad(out, weight, retain_graph=True)[0] for _ in range(2))
     assert bag.called == sparse
     assert first.any() and torch.equal(first, second)

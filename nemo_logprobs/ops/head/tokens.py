@@ -1,0 +1,161 @@
+"""The head's scorer for `linear_token_logprobs`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...distributed.shard import Shard
+from ...kernels.edits import Editor
+from ...kernels.keys import FORMATS
+from ...kernels.ragged import take
+from ...kernels.state import STATE_COLUMNS, Upstream, fields, without_cutoff
+from ...kernels.torch.row_ops import listed_gradient
+from ...search import search
+from .. import replay
+from ..call import Call
+from .listed import Listed, list_kept, with_targets
+from .projection import Logits
+from .scorer import PerOutput, PerRow, Rows, Scored, Scorer
+
+FILTERED_TERMS = 2  # logprobs and entropy come first. Their unfiltered counterparts follow, in that order
+
+
+class TokenScorer(Scorer):
+    """Its outputs are the fields of `Results`.
+
+    Its state is that of the search; then with kept sets that of the replay; then with logits processors and
+    unfiltered outputs that of the raw logits.
+    """
+
+    def __init__(self, call: Call, editor: Editor | None = None) -> None:
+        super().__init__(call)
+        self.editor, self.is_edited, self.replays = editor, editor is not None, call.kept is not None
+        self.scores_raw = self.is_edited and call.plan.unfiltered
+        self.infinity = FORMATS[call.logits.dtype].infinity
+        self.asked = call.returned
+        # With nothing between the logits and the scores, an unfiltered output has its counterpart's gradient.
+        self.shares_terms = not (call.plan.filters or self.replays or self.is_edited)
+
+    def new_outputs(self, call: Call) -> PerOutput:
+        real, count = FORMATS[call.logits.dtype].compute, call.targets.shape
+        dtypes = [real] * len(Upstream._fields) + [torch.bool, torch.int64, torch.int64]
+        return [
+            call.targets.new_full(count, dtype == torch.bool, dtype=dtype) if asked else None
+            for dtype, asked in zip(dtypes, self.asked, strict=True)
+        ]
+
+    def new_state(self, call: Call, rows: int) -> PerRow:
+        return [
+            call.targets.new_empty((rows, STATE_COLUMNS)) for _ in range(1 + self.replays + self.scores_raw)
+        ]
+
+    def score(self, call: Call, logits: Sequence[Logits], room: int, projects: bool) -> Scored:
+        (head,) = logits
+        if not projects:
+            sets = replay.lay_out_sets(call)
+            values = head.sparse(sets.listing.row, sets.listing.columns)
+            results, state = replay.score_sets(call, sets, values)
+            return Scored(results, [state, state], Listed.of_tiles(sets.listing, values))
+        if self.editor is not None:
+            return self._score_edited(call, head)
+
+        kernels = self.backend(head.dense, self.shard)
+        scores, replayed = replay.forward(kernels, call)
+        results, state = scores
+        if replayed is not None:
+            assert call.kept is not None
+            listed = Listed.of_tiles(replayed.listing, replayed.values)
+            return Scored(results, [state, replayed.state], listed if len(call.kept.ids) <= room else None)
+        states = [state] * (1 + self.replays)
+        kept = list_kept(kernels, scores, room) if call.plan.filters and room else None
+        if kept is None:
+            return Scored(results, states)
+        row, column = with_targets(*kept, state)
+        listed = Listed(row.int(), column, take(head.dense, row, column[:, None])[:, 0])
+        return Scored(results, states, listed, results.num_kept.sum() > room)
+
+    def _score_edited(self, call: Call, head: Logits) -> Scored:
+        assert self.editor is not None
+        edited = self.editor.select(head.row_indices).edit(head.dense)
+        of_edited = call.with_plan(call.plan._replace(unfiltered=False))
+        (results, state), replayed = replay.forward(self.backend(edited, self.shard), of_edited)
+        states = [state] + [state if replayed is None else replayed.state] * self.replays
+        if self.scores_raw:
+            plan = call.plan.without_filters()._replace(token_rank=False)
+            raw = search(self.backend(head.dense, self.shard), call.query._replace(plan=plan))
+            results, states = results.with_unfiltered(raw.results), [*states, raw.state]
+        return Scored(results, states)
+
+    def terms(self, is_listed: bool) -> list[int]:
+        terms = [term for term in range(len(Upstream._fields)) if self.asked[term]]
+        if self.shares_terms:
+            return [term for term in terms if not FILTERED_TERMS <= term < 2 * FILTERED_TERMS]
+        return [term for term in terms if term >= FILTERED_TERMS or not is_listed]
+
+    def coefficient(self, state: PerRow, upstream: PerOutput, term: int) -> Tensor | None:
+        own = upstream[term]
+        other = upstream[term + FILTERED_TERMS] if self.shares_terms and term < FILTERED_TERMS else None
+        if own is None or other is None:
+            return other if own is None else own
+        return own + other
+
+    def gradient(self, rows: Rows, upstream: PerOutput, out: Tensor) -> None:
+        logits, grads = rows.logits[0].dense, Upstream.of(upstream)
+        if self.editor is None:
+            self._gradient(logits, rows, grads, out)
+            return
+        editor = self.editor.select(rows.indices)
+        edited, of_raw = editor.edit(logits), None
+        self._gradient(edited, rows, grads.only_filtered(), edited)
+        if grads.unfiltered:  # before `out` overwrites the logits
+            of_raw = torch.empty_like(logits)
+            self._gradient_without_cutoff(logits, 0, rows.state[-1], grads.only_unfiltered(), of_raw)
+        editor.chain(edited, logits, out)
+        if of_raw is not None:
+            out += of_raw
+
+    def _gradient(self, logits: Tensor, rows: Rows, grads: Upstream, out: Tensor) -> None:
+        state, sets = rows.state[0], None
+        if rows.kept is None and not (self.plan.filters and grads.filtered):
+            self._gradient_without_cutoff(logits, 0, state, grads, out)
+            return
+        kernels = self.backend(logits, self.shard)
+        kernels.find_block_max()  # Keeping it would take a 64th of the logits' memory, and the lists more.
+        if rows.kept is not None:
+            every = torch.ones_like(rows.indices, dtype=torch.bool)
+            targets = fields(rows.state[1]).target + self.shard.start  # -1 becomes another rank's id, or none
+            listing = replay.list_sets(rows.kept, targets, every, self.shard)[0]
+            sets = replay.SavedSets(rows.state[1], listing, take(logits, listing.row, listing.columns), every)
+        replay.backward(kernels, state, sets, grads, out)
+
+    def slab_gradient(
+        self, logits: Sequence[Tensor], first: int, state: PerRow, upstream: PerOutput, out: Tensor
+    ) -> None:
+        grads = Upstream.of(upstream)
+        if not self.shares_terms:  # then the kept tokens are listed
+            grads = grads.only_unfiltered()
+        self._gradient_without_cutoff(logits[0], first, state[0], grads, out)
+
+    def _gradient_without_cutoff(
+        self, logits: Tensor, first: int, state: Tensor, grads: Upstream, out: Tensor
+    ) -> None:
+        slab, state = Shard(first, logits.shape[1], None), without_cutoff(state, self.infinity)
+        target = fields(state).target
+        target.copy_(slab.columns_of(target))
+        kernels = self.backend(logits, slab)
+        kernels.visit_every_block()
+        kernels.gradient(state, grads, out)
+
+    def listed_gradient(
+        self, state: PerRow, listed: Listed | None, upstream: PerOutput, with_terms: bool
+    ) -> tuple[Listed, Tensor] | None:
+        if listed is None:
+            return None
+        grads, tokens = Upstream.of(upstream), (listed.row, listed.column, listed.value)
+        grad = listed_gradient(fields(state[self.replays]), grads.only_filtered(), *tokens)
+        if with_terms and grads.unfiltered:  # The two may cancel, so they are added before rounding.
+            grad += listed_gradient(fields(state[0]), grads.only_unfiltered(), *tokens)
+        return listed, grad
