@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
@@ -26,18 +27,35 @@ class GRPOTrainer(SamplerTrainer, trl.GRPOTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._refuse_what_cannot_match()
+        if self._compares_raw and self.accelerator.is_main_process:
+            warnings.warn(
+                "The vLLM server returns raw logprobs, so the importance-sampling correction and the "
+                "off-policy mask compare them with the trainer's raw ones, at the cost of another pass of "
+                "the LM head. For the ratio of the draws themselves, restart it with "
+                "--logprobs-mode processed_logprobs.",
+                stacklevel=2,
+            )
         self._scored: list[tuple[Tensor, Scores]] | None = None  # while generating: what TRL got, and ours
         self._turns: Tensor | None = None  # while generating: the tool mask, if the sampler needs it
         self._loss_inputs: dict[str, Any] | None = None  # while computing the loss
-        self._uncalled = {"_generate_and_score_completions", "_compute_loss"}  # the KL term needs both
+        self._uncalled = {"_generate_and_score_completions", "_compute_loss"}
         self._reference_was_read = False
+
+    @property
+    def _needs_engines_logprobs(self) -> bool:
+        masks = self.args.off_policy_mask_threshold is not None
+        return self.use_vllm and (self.args.vllm_importance_sampling_correction or masks)
+
+    @property
+    def _compares_raw(self) -> bool:
+        return self._needs_engines_logprobs and not self._sampler.reports_drawn
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         loss = super().training_step(*args, **kwargs)
-        if self.beta and self._uncalled:
+        if self._uncalled and (self.beta or self._compares_raw):
             raise ValueError(
                 f"{type(self).__name__} replaces {' and '.join(sorted(self._uncalled))} without calling "
-                "super(), so its KL term compares filtered logprobs with unfiltered ones. Derive it from "
+                "super(), so its loss compares the logprobs of different distributions. Derive it from "
                 "trl.GRPOTrainer, and train with `class Trainer(GRPOTrainer, Yours)`."
             )
         loss_is_trls = super()._compute_loss.__func__ is trl.GRPOTrainer._compute_loss
@@ -50,16 +68,27 @@ class GRPOTrainer(SamplerTrainer, trl.GRPOTrainer):
         turns = self._turns
         if batch is not None and self._sampler.counts_by_turn:
             turns = batch.get("tool_mask")
-        (logprobs, *others), scores = self._score(model, turns, *args, **kwargs)
-        if self._scored is not None:
+        is_generating = self._scored is not None
+        is_on_policy = batch is not None and "old_per_token_logps" not in batch  # these weights sampled it
+        raw = self._compares_raw and (is_on_policy or is_generating) and model is not self.ref_model
+        (logprobs, *others), scores = self._score(model, turns, raw, *args, **kwargs)
+        if self._scored is not None:  # An older TRL takes its ratio to the engine's logprobs from these.
+            logprobs = scores.as_reported
             self._scored.append((logprobs, scores))
         if batch is not None:
             logprobs = _sampled_only(logprobs, scores, batch)
             if batch.get("ref_per_token_logps") is not None:
                 self._move_reference(batch["ref_per_token_logps"], logprobs, scores)
-            if "old_per_token_logps" not in batch:  # the weights are still those that sampled
+            if is_on_policy:
                 self._observe(batch, scores)
+                self._move_engines_logprobs(batch, scores)
         return logprobs, *others
+
+    def _move_engines_logprobs(self, batch: dict[str, Any], scores: Scores) -> None:
+        """Makes raw logprobs as far from our old ones as they were from our raw ones, in place."""
+        if self._compares_raw and "sampling_per_token_logps" in batch:
+            old = _sampled_only(scores.logprobs, scores, batch).detach()
+            batch["sampling_per_token_logps"] += old - scores.as_reported
 
     def _move_reference(self, reference: Tensor, logprobs: Tensor, scores: Scores) -> None:
         """TRL's KL is a function of (reference - logprobs). Make that what it is without the filters.
@@ -97,28 +126,28 @@ class GRPOTrainer(SamplerTrainer, trl.GRPOTrainer):
         if reference is not None:
             batch["ref_per_token_logps"] = ours[id(reference)].for_kl
         if old is not None:
-            batch["old_per_token_logps"] = _sampled_only(old, ours[id(old)], batch)
-            self._observe(batch, ours[id(old)])
+            scores = ours[id(old)]
+            batch["old_per_token_logps"] = _sampled_only(scores.logprobs, scores, batch)
+            self._observe(batch, scores)
+            self._move_engines_logprobs(batch, scores)
         return batch
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         self._uncalled.discard("_compute_loss")
         self._loss_inputs = batch = dict(inputs)  # a copy, since TRL uses the batch again
-        if batch.get("ref_per_token_logps") is not None:
-            batch["ref_per_token_logps"] = batch["ref_per_token_logps"].clone()
+        for moved in ("ref_per_token_logps", "sampling_per_token_logps"):
+            if batch.get(moved) is not None:
+                batch[moved] = batch[moved].clone()
         try:
             return super()._compute_loss(model, batch, *args, **kwargs)
         finally:
             self._loss_inputs = None
 
     def _refuse_what_cannot_match(self) -> None:
-        uses_engines_logprobs = self.use_vllm and (
-            self.args.vllm_importance_sampling_correction or self.args.off_policy_mask_threshold is not None
-        )
-        if uses_engines_logprobs and not self._sampler.reports_drawn:
+        if self._compares_raw and self._sampler.origin["logprobs_mode"] != "raw_logprobs":
             raise ValueError(
-                f"The vLLM server returns {self._sampler.origin['logprobs_mode']}, which are not of the "
-                "distribution that it samples from, so the loss would compare two different distributions. "
+                f"The vLLM server returns {self._sampler.origin['logprobs_mode']}, from which the loss "
+                "cannot tell how likely a token was. "
                 "Restart it with --logprobs-mode processed_logprobs, or turn off "
                 "vllm_importance_sampling_correction and off_policy_mask_threshold."
             )
@@ -145,4 +174,5 @@ def _sampled_only(logprobs: Tensor, scores: Scores, batch: dict[str, Any]) -> Te
     """A tool's tokens may be ones that the sampler forbids, and TRL would multiply their -inf by 0."""
     if "tool_mask" not in batch:
         return logprobs
-    return logprobs.where(batch["tool_mask"].bool(), scores.unfiltered)
+    # Detached, since even a gradient of 0 for the unfiltered ones would rule out the sparse backward pass.
+    return logprobs.where(batch["tool_mask"].bool(), scores.unfiltered.detach())

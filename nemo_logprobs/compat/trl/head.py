@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...api import linear_token_logprobs
 from ...kept import KeptSets
 from ...result import TokenLogprobs
 from ...sampling import IGNORE_INDEX
@@ -22,13 +23,15 @@ class Scores(NamedTuple):
     logprobs: Tensor  # under the sampler's distribution
     for_kl: Tensor  # as TRL computes them: with the temperature, and with the kept sets if it has them
     unfiltered: Tensor
+    as_reported: Tensor  # what the engine's logprobs are compared with: the first, or raw ones if asked for
     in_support: Tensor
     num_kept: Tensor
 
     def result(self) -> TokenLogprobs:
+        """For `mismatch_metrics`, which takes the kept mass from the difference of its two logprobs."""
         return TokenLogprobs(
-            logprobs=self.logprobs,
-            unfiltered_logprobs=self.unfiltered,
+            logprobs=self.as_reported,
+            unfiltered_logprobs=self.unfiltered + (self.as_reported - self.logprobs).nan_to_num(),
             in_support=self.in_support,
             num_kept=self.num_kept,
         )
@@ -42,11 +45,15 @@ class ScoredModel:
 
     Args:
         turns: [B, T], off at the tools' tokens, if the logits processors must start anew after each.
+        raw: Whether to score with no temperature, filter or processor too, which takes another product.
     """
 
-    def __init__(self, model: Any, sampler: Sampler, turns: Tensor | None) -> None:
-        self._model, self._sampler, self._turns = model, sampler, turns
+    def __init__(self, model: Any, sampler: Sampler, turns: Tensor | None, raw: bool) -> None:
+        self._model, self._sampler, self._turns, self._raw = model, sampler, turns, raw
         self._parts: list[Scores] = []  # of whole sequences, [b, S]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)  # such as its config
 
     def __call__(self, **inputs: Any) -> Any:
         parts_before = len(self._parts)
@@ -67,7 +74,7 @@ class ScoredModel:
     def _head(self, inputs: dict[str, Any], named: dict[str, Any]) -> tuple[Tensor | None, ...]:
         """Returns what TRL's function would for the arguments `named`, but with the sampler's logprobs."""
         hidden, support_ids = named["hidden"], named.get("support_ids")
-        softcap, scale = named["final_logit_softcapping"], named["logit_scale"]
+        head = _head_arguments(named)
         rows = _Rows(inputs["labels"].to(hidden.device), named["targets"])
         sampled = self._sampled(rows.scored)
         kept = None
@@ -79,17 +86,18 @@ class ScoredModel:
             self._history(inputs).to(hidden.device),
             token_mask=sampled,
             distribution="drawn",
-            weight=_for_backward(named["weight"], hidden),
-            bias=None if named["bias"] is None else _for_backward(named["bias"], hidden),
-            # TRL scales before the cap, and we do after it: c tanh(sx / c) = s (c/s) tanh(x / (c/s)).
-            softcap=softcap and softcap / scale,
-            logit_scale=None if scale == 1 else scale,
-            vocab_size=named.get("vocab_size"),
             kept=kept,
             entropy="entropy" in named["outputs"],
             unfiltered=True,
+            **head,
         )
         assert out.unfiltered_logprobs is not None
+
+        as_reported = out.logprobs.detach()
+        if self._raw:
+            with torch.no_grad():
+                raw = linear_token_logprobs(hidden, targets=named["targets"], **head)
+            as_reported = rows.to_batch(raw.logprobs)
 
         others: list[Tensor | None] = [None] * (stock_head.NUM_RESULTS - 1)  # the entropy is the first
         if self._needs_stock_pass(named):
@@ -102,7 +110,7 @@ class ScoredModel:
                 others[0] = rows.from_batch(out.unfiltered_entropy)
 
         self._parts.append(
-            Scores(out.logprobs, for_kl, out.unfiltered_logprobs, out.in_support, out.num_kept)
+            Scores(out.logprobs, for_kl, out.unfiltered_logprobs, as_reported, out.in_support, out.num_kept)
         )
         return rows.from_batch(out.logprobs), *others
 
@@ -130,6 +138,20 @@ class ScoredModel:
         turns = self._turns[first : first + len(scored)].to(scored.device, torch.bool)
         nth_scored = (scored.cumsum(1) - 1).clamp(min=0)  # each token's place in its completion
         return scored & turns.gather(1, nth_scored)
+
+
+def _head_arguments(named: dict[str, Any]) -> dict[str, Any]:
+    """TRL's description of the LM head, as our functions take it."""
+    hidden, bias = named["hidden"], named["bias"]
+    softcap, scale = named["final_logit_softcapping"], named["logit_scale"]
+    return {
+        "weight": _for_backward(named["weight"], hidden),
+        "bias": None if bias is None else _for_backward(bias, hidden),
+        # TRL scales before the cap, and we do after it: c tanh(sx / c) = s (c/s) tanh(x / (c/s)).
+        "softcap": softcap and softcap / scale,
+        "logit_scale": None if scale == 1 else scale,
+        "vocab_size": named.get("vocab_size"),
+    }
 
 
 def _for_backward(parameter: Tensor, hidden: Tensor) -> Tensor:

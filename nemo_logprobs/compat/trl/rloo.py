@@ -34,7 +34,7 @@ class RLOOTrainer(SamplerTrainer, trl.RLOOTrainer):
         return loss
 
     def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        (logprobs, *others), scores = self._score(model, None, *args, **kwargs)
+        (logprobs, *others), scores = self._score(model, None, False, *args, **kwargs)
         if self._scored is not None:  # These go into the reward, so TRL gets what it would have computed.
             self._scored.append(scores)
             logprobs = scores.for_kl

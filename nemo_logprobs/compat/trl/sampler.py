@@ -104,6 +104,8 @@ def _transformers_settings(trainer: Any) -> dict[str, Any]:
     else:  # `generate` takes whatever TRL leaves as None from the model's own generation config.
         settings = trainer.model.generation_config.to_diff_dict()
         settings |= {name: value for name, value in stated.items() if value is not None}
+        if version(transformers.__version__) < (5,):  # There TRL writes its own over it, None included.
+            settings |= trainer.generation_kwargs | {"top_k": config.top_k or 0}
 
     # A generation config may also hold settings for other engines, such as presence_penalty. They do nothing.
     applied = (*ENGINES["transformers"].fills, "eos_token_id")

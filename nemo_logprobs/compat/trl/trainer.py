@@ -44,11 +44,21 @@ class SamplerTrainer(_Base):
         """
         self._next_dump = path
 
+    @property
+    def _compares_raw(self) -> bool:
+        """Whether the loss needs the engine's logprobs, and they are raw ones of another distribution."""
+        return False
+
+    @property
+    def _is_comparable(self) -> bool:
+        """Whether `Scores.as_reported` is of the same distribution as the engine's logprobs."""
+        return self._sampler.reports_drawn or self._compares_raw
+
     def _score(
-        self, model: Any, turns: Tensor | None, /, *args: Any, **kwargs: Any
+        self, model: Any, turns: Tensor | None, raw: bool, /, *args: Any, **kwargs: Any
     ) -> tuple[tuple[Any, ...], Scores]:
         """Runs TRL's scoring method with our head. Returns its results, the logprobs first, and ours."""
-        scored = ScoredModel(model, self._sampler, turns)
+        scored = ScoredModel(model, self._sampler, turns, raw)
         results = super()._get_per_token_logps_and_entropies(scored, *args, **kwargs)
         return results, scored.scores(completion_length=results[0].shape[1])
 
@@ -69,8 +79,7 @@ class SamplerTrainer(_Base):
     def _observe(self, batch: dict[str, Any], scores: Scores) -> None:
         """Logs the mismatch on a batch, as scored by the weights that sampled it, and dumps it if asked."""
         mask = _sampled_mask(batch)
-        sampled = batch.get("sampling_per_token_logps")
-        comparable = sampled is not None and self._sampler.reports_drawn
+        comparable = "sampling_per_token_logps" in batch and self._is_comparable
         group = dist.group.WORLD if self.accelerator.num_processes > 1 else None
         theirs = batch["sampling_per_token_logps"] if comparable else scores.logprobs
         metrics = mismatch_metrics(scores.result(), theirs, mask, group=group)
@@ -100,7 +109,7 @@ class SamplerTrainer(_Base):
             torch.cat([batch["prompt_ids"], batch["completion_ids"]], 1),
             mask,
             sampled,
-            scores.logprobs if self._sampler.reports_drawn else None,
+            scores.as_reported if self._is_comparable else None,
             kept=None if sets is None else KeptSets.from_padded(sets),
             attention_mask=torch.cat([batch["prompt_mask"], batch["completion_mask"]], 1),
             sampling=self._sampler.settings,

@@ -1,5 +1,7 @@
 """Each setting that changes what TRL samples, against the logprobs that its sampler used."""
 
+import math
+
 import pytest
 import torch
 import transformers
@@ -8,6 +10,7 @@ from trl_runs import (
     FILTERS,
     SMALL_RUN,
     VLLM,
+    assert_same_training,
     build,
     checkpoint,
     dumped,
@@ -90,8 +93,10 @@ def test_raw_logprobs_that_the_loss_ignores_are_not_compared(model, tmp_path, mo
     assert names == {"mismatch/outside_rate", "mismatch/kept_mass"}
 
 
-def test_generate_ignores_a_checkpoints_presence_penalty(tmp_path):
-    model = checkpoint(tmp_path / "model", generation={"presence_penalty": 1.5, "frequency_penalty": 0.5})
+@pytest.mark.oldest
+def test_generate_takes_a_checkpoints_min_p_and_ignores_its_presence_penalty(tmp_path):
+    stored = {"do_sample": True, "min_p": 0.3, "presence_penalty": 1.5, "frequency_penalty": 0.5}
+    model = checkpoint(tmp_path / "model", generation=stored)
     assert error_beside_generate(model, tmp_path) < 1e-4
 
 
@@ -182,20 +187,36 @@ def test_a_plain_server_will_do_with_no_temperature_or_filter(model, tmp_path, m
     assert ratio_error(ours) < 1e-4 and logged(ours, "mismatch/max_abs_error")[0] < 1e-4
 
 
+@pytest.mark.parametrize("iterations", [1, pytest.param(2, marks=pytest.mark.oldest)])
+def test_a_plain_servers_raw_logprobs_train_as_processed_ones_do(model, tmp_path, monkeypatch, iterations):
+    """Either way the engine's are 0.1 too low, which the correction and the off-policy mask must see."""
+    settings = {"num_iterations": iterations, "off_policy_mask_threshold": 0.0, **VLLM, **FILTERS}
+    settings["generation_kwargs"] = {"repetition_penalty": 1.5}
+    use_mock_vllm(monkeypatch, error=-0.1)
+    processed = train(GRPOTrainer, model, tmp_path, **settings)
+    use_mock_vllm(monkeypatch, error=-0.1, logprobs_mode="raw_logprobs")
+    with pytest.warns(UserWarning, match="--logprobs-mode processed_logprobs"):
+        raw = build(GRPOTrainer, model, tmp_path, **settings)
+    assert dumped(raw, tmp_path / "batch.jsonl")[1] == pytest.approx(0.1, abs=1e-4)
+    assert ratio_error(raw) == pytest.approx(math.exp(0.1) - 1, abs=1e-4)
+    assert_same_training(raw, processed)
+    for name in ("mismatch/max_abs_error", "mismatch/kept_mass"):
+        assert logged(raw, name) == pytest.approx(logged(processed, name), abs=1e-4)
+
+
 def test_trls_ban_on_an_image_token_is_applied_and_needs_no_other_server(model, tmp_path, monkeypatch):
     ban = {"logit_bias": {7: -100}}
     use_mock_vllm(monkeypatch, narrower={"suppress_tokens": [7]}, adds=ban)
     assert ratio_error(train(GRPOTrainer, model, tmp_path, max_steps=1, **VLLM)) < 1e-4
     use_mock_vllm(monkeypatch, adds=ban, logprobs_mode="raw_logprobs")
-    build(GRPOTrainer, model, tmp_path, use_vllm=True, vllm_mode="server")
-    with pytest.raises(ValueError, match="processed_logprobs"):  # The user's own bias may matter.
+    assert not build(GRPOTrainer, model, tmp_path, use_vllm=True, vllm_mode="server")._compares_raw
+    with pytest.warns(UserWarning, match="processed_logprobs"):  # The user's own bias may matter.
         build(GRPOTrainer, model, tmp_path, use_vllm=True, vllm_mode="server", generation_kwargs=ban)
 
 
 @pytest.mark.parametrize(
     ("server", "settings", "message"),
     [
-        ({"logprobs_mode": "raw_logprobs"}, VLLM, "--logprobs-mode processed_logprobs"),
         ({"logprobs_mode": "processed_logits"}, VLLM, "--logprobs-mode processed_logprobs"),
         ({"logits_processors": ["yours:Processor"]}, VLLM, "without --logits-processors"),
         ({}, {"generation_kwargs": {"typical_p": 0.5}}, "typical_p"),

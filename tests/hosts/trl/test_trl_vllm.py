@@ -79,5 +79,6 @@ def test_a_server_with_processed_logprobs(model, tmp_path):
 def test_a_plain_server(tmp_path):
     model = checkpoint(tmp_path / "plain", hidden_size=64, std=0.2)
     with serving(model, tmp_path / "server") as server:
-        (found,) = errors(model, tmp_path / "trainer", server | {"top_k": 0})
-    assert found["ours"] < 1e-3
+        unfiltered, filtered = errors(model, tmp_path / "trainer", server | {"top_k": 0}, server | FILTERS)
+    assert unfiltered["ours"] < 1e-3
+    assert filtered["ours"] < 1e-3 and filtered["stock"] > 0.05

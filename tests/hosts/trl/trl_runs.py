@@ -48,7 +48,7 @@ def presence_penalty(penalty, prompt_length):
     return lambda ids, scores: scores - torch.zeros_like(scores).scatter(1, ids[:, prompt_length:], penalty)
 
 
-def generate(trainer, prompt_ids, presence=0.0, **settings):
+def generate(trainer, prompt_ids, presence=0.0, raw=False, **settings):
     """With transformers' own `generate`: each completion's ids, logprobs and kept sets."""
     model, completions, logprobs, sets = trainer.accelerator.unwrap_model(trainer.model), [], [], []
     was_training = model.training
@@ -60,11 +60,13 @@ def generate(trainer, prompt_ids, presence=0.0, **settings):
             **{"do_sample": True, "max_new_tokens": 6, "top_k": 0} | settings,
             logits_processor=[presence_penalty(presence, len(ids))],
             output_scores=True,
+            output_logits=raw,
             return_dict_in_generate=True,
         )
         rows, tokens = torch.cat(out.scores).log_softmax(-1), out.sequences[0, len(ids) :]
         completions.append(tokens.tolist())
-        logprobs.append(rows.gather(1, tokens[:, None])[:, 0].tolist())
+        reported = torch.cat(out.logits).log_softmax(-1) if raw else rows
+        logprobs.append(reported.gather(1, tokens[:, None])[:, 0].tolist())
         sets.append([row.isfinite().nonzero()[:, 0].tolist() for row in rows])
     model.train(was_training)
     return completions, logprobs, sets
@@ -78,11 +80,11 @@ def rollout(prompts, trainer):
     return {"prompt_ids": prompt_ids, "completion_ids": completions, "logprobs": logprobs}
 
 
-def use_mock_vllm(monkeypatch, replays=False, narrower=None, fills=0.0, adds=None, **server):
+def use_mock_vllm(monkeypatch, replays=False, narrower=None, fills=0.0, adds=None, error=0.0, **server):
     """TRL's vLLM code runs as it is, down to its `VLLMGeneration`, which samples with transformers here.
 
     `server` is its model config, and `fills` the presence penalty that it gives a request with none.
-    `adds` are TRL's own `generation_kwargs`.
+    `adds` are TRL's own `generation_kwargs`, and `error` is added to each logprob.
     """
     config = {"logprobs_mode": "processed_logprobs", "generation_config": "auto", "model": "/on/the/server"}
     config |= {"override_generation_config": {}, "return_sampling_mask": replays} | server
@@ -103,9 +105,10 @@ def use_mock_vllm(monkeypatch, replays=False, narrower=None, fills=0.0, adds=Non
             self.presence = self.generation_kwargs.get("presence_penalty", fills)
             settings = {"temperature": self.temperature, "top_p": self.top_p, "presence": self.presence}
             settings["repetition_penalty"] = self.generation_kwargs.get("repetition_penalty", 1.0)
+            settings["raw"] = config["logprobs_mode"] == "raw_logprobs"
             completions, logprobs, sets = generate(self, prompts, **settings | (narrower or {}))
-            logprobs = None if self.logprobs is None else [[[value] for value in row] for row in logprobs]
-            results = prompts, completions, logprobs, None
+            logprobs = [[[value + error] for value in row] for row in logprobs]
+            results = prompts, completions, None if self.logprobs is None else logprobs, None
             if Version(trl.__version__) >= Version("1.17"):
                 results += (sets if getattr(self, "return_sampling_mask", False) else None,)
             return results
