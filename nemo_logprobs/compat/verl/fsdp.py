@@ -1,4 +1,4 @@
-"""The adapter of verl's FSDP engine."""
+"""The adapter of the engines that make their outputs from a model's logits: FSDP's, and those like it."""
 
 from __future__ import annotations
 
@@ -8,111 +8,122 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from verl.utils.tensordict_utils import assign_non_tensor
 
-from ...api import linear_token_logprobs, token_logprobs
-from ...sampling import IGNORE_INDEX, Sampling
-from ..transformers.head import adapters, after_the_head, find_head
-from .scoring import HOST, EngineScoring, flag, has_filter
+from ...sampling import IGNORE_INDEX
+from ..seams import arguments
+from ..transformers.head import after_the_head, find_head
+from .scoring import HOST, Scorer, flag
 
-_ENGINE = "verl.workers.engine.fsdp:FSDPEngineWithLMHead"
-_FUSED_HEADS = {
-    "verl.utils.experimental.torch_functional:FusedLinearForPPO.forward": (
-        "self, hidden_states, vocab_weights, input_ids, temperature"
-    ),
-    "verl.utils.kernel.linear_cross_entropy:linear_cross_entropy": None,
-}
+_FUSED_HEADS = (
+    "verl.utils.experimental.torch_functional:FusedLinearForPPO.forward",
+    "verl.utils.kernel.linear_cross_entropy:linear_cross_entropy",
+)
 
 
-class Scoring(EngineScoring):
+class Scoring:
     """Scores the model's logits, or with `use_fused_kernels` its hidden states."""
 
-    _batch: Any  # the micro-batch in hand
-    _fused_outputs: dict[str, Tensor]
+    scorer: Scorer
+    module: Any
+    engine_config: Any
+    _fused_outputs: dict[str, Tensor] | None = None
 
-    @staticmethod
-    def check(engine: Any, sampling: Sampling) -> None:
-        HOST.check(
-            {
-                f"{_ENGINE}.forward_step": "self, micro_batch, loss_function, forward_only",
-                f"{_ENGINE}.prepare_model_outputs": (
-                    "self, output, output_args, micro_batch, logits_processor_func"
-                ),
-                f"{_ENGINE}._gather_and_unpad_packed": "self, tensor, pad_size",
-                **(_FUSED_HEADS if engine.engine_config.use_fused_kernels else {}),
-            }
-        )
-
-    def forward_step(self, micro_batch: Any, loss_function: Any, forward_only: bool) -> Any:
-        self._batch, self._fused_outputs = micro_batch, {}
-        if flag(micro_batch, "use_fused_kernels") and has_filter(self.scorer.sampling):
-            _require_bare_head(self.module)  # type: ignore[attr-defined]
+    def forward_step(self, *args: Any, **kwargs: Any) -> Any:
+        stock = super().forward_step  # type: ignore[misc]
+        batch = arguments(stock, *args, **kwargs).arguments["micro_batch"]
+        self._fused_outputs = None
+        if self.engine_config.strategy == "veomni" and (self.scorer.filters or self.scorer.banned):
+            assign_non_tensor(batch, use_fused_kernels=False)  # Its models have a fused head of their own.
         with contextlib.ExitStack() as stack:
-            # verl's patched forwards look up their fused head each time that they run.
-            for path in _FUSED_HEADS if flag(micro_batch, "use_fused_kernels") else ():
-                stack.enter_context(mock.patch(path.replace(":", "."), self._fused_head))
-            return super().forward_step(micro_batch, loss_function, forward_only)  # type: ignore[misc]
+            if flag(batch, "use_fused_kernels"):
+                HOST.require(*_FUSED_HEADS)
+                ours = functools.partial(self._fused_head, batch)
+                for path in _FUSED_HEADS:  # verl's patched forwards look up their head each time they run
+                    stack.enter_context(mock.patch(path.replace(":", "."), ours))
+            return stock(*args, **kwargs)
 
     def _fused_head(
-        self, hidden_states: Tensor, vocab_weights: Tensor, input_ids: Tensor, temperature: float, *_: Any
+        self,
+        batch: Any,
+        hidden_states: Tensor,
+        vocab_weights: Tensor,
+        input_ids: Tensor,
+        temperature: float,
+        *_: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        score = functools.partial(linear_token_logprobs, hidden_states, vocab_weights, input_ids)
-        self._fused_outputs = self.scorer.outputs(score, len(vocab_weights), temperature, self._batch)
-        return self._fused_outputs["log_probs"], self._fused_outputs.get("entropy")
+        """verl passes the weight alone, and under FSDP2 still sharded. So this calls the head itself."""
+        model, head = find_head(self.module)
+        stated = after_the_head(model)
+        softcap, scale = stated.get("softcap"), stated.get("logit_scale")
 
-    def prepare_model_outputs(
-        self, output: Any, output_args: dict[str, Any], micro_batch: Any, logits_processor_func: Any
-    ) -> dict[str, Tensor]:
-        stock = functools.partial(super().prepare_model_outputs, output, output_args)  # type: ignore[misc]
-        if flag(micro_batch, "distillation_only"):  # no logprobs are wanted
-            return stock(micro_batch, logits_processor_func)
-        results = {}
-        if distils := flag(micro_batch, "distillation_use_topk"):  # its loss is of the whole distribution
-            only = micro_batch.copy()
-            assign_non_tensor(only, distillation_only=True, calculate_entropy=False)
-            assign_non_tensor(only, calculate_sum_pi_squared=False)
-            results = stock(only, logits_processor_func)
+        def fused(hidden: Tensor) -> dict[str, Tensor]:
+            options = {"bias": head.bias, "softcap": softcap, "logit_scale": scale}
+            return self.scorer.of_head(hidden, head.weight, input_ids, temperature, batch, **options)
 
-        offsets, targets = micro_batch["input_ids"].offsets(), output_args["input_ids_rmpad_rolled"]
-        if packed := flag(micro_batch, "use_remove_padding", True):  # [1, this rank's part of the pack]
-            targets, temperature = targets[None], output_args["temperature_rmpad"][None]
-        else:  # [B, S], padded on the right
-            lengths = offsets.diff()
-            real = torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
-            targets = targets.new_full(real.shape, IGNORE_INDEX).masked_scatter(real, targets)
-            temperature = output_args["temperature"][:, None]
-
-        if not flag(micro_batch, "use_fused_kernels"):
-            score = functools.partial(token_logprobs, output.logits, targets, inplace_backward=not distils)
-            scores = self.scorer.outputs(score, output.logits.shape[-1], temperature, micro_batch)
-        elif scores := self._fused_outputs:
-            self._fused_outputs = {}
+        # Ids are banned by a bias of -inf, which a soft cap would undo.
+        if type(head).forward is nn.Linear.forward and not (softcap and self.scorer.banned):
+            with mock.patch.object(head, "forward", fused):
+                outputs = model.get_output_embeddings()(hidden_states)
         else:
+            logits = model.get_output_embeddings()(hidden_states)
+            if softcap:
+                logits = (logits / softcap).tanh() * softcap
+            if scale:
+                logits = logits * scale
+            outputs = self.scorer.of_logits(logits, input_ids, temperature, batch)
+        self._fused_outputs = outputs
+        return outputs["log_probs"], outputs.get("entropy")
+
+    def prepare_model_outputs(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        stock = super().prepare_model_outputs  # type: ignore[misc]
+        call = arguments(stock, *args, **kwargs)
+        output = next(iter(call.arguments.values()))  # torchtitan's is the logits themselves
+        output_args, batch = call.arguments["output_args"], call.arguments["micro_batch"]
+        scores, self._fused_outputs = self._fused_outputs, None
+        if flag(batch, "distillation_only"):  # no logprobs are wanted
+            return stock(*args, **kwargs)
+        if flag(batch, "use_fused_kernels") and scores is None:
+            if not self.scorer.filters:
+                return stock(*args, **kwargs)
             raise RuntimeError(
                 "The model's forward did not go through one of verl's fused heads, so the sampler's filters "
                 "were not applied. Set actor_rollout_ref.model.use_fused_kernels=False."
             )
 
-        unpack = self._gather_and_unpad_packed  # type: ignore[attr-defined]
+        results = {}
+        if flag(batch, "distillation_use_topk"):  # its loss is of the whole distribution
+            only = call.arguments["micro_batch"] = batch.copy()
+            assign_non_tensor(only, distillation_only=True, calculate_entropy=False)
+            assign_non_tensor(only, calculate_sum_pi_squared=False)
+            results = stock(*call.args, **call.kwargs)
+
+        offsets, packed = batch["input_ids"].offsets(), flag(batch, "use_remove_padding", True)
+        if "labels" in output_args:  # torchtitan
+            targets, temperature = output_args["labels"].flatten(), batch["temperature"]
+        elif packed:
+            targets, temperature = (
+                output_args["input_ids_rmpad_rolled"],
+                output_args["temperature_rmpad"][None],
+            )
+        else:
+            targets, temperature = output_args["input_ids_rmpad_rolled"], output_args["temperature"][:, None]
+        if packed:  # [1, this rank's part of the pack]
+            targets = targets[None]
+        else:  # [B, S], padded on the right
+            lengths = offsets.diff()
+            real = torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
+            targets = targets.new_full(real.shape, IGNORE_INDEX).masked_scatter(real, targets)
+
+        if scores is None:
+            logits = getattr(output, "logits", output)
+            if results:  # verl's distillation may have saved them for backward
+                logits = logits.clone()
+            scores = self.scorer.of_logits(logits, targets, temperature, batch)
         for name, value in scores.items():
-            flat = unpack(value[0], output_args["pad_size"]) if packed else value[real]
+            flat = value[0] if packed else value[real]
+            if packed and "pad_size" in output_args:  # the engines that have Ulysses
+                flat = self._gather_and_unpad_packed(flat, output_args["pad_size"])  # type: ignore[attr-defined]
             results[name] = torch.nested.nested_tensor_from_jagged(flat, offsets)
         return results
-
-
-def _require_bare_head(module: Any) -> None:
-    """verl hands its fused heads `lm_head.weight` and nothing else."""
-    model, head = find_head(module)
-    stated = after_the_head(model)
-    parts = {
-        "soft cap": "softcap" in stated,
-        "scale": stated.get("logit_scale", 1) != 1,
-        "bias": getattr(head, "bias", None) is not None,
-        "adapter": bool(adapters(head)),
-    }
-    if left_out := [name for name, present in parts.items() if present]:
-        raise ValueError(
-            f"verl's fused kernels leave out the {' and '.join(left_out)} of {type(model).__name__}'s head, "
-            "so its logits would not be the sampler's. Set actor_rollout_ref.model.use_fused_kernels=False."
-        )

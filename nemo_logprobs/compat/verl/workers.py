@@ -1,108 +1,113 @@
-"""Reaches verl's workers and its driver, reads their config, and refuses what cannot be made right.
+"""Reaches verl's workers, reads their config, and puts our scoring into their engines.
 
 verl imports an `external_lib` from inside a worker's `init_model`, by which time Ray has copied the worker's
-methods. So nothing here replaces a method. It watches the attributes that `init_model` goes on to set.
+methods. So nothing here replaces one of those. It watches the attributes that `init_model` goes on to set.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 import inspect
-import sys
-from collections.abc import Callable
 from typing import Any
 
 from ...config.load import load_sampling
-from ...sampling import Sampling
 from ..installed import vllm_version
-from .scoring import HOST, Scorer, has_filter, kl_in_reward_error
+from ..seams import original
+from . import driver
+from .loss import AroundBatches, probe_loss
+from .scoring import HOST, Scorer, has_filter
 
-_ENGINES = {"fsdp": "fsdp", "fsdp2": "fsdp", "megatron": "megatron"}  # by strategy: our module for it
-_DRIVERS = {"verl.trainer.ppo.ray_trainer": "RayPPOTrainer", "verl.trainer.ppo.v1.trainer_base": "PPOTrainer"}
+_WORKER = "verl.workers.engine_workers:ActorRolloutRefWorker"
+_PLACEHOLDERS = "verl.workers.rollout.utils:get_vision_placeholder_token_ids"
+_ROLES = ("actor", "ref")
+
+# The classes that turn logits into logprobs: our module for each, and the methods that it replaces or calls.
+_ENGINES = {
+    "FSDPEngineWithLMHead": ("fsdp", ["forward_step", "prepare_model_outputs", "_gather_and_unpad_packed"]),
+    "AutomodelEngineWithLMHead": ("fsdp", ["forward_step", "prepare_model_outputs"]),
+    "TorchTitanEngineWithLMHead": ("fsdp", ["forward_step", "prepare_model_outputs"]),
+    "MegatronEngineWithLMHead": ("megatron", ["forward_step", "_lm_head_logits_processor"]),
+}
 
 
 def install() -> None:
-    HOST.check(
-        {
-            "verl.workers.engine_workers:ActorRolloutRefWorker.init_model": None,
-            "verl.workers.engine:BaseEngine.forward_backward_batch": "self, data, loss_function, ...",
-            "verl.workers.engine:BaseEngine.disable_adapter": "self",
-            "verl.workers.utils.losses:ppo_loss": "config, model_output, data, ...",
-            "verl.workers.utils.padding:no_padding_2_padding": "tensor, data",
-        }
+    HOST.require(
+        f"{_WORKER}.init_model",
+        "verl.workers.engine:BaseEngine.forward_backward_batch",
+        "verl.workers.engine:BaseEngine.disable_adapter",
+        _PLACEHOLDERS,
     )
-    worker = sys.modules["verl.workers.engine_workers"].ActorRolloutRefWorker
-    loss = sys.modules["verl.workers.utils.losses"].ppo_loss
-    watched = [(worker, _Watched(role, _adapt)) for role in ("actor", "ref")]
-    uses = [(worker.init_model, "self.actor = "), (worker.init_model, "self.ref = ")]
-    uses += [(loss, 'data["ref_log_prob"]'), (loss, 'model_output["log_probs"]')]
-    for module, name in _DRIVERS.items():
-        if driver := getattr(sys.modules.get(module), name, None):  # only the driver's process has one
-            watched.append((driver, _Watched("kl_ctrl_in_reward", _refuse_kl_in_reward, on_read=True)))
-            uses.append((driver.__init__, "self.kl_ctrl_in_reward = "))
-    if gone := [(code, text) for code, text in uses if text not in inspect.getsource(code)]:
-        raise HOST.error(*(f"{code.__qualname__} no longer has {text.strip()}" for code, text in gone))
-    for cls, attribute in watched:
-        setattr(cls, attribute.name, attribute)
+    worker = original(_WORKER)
+    mentioned = inspect.unwrap(worker.init_model).__code__.co_names
+    HOST.probe("init_model sets the worker's actor and ref", lambda: set(_ROLES) <= set(mentioned))
+    probe_loss()
+    HOST.replace(driver.replacements())
+    for role in _ROLES:
+        setattr(worker, role, _Watched(role))
 
 
 class _Watched:
-    """An instance attribute that calls `notify(instance, name, value)` before it is set to anything."""
+    """A worker's `actor` or `ref`, whose engine is adapted when it is set."""
 
-    def __init__(self, name: str, notify: Callable[[Any, str, Any], None], on_read: bool = False) -> None:
-        self.name, self.notify, self.on_read = name, notify, on_read
+    def __init__(self, role: str) -> None:
+        self.role = role
 
-    def __set__(self, instance: Any, value: Any) -> None:
-        if value:
-            self.notify(instance, self.name, value)
-        vars(instance)[self.name] = value
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if instance is None:
-            return self
-        if self.name not in vars(instance):
-            raise AttributeError(self.name)
-        if (value := vars(instance)[self.name]) and self.on_read:  # it may have been set before the import
-            self.notify(instance, self.name, value)
-        return value
+    def __set__(self, worker: Any, training_worker: Any) -> None:
+        if training_worker is not None:
+            _adapt(training_worker.engine, self.role, worker.config)
+        vars(worker)[self.role] = training_worker  # With no `__get__`, reads find it there.
 
 
-def _adapt(worker: Any, role: str, training_worker: Any) -> None:
-    """Puts our methods in front of an engine's. It has not loaded its weights yet."""
-    engine, config = training_worker.engine, worker.config
-    if (strategy := engine.engine_config.strategy) not in _ENGINES:
-        raise ValueError(
-            f"actor_rollout_ref.{role}.strategy is {strategy}, for which nemo_logprobs.compat.verl has no "
-            f"adapter. Use one of {', '.join(_ENGINES)}, or remove it from external_lib."
-        )
-    sampling = _drawn(config.rollout)
-    ours = importlib.import_module(f"{__package__}.{_ENGINES[strategy]}").Scoring
-    ours.check(engine, sampling)
-    engine.__class__ = type(type(engine).__name__, (ours, type(engine)), {})
+def _adapt(engine: Any, role: str, config: Any) -> None:
+    """The engine has not loaded its weights yet."""
+    scorer = scorer_for(config, role, engine.model_config)
+    base = next((cls for cls in type(engine).__mro__ if cls.__name__ in _ENGINES), None)
+    if base is None:
+        if scorer.filters:
+            raise ValueError(
+                f"actor_rollout_ref.{role}.strategy is {engine.engine_config.strategy}, whose engine "
+                f"does not derive from one of verl's own ({', '.join(_ENGINES)}), so top_k and top_p can't "
+                "be applied to it. Use one of those, or remove nemo_logprobs.compat.verl from external_lib."
+            )
+        return
+    module, methods = _ENGINES[base.__name__]
+    HOST.require(*(f"{base.__module__}:{base.__name__}.{method}" for method in methods))
 
-    tokenizer = engine.model_config.tokenizer
-    masks_padding = has_filter(sampling) and config.rollout.name == "vllm" and tokenizer is not None
-    engine.scorer = Scorer(
-        sampling,
-        vocab_size=len(tokenizer) if masks_padding else None,
+    # Our scoring goes directly in front of the base's, since a subclass such as VeOmni's adds to its outputs.
+    ours = importlib.import_module(f"{__package__}.{module}").Scoring
+    scoring = type(base.__name__, (ours, base), {})
+    subclass = () if type(engine) is base else (type(engine),)
+    engine.__class__ = type(type(engine).__name__, (AroundBatches, *subclass, scoring), {})
+    engine.scorer = scorer
+
+
+def scorer_for(config: Any, role: str, model_config: Any) -> Scorer:
+    """`config` is the `actor_rollout_ref` section."""
+    rollout, is_vllm = config.rollout, config.rollout.name == "vllm"
+    version = vllm_version() if is_vllm else None
+    loaded = load_sampling({"actor_rollout_ref": {"rollout": rollout}}, engine_version=version)
+    drawn, reported = loaded.drawn, loaded.reported
+
+    reports = None
+    if rollout.calculate_log_probs and drawn.temperature:
+        if reported.temperature != drawn.temperature:
+            reports = "raw"
+        elif has_filter(drawn) and not has_filter(reported):
+            reports = "tempered"
+
+    # verl has vLLM mask the ids beyond the tokenizer's, and a vision model's placeholders.
+    vocab_size, banned = None, ()
+    if is_vllm and model_config.tokenizer is not None:
+        vocab_size = len(model_config.tokenizer)
+        banned = tuple(original(_PLACEHOLDERS)(model_config.processor))
+
+    altered_by = drawn.temperature / rollout.temperature if rollout.temperature else 1.0
+    return Scorer(
+        dataclasses.replace(drawn, temperature=altered_by),
+        reports,
+        vocab_size,
+        banned,
         is_reference=role == "ref",
         kl_in_loss=config.actor.use_kl_loss,
     )
-
-
-def _drawn(rollout: Any) -> Sampling:
-    version = vllm_version() if rollout.name == "vllm" else None
-    loaded = load_sampling({"actor_rollout_ref": {"rollout": rollout}}, engine_version=version)
-    if rollout.calculate_log_probs and has_filter(loaded.drawn) and not has_filter(loaded.reported):
-        raise ValueError(
-            f"The logprobs of {loaded.engine} ({loaded.logprobs_mode}) leave out top_k and top_p, so verl's "
-            "rollout correction would compare two different distributions. Set "
-            "actor_rollout_ref.rollout.calculate_log_probs=False, or use vLLM with "
-            "actor_rollout_ref.rollout.logprobs_mode=processed_logprobs."
-        )
-    return loaded.drawn
-
-
-def _refuse_kl_in_reward(driver: Any, _name: str, _controller: Any) -> None:
-    if has_filter(_drawn(driver.config.actor_rollout_ref.rollout)):
-        raise kl_in_reward_error()

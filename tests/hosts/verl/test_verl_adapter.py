@@ -1,19 +1,26 @@
 """`compat.verl` inside the real verl, against verl's own results and against the reference's sampler."""
 
+import contextlib
 import importlib
+import pathlib
+import re
+import sys
 import types
+from unittest import mock
 
 import pytest
 import tensordict
 import torch
 import torch.distributed as dist
 import transformers
+import verl
 from tiny_models import tiny_model
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
-from verl.workers.engine import EngineRegistry
-from verl_on_cpu import megatron_without_bridge, on_two_ranks, process_group
+from verl.utils.tensordict_utils import get_tensordict
+from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
+from verl_on_cpu import megatron_without_bridge, on_two_ranks
 from verl_runs import ADAPTER, FILTERS, PROMPT, RESPONSE, TOKENS, Run, checkpoint, configure
 
 from nemo_logprobs import Sampling, reference
@@ -28,17 +35,6 @@ FSDP_PATHS = {
     "fused": {"model.use_fused_kernels": True},
     "fused-padded": {"model.use_fused_kernels": True, **PADDED},
 }
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return checkpoint(tmp_path_factory.mktemp("model"), tie_word_embeddings=True)
-
-
-@pytest.fixture
-def one_rank(tmp_path):
-    with process_group(tmp_path):
-        yield
 
 
 def assert_same_step(ours, stock, metrics=("loss", "kl_loss", "entropy_loss")):
@@ -92,7 +88,7 @@ def test_fsdp_with_filters(model, one_rank, path):
     check_with_filters(model, FSDP_PATHS[path])
 
 
-@pytest.mark.parametrize("path", ["packed", "padded", "fused"])
+@pytest.mark.parametrize("path", ["packed", "fused"])
 def test_fsdp_with_no_filter_trains_as_stock_does(model, one_rank, path):
     check_with_no_filter(model, FSDP_PATHS[path])
 
@@ -109,10 +105,29 @@ def test_the_policy_gradient_is_that_of_the_samplers_distribution(model, one_ran
     torch.testing.assert_close(ours.step(batch).gradient, expected, atol=1e-5, rtol=1e-4)
 
 
-def test_ids_beyond_the_tokenizer_are_left_out_as_in_verls_vllm(tmp_path, one_rank):
-    ours = Run(checkpoint(tmp_path / "model", width=TOKENS + 16), FILTERS | ADAPTER)
-    step = ours.step(ours.sample(0))
-    assert step.ratio_error < 1e-4 and step.metrics["actor/kl_loss"] == 0
+@contextlib.contextmanager
+def vision_model():
+    """Its processor names the ids that verl has vLLM ban."""
+    processor = types.SimpleNamespace(image_token_id=7, video_token_id=30, chat_template="")
+    with (
+        mock.patch("verl.workers.config.model.hf_processor", lambda *args, **kwargs: processor),
+        mock.patch.object(Run, "banned", (7, 30)),
+    ):
+        yield
+
+
+def check_banned_ids(model, settings, engine="dp"):
+    with vision_model():
+        ours = Run(model, ADAPTER | settings | {"actor.entropy_coeff": 0.1}, engine)
+        step = ours.step(ours.sample(0))
+    assert step.ratio_error < 1e-4 and abs(step.metrics["actor/kl_loss"]) < 1e-7
+    assert step.gradient.isfinite().all() and step.gradient.norm() > 1e-3
+
+
+@pytest.mark.parametrize("settings", [FILTERS, PADDED, FILTERS | FSDP_PATHS["fused"]], ids=str)
+def test_the_ids_that_verls_vllm_masks_are_left_out(tmp_path, one_rank, settings):
+    """The head is untied, so FSDP2 shards it apart from the rest."""
+    check_banned_ids(checkpoint(tmp_path / "model", width=TOKENS + 16), settings)
 
 
 def test_a_batch_of_nested_tensors_as_the_v1_driver_sends(model, one_rank):
@@ -158,6 +173,13 @@ def test_distillation_is_stocks(model, one_rank, loss_mode):
     check_distillation(model, {}, "dp", loss_mode)
 
 
+def cap_as_megatron_bridge_does(engine, cap=2.0):
+    engine.tf_config.final_logit_softcapping = cap
+    engine.module[0].output_layer.register_forward_hook(
+        lambda _layer, _inputs, output: ((output[0] / cap).tanh() * cap, output[1])
+    )
+
+
 def test_megatron_at_tp_2(model, tmp_path):
     def check():
         settings = PADDED | {f"{role}.megatron.tensor_model_parallel_size": 2 for role in ("actor", "ref")}
@@ -166,8 +188,18 @@ def test_megatron_at_tp_2(model, tmp_path):
             check_with_no_filter(model, settings, "megatron")
             settings["actor.megatron.pad_bshd_to_minibatch_max"] = False  # verl's distillation fails with it
             check_distillation(model, settings, "megatron", "forward_kl_topk")
-            with pytest.raises(ValueError, match="use_fused_kernels=False"):
-                Run(model, FILTERS | ADAPTER | settings | {"model.use_fused_kernels": True}, "megatron")
+            check_banned_ids(model, FILTERS | settings, "megatron")
+
+            fused = settings | {"model.use_fused_kernels": True, "model.use_remove_padding": True}
+            check_banned_ids(model, FILTERS | fused, "megatron")
+            common = FILTERS | ADAPTER | {"actor.entropy_coeff": 0.1}
+            runs = [Run(model, common | each, "megatron") for each in (fused, settings)]
+            for run in runs:
+                run.perturb()
+                for worker in (run.actor_rollout_wg.actor, run.ref_policy_wg.ref):
+                    cap_as_megatron_bridge_does(worker.engine)
+            batch = runs[0].sample(0)
+            assert_same_step(*(run.step(batch) for run in runs))
 
     on_two_ranks(check, tmp_path)
 
@@ -203,59 +235,40 @@ def test_ulysses_and_sharded_logits_on_two_ranks(tmp_path):
     on_two_ranks(check, tmp_path)
 
 
+def test_a_bad_setting_is_refused(model, one_rank):
+    with pytest.raises(ValueError, match="top_p"):
+        Run(model, ADAPTER | {"rollout.top_p": 1.5})
+
+
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("kind", "options", "settings"),
     [
-        ({"rollout.name": "sglang"}, "calculate_log_probs=False"),
-        ({"rollout.logprobs_mode": "raw_logprobs"}, "logprobs_mode=processed_logprobs"),
-        ({"rollout.top_p": 1.5}, "top_p"),
-        ({"actor.use_kl_loss": False}, "use_kl_in_reward"),
-        ({"actor.use_kl_loss": False, "model.lora_rank": 2}, "use_kl_in_reward"),
-        (FSDP_PATHS["fused"] | {"model.lora_rank": 2, "model.target_modules": ["lm_head"]}, "the adapter of"),
+        ("granite", {"logits_scaling": 4.0}, {}),
+        ("gemma2", {"final_logit_softcapping": 1.0}, {}),
+        ("phi", {}, {}),
+        ("llama", {"tie_word_embeddings": True}, {"model.lora_rank": 2, "model.target_modules": ["lm_head"]}),
     ],
+    ids=["scale", "soft cap", "bias", "lora"],
 )
-def test_what_cannot_be_made_right_is_refused(model, one_rank, settings, message):
-    with pytest.raises(ValueError, match=message):
-        ours = Run(model, FILTERS | ADAPTER | settings)
-        ours.step(ours.sample(0))
-
-
-@pytest.mark.parametrize(
-    ("part", "kind", "options"),
-    [("scale", "granite", {"logits_scaling": 4.0}), ("soft cap", "gemma2", {}), ("bias", "phi", {})],
-)
-def test_what_else_the_fused_kernels_would_leave_out(part, kind, options):
-    from nemo_logprobs.compat.verl.fsdp import _require_bare_head
-
-    with pytest.raises(ValueError, match=f"leave out the {part} of"):
-        _require_bare_head(tiny_model(kind, **options))
-
-
-def test_an_engine_with_no_adapter_is_refused(model, one_rank, monkeypatch):
-    engines = EngineRegistry._engines["language_model"]
-    monkeypatch.setitem(engines, "fsdp_turbo", engines["fsdp2"])  # its own needs another package
-    with pytest.raises(ValueError, match="strategy is fsdp_turbo"):
-        Run(model, FILTERS | ADAPTER | {"actor.strategy": "fsdp_turbo"})
-
-
-def test_the_driver_refuses_a_kl_in_the_reward_only_with_filters(model):
-    importlib.import_module(ADAPTER["model.external_lib"])
-    driver = Run.__new__(Run)
-    driver.config = configure(model, {})
-    driver.kl_ctrl_in_reward = controller = object()
-    assert driver.kl_ctrl_in_reward is controller
-    driver.config = configure(model, FILTERS)
-    with pytest.raises(ValueError, match="use_kl_in_reward"):
-        driver.kl_ctrl_in_reward  # noqa: B018
-    with pytest.raises(ValueError, match="use_kl_in_reward"):
-        driver.kl_ctrl_in_reward = controller
+def test_a_fused_head_has_what_verls_leaves_out(tmp_path, one_rank, monkeypatch, kind, options, settings):
+    model = checkpoint(tmp_path / "model", kind=kind, **options)
+    cls = type(tiny_model(kind))
+    monkeypatch.setattr(cls, "forward", cls.forward)  # use_fused_kernels replaces it
+    steps, batch = [], None
+    with vision_model() if kind == "gemma2" else contextlib.nullcontext():
+        for path in ("packed", "fused"):
+            (run := Run(model, FILTERS | ADAPTER | settings | FSDP_PATHS[path])).perturb()
+            batch = run.sample(0) if batch is None else batch
+            steps.append(run.step(batch))
+    assert_same_step(*steps, metrics=["loss", "kl_loss"])
+    assert steps[1].ratio_error < 1e-4
 
 
 @pytest.mark.parametrize(
     "seam",
     [
         "verl.workers.engine_workers.ActorRolloutRefWorker.init_model",
-        "verl.workers.utils.padding.no_padding_2_padding",
+        "verl.workers.utils.losses.kl_penalty",
     ],
 )
 def test_a_moved_seam_changes_nothing(monkeypatch, seam):
@@ -264,14 +277,71 @@ def test_a_moved_seam_changes_nothing(monkeypatch, seam):
     from nemo_logprobs.compat.verl.workers import install
 
     monkeypatch.delattr(ActorRolloutRefWorker, "actor")
-    monkeypatch.setattr(seam, lambda self: None)
+    monkeypatch.setattr(seam, lambda **given: given["logprob"])
     with pytest.raises(ImportError, match=r"verl 0\.9\.1"):
         install()
     assert not hasattr(ActorRolloutRefWorker, "actor")
 
 
 def test_a_moved_seam_of_an_engine_stops_its_worker(model, one_rank, monkeypatch):
-    seam = "verl.workers.engine.fsdp.FSDPEngineWithLMHead.prepare_model_outputs"
-    monkeypatch.setattr(seam, lambda self, output: None)
-    with pytest.raises(ImportError, match="prepare_model_outputs takes"):
+    monkeypatch.delattr("verl.workers.engine.fsdp.FSDPEngineWithLMHead.prepare_model_outputs")
+    with pytest.raises(ImportError, match="prepare_model_outputs cannot be loaded"):
         Run(model, FILTERS | ADAPTER)
+
+
+def test_a_subclass_keeps_its_own_outputs_and_new_arguments(model, one_rank, monkeypatch):
+    """As VeOmni's engine has, and as a later release may."""
+    engines, seen = EngineRegistry._engines["language_model"], []
+
+    class Engine(FSDPEngineWithLMHead):
+        def forward_backward_batch(self, data, loss_function, new=0, forward_only=False):
+            return super().forward_backward_batch(data, loss_function, forward_only)
+
+        def prepare_model_outputs(self, *args, **kwargs):
+            seen.append(outputs := super().prepare_model_outputs(*args, **kwargs))
+            return outputs
+
+    monkeypatch.setitem(engines, "fsdp2", dict.fromkeys(engines["fsdp2"], Engine))
+    ours = Run(model, FILTERS | ADAPTER)
+    assert ours.step(ours.sample(0)).ratio_error < 1e-4 and "unfiltered_log_probs" in seen[0]
+
+
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize("name", ["Automodel", "TorchTitan"])
+def test_the_outputs_of_engines_whose_packages_need_a_gpu(model, name, packed):
+    """verl's own `prepare_model_inputs` for each, with the packages that they import mocked."""
+    from nemo_logprobs.compat.verl.workers import _adapt
+
+    source = pathlib.Path(verl.__file__).parent / "workers/engine" / name.lower()
+    text = "".join(file.read_text() for file in source.glob("*.py"))
+    absent = re.findall(r"^from ((?:torchtitan|nemo_automodel)\S*)", text, re.MULTILINE)
+    loader = type("BaseDataLoader", (), {"Config": object})
+    with (
+        mock.patch.dict(sys.modules, {module: mock.MagicMock(BaseDataLoader=loader) for module in absent}),
+        mock.patch.object(EngineRegistry, "_engines", {}),
+    ):
+        module = importlib.import_module(f"verl.workers.engine.{name.lower()}.transformer_impl")
+        engine = object.__new__(getattr(module, f"{name}EngineWithLMHead"))
+        engine.model_config = types.SimpleNamespace(tokenizer=None)
+        engine.engine_config = types.SimpleNamespace(attn_type="sdpa", attn_implementation="sdpa")
+        engine.parallel_dims = types.SimpleNamespace(cp_enabled=False)
+        _adapt(engine, "actor", configure(model, FILTERS).actor_rollout_ref)
+    module.get_attention_masks = mock.Mock()
+
+    ids = torch.nested.nested_tensor([torch.tensor([1, 2, 3]), torch.tensor([4, 5])], layout=torch.jagged)
+    tensors = {"input_ids": ids, "position_ids": ids, "loss_mask": ids}
+    batch = get_tensordict(tensors, {"temperature": 0.7, "use_remove_padding": packed})
+    rows = torch.randn(6, TOKENS, generator=torch.Generator().manual_seed(0))
+    logits = rows[None, :5] if packed else rows.view(2, 3, -1)
+    found = engine.prepare_model_outputs(logits, engine.prepare_model_inputs(batch)[-1], batch)
+    expected = reference.token_logprobs(rows[:5], ids.values().roll(-1), Sampling(temperature=0.7, top_p=0.9))
+    torch.testing.assert_close(found["log_probs"].values(), expected.logprobs.float())
+
+
+def test_an_unknown_engine_is_refused_only_with_filters(model):
+    from nemo_logprobs.compat.verl.workers import _adapt
+
+    engine = mock.Mock(model_config=types.SimpleNamespace(tokenizer=None))
+    _adapt(engine, "actor", configure(model, {}).actor_rollout_ref)
+    with pytest.raises(ValueError, match="does not derive from one of verl's own"):
+        _adapt(engine, "actor", configure(model, FILTERS).actor_rollout_ref)

@@ -124,9 +124,19 @@ def _build_gpt(engine):
     model = GPTModel(
         engine.tf_config, get_gpt_layer_local_spec(), engine.model_config.hf_config.vocab_size, 64
     )
-    causal = lambda n: torch.ones(1, 1, n, n, dtype=torch.bool).triu(1)  # noqa: E731
-    model.register_forward_pre_hook(  # verl's mask is in Transformer Engine's form
-        lambda _, args, given: (args, given | {"attention_mask": causal(given["input_ids"].shape[1])}),
-        with_kwargs=True,
-    )
+    model.register_forward_pre_hook(_with_dense_mask, with_kwargs=True)
     engine.module, engine.optimizer = [model], torch.optim.SGD(model.parameters(), lr=0.05)
+    engine.is_value_model = False
+    engine._maybe_enable_fused_kernels()
+
+
+def _with_dense_mask(_model, args, given):
+    """verl's mask and packing are in Transformer Engine's form."""
+    places = torch.arange(given["input_ids"].shape[1])
+    starts = torch.zeros_like(places)
+    if packing := given.pop("packed_seq_params", None):
+        bounds = packing.cu_seqlens_q_padded
+        starts = bounds[torch.bucketize(places, bounds, right=True) - 1]
+        given["position_ids"] = (places - starts)[None]
+    hidden = (places > places[:, None]) | (places < starts[:, None])
+    return args, given | {"attention_mask": hidden[None, None]}

@@ -15,6 +15,7 @@ import verl
 from omegaconf import OmegaConf
 from tiny_models import tiny_model
 from verl.trainer.ppo.ray_trainer import RayPPOTrainer
+from verl.trainer.ppo.rollout_corr_helper import apply_bypass_mode
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.engine_workers import ActorRolloutRefWorker
 
@@ -87,6 +88,8 @@ def _collected(method, data):
 class Run(RayPPOTrainer):
     """The driver's methods, calling this process's workers where it would call Ray's."""
 
+    banned = ()  # the ids that `sample` never draws, and puts in each prompt
+
     def __init__(self, model, settings, engine="dp", distillation=None):
         transformers.LlamaForCausalLM.forward = _UNFUSED_FORWARD
         self.config = configure(model, settings, engine)
@@ -128,7 +131,9 @@ class Run(RayPPOTrainer):
         places = torch.arange(ids.shape[1])[None]
         with torch.no_grad():
             if self.engine.engine_config.strategy == "megatron":
-                return self.module(input_ids=ids, position_ids=places, runtime_gather_output=True)[0]
+                unfused = getattr(self.module, "forward_backup", self.module.forward)
+                with mock.patch.object(self.module, "forward", unfused):
+                    return self.module(input_ids=ids, position_ids=places, runtime_gather_output=True)[0]
             with mock.patch.object(transformers.LlamaForCausalLM, "forward", _UNFUSED_FORWARD):
                 return self.module(input_ids=ids, position_ids=places, use_cache=False).logits[0]
 
@@ -137,33 +142,48 @@ class Run(RayPPOTrainer):
         rollout, random = self.config.actor_rollout_ref.rollout, torch.Generator().manual_seed(seed)
         sampling = Sampling(temperature=rollout.temperature, top_k=rollout.top_k, top_p=rollout.top_p)
         ids, present = torch.zeros(2, 4, PROMPT + RESPONSE, dtype=torch.long)
-        logprobs, squares = torch.zeros(2, 4, RESPONSE)
+        logprobs, squares, tempered, raw = torch.zeros(4, 4, RESPONSE)
         for row, (start, length) in enumerate([(0, RESPONSE), (2, 3), (3, 5), (1, 2)]):
             ids[row, start:PROMPT] = torch.randint(3, TOKENS, (PROMPT - start,), generator=random)
+            if self.banned:
+                ids[row, PROMPT - 1] = self.banned[0]
             present[row, start : PROMPT + length] = 1
             for step in range(length):
                 last = self.logits(ids[row : row + 1, start : PROMPT + step])[-1:, :TOKENS].double()
+                last[:, self.banned] = -torch.inf
                 rows = reference.log_softmax(last, sampling, reference.kept_mask(last, sampling))[0]
                 ids[row, PROMPT + step] = token = rows.exp().multinomial(1, generator=random)[0]
                 logprobs[row, step], squares[row, step] = rows[token], (2 * rows).exp().sum()
+                tempered[row, step] = (last[0] / rollout.temperature).log_softmax(0)[token]
+                raw[row, step] = last[0].log_softmax(0)[token]
         tensors = {
             "input_ids": ids,
             "attention_mask": present,
             "position_ids": (present.cumsum(1) - 1).relu(),
         }
         tensors |= {"prompts": ids[:, :PROMPT], "responses": ids[:, PROMPT:]}
-        tensors |= {"response_mask": present[:, PROMPT:], "rollout_log_probs": logprobs, "squares": squares}
+        tensors |= {"response_mask": present[:, PROMPT:], "drawn": logprobs, "squares": squares}
+        if rollout.name == "sglang":
+            logprobs = tempered
+        tensors["rollout_log_probs"] = raw if rollout.logprobs_mode == "raw_logprobs" else logprobs
         tensors["advantages"] = torch.randn(4, 1, generator=random) * present[:, PROMPT:]
         meta = {"temperature": rollout.temperature, "global_token_num": present.sum(1).tolist()}
         return verl.DataProto.from_dict(tensors, meta_info=meta)
 
-    def step(self, batch):
+    def scored(self, batch, bypass=False):
         batch = verl.DataProto(batch.batch.clone(), meta_info=dict(batch.meta_info))
-        batch = batch.union(self._compute_old_log_prob(batch)[0]).union(self._compute_ref_log_prob(batch))
+        if bypass:
+            apply_bypass_mode(batch, None, OmegaConf.create())
+        else:
+            batch = batch.union(self._compute_old_log_prob(batch)[0])
+        return batch.union(self._compute_ref_log_prob(batch))
+
+    def step(self, batch, bypass=False):
+        batch = self.scored(batch, bypass)
         metrics = verl.utils.metric.reduce_metrics(self._update_actor(batch).meta_info["metrics"])
         mask = batch.batch["response_mask"].bool()
         sampled = {name: values[mask] for name, values in batch.batch.items() if values.shape == mask.shape}
-        ratio = (sampled["old_log_probs"] - sampled["rollout_log_probs"]).exp()
+        ratio = (sampled["old_log_probs"] - sampled["drawn"]).exp()
         return types.SimpleNamespace(
             **sampled, metrics=metrics, ratio_error=(ratio - 1).abs().max(), gradient=self.gradients[-1]
         )
