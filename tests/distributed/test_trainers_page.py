@@ -5,8 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from megatron_groups import megatron_groups
-from snippets import blocks, run_snippets
+from snippets import run_snippets
 from torch.nn.functional import pad
 from toy_nemo_rl import toy_nemo_rl
 
@@ -39,7 +38,6 @@ def scope():
         "old_logprobs": pad(exact(0.7).float().view(2, 3), (0, 1)),
         "advantages": 0.0,
         "beta": 1.0,
-        "model": SimpleNamespace(),
         "self": worker,
         "input_ids": IDS,
         "seq_index": None,
@@ -67,17 +65,3 @@ def test_nemo_rl(scope, tmp_path):
         expect(import_module("nemo_rl.algorithms.loss.utils").prepare(LOGITS, IDS, params), 1)
     expect(names["logprobs"][:, 1:], 1)
     expect(names["next_token_logprobs"], 1)
-
-
-def run_megatrons_recipes(_, scope):
-    slot = run_snippets(PAGE, **scope)["model"].vocab_parallel_cross_entropy
-    (diff,), names = blocks(PAGE, "diff"), {"logits": ROWS, "labels": TARGETS}
-    with megatron_groups(1) as group:
-        expect(-slot(ROWS, TARGETS, group), 0.7)
-        exec("\n".join(line[1:] for line in diff.splitlines() if line.startswith("+")), names)
-    expect(-names["loss"], 0.7)
-
-
-@pytest.mark.sizes(1)
-def test_megatron(pool, size, scope):
-    pool.run(pool.size, run_megatrons_recipes, scope)

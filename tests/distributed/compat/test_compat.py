@@ -1,18 +1,16 @@
 """The adapters keep their projects' signatures and conventions."""
 
 import inspect
-import math
 import re
 
 import pytest
 import torch
 import torch.distributed as dist
-from megatron_groups import megatron_groups
 from meshes import grid, zigzag
 from torch.distributed.tensor import DTensor, Shard
 
 from nemo_logprobs import Sampling, reference
-from nemo_logprobs.compat import megatron, nemo_rl
+from nemo_logprobs.compat import nemo_rl
 from nemo_logprobs.compat.nemo_rl.common import with_engine
 from nemo_logprobs.compat.nemo_rl.engine import Engine
 
@@ -176,54 +174,6 @@ def test_nemo_rl_bad_input_raises_on_every_rank(pool, size, message):
     pool.run(pool.size, call_with_fault, message)
 
 
-def beside_megatron(_):
-    from megatron.core import tensor_parallel
-
-    whole, ids = make_batch()
-    with pytest.raises(ValueError, match="initialize_model_parallel"):
-        megatron.vocab_parallel_cross_entropy(whole, ids)
-
-    # Megatron's smoothing is right only on one rank, so that is the standard for both sizes.
-    results = {}
-    for tp_size in (1, 2):
-        with megatron_groups(tp_size) as group:
-            mine = whole.chunk(tp_size, 2)[group.rank()]
-            for smoothing in (0.0, 0.1):
-                ours = megatron.vocab_parallel_cross_entropy(mine, ids, smoothing)
-                if tp_size == 1 or not smoothing:
-                    theirs = tensor_parallel.vocab_parallel_cross_entropy(mine.clone(), ids, smoothing)
-                    results[smoothing] = theirs, gradient(theirs, whole)
-                theirs, their_gradient = results[smoothing]
-                torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=1e-5)
-                own = their_gradient.chunk(tp_size, 2)[group.rank()]
-                torch.testing.assert_close(gradient(ours, mine), own, rtol=0, atol=1e-5)
-
-
-@pytest.mark.sizes(2)
-@pytest.mark.slow
-def test_megatron_loss_beside_megatrons(pool, size):
-    pool.run(pool.size, beside_megatron)
-
-
-def megatron_loss_with_sampling(group):
-    (whole, ids), sampling = make_batch(), Sampling(temperature=0.7, top_p=0.8)
-    mine = whole.chunk(group.size(), 2)[group.rank()]
-    loss = megatron.vocab_parallel_cross_entropy(mine, ids, sampling=sampling, tp_group=group)
-    expected = -reference.token_logprobs(whole.flatten(0, 1), ids.flatten(), sampling).logprobs
-    torch.testing.assert_close(loss, expected.view(2, 8).float(), rtol=1e-6, atol=1e-5)
-    for as_in_0_21 in [(group,), (0.0, group)]:  # LanguageModule's slot, and the plain function
-        assert megatron.vocab_parallel_cross_entropy(mine, ids, *as_in_0_21, sampling=sampling).equal(loss)
-    with pytest.raises(ValueError, match="the loss is infinite"):
-        megatron.vocab_parallel_cross_entropy(mine, ids, 0.1, sampling=sampling, tp_group=group)
-    with pytest.raises(ValueError, match="label_smoothing is nan"):
-        megatron.vocab_parallel_cross_entropy(mine, ids, 0.1 if group.rank() else math.nan, tp_group=group)
-
-
-@pytest.mark.sizes(1, 3)
-def test_megatron_loss_with_sampling(pool, size):
-    pool.run(size, megatron_loss_with_sampling)
-
-
 SHARD = "vocab_parallel_logits, target, vocab_start_index, vocab_end_index"
 V0 = "*, top_k=None, top_p=None"
 BOUNDS = "*, vocab_start_index, vocab_end_index, chunk_size=None"
@@ -259,10 +209,6 @@ SIGNATURES = {
         "get_next_token_logprobs_from_logits": "input_ids, next_token_logits, seq_index=None, "
         "vocab_parallel_rank=None, vocab_parallel_group=None, context_parallel_group=None, "
         f"sampling_params=None, chunk_size=None, {V0}",
-    },
-    megatron: {
-        "vocab_parallel_cross_entropy": "vocab_parallel_logits, target, label_smoothing=0.0, "
-        f"tp_group=None, *, sampling={Sampling()}"
     },
 }
 
