@@ -71,7 +71,7 @@ class History(NamedTuple):
         return History(self.ids, self.prompt[rows], self.output[rows], self.end[rows])
 
 
-class Editing(NamedTuple):
+class ProcessorInputs(NamedTuple):
     """The logits processors of one call, and what they need to know."""
 
     edits: Edits

@@ -7,6 +7,7 @@ agree on it by all-reducing histograms of counts and masses. Nobody sorts a logi
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -32,23 +33,24 @@ def gathers(kernels: BasicKernels, query: Query) -> bool:
     return query.plan.top_k and few and isinstance(kernels, FusedKernels)
 
 
-def first_pass(kernels: BasicKernels, query: Query) -> Scores | Tensor:
-    """The work before the first collective. With no group that is all of it, if the backend is fused."""
+def first_kernel(kernels: BasicKernels, query: Query) -> Callable[[Query], Scores | Tensor]:
+    """The one before the first collective. With no group that is all the work, if the backend is fused."""
     if not isinstance(kernels, FusedKernels):
-        return kernels.row_stats(query)
+        return kernels.row_stats
     if kernels.shard.group is None:
-        return kernels.forward(query)
-    return kernels.candidates(query) if gathers(kernels, query) else kernels.row_stats(query)
+        return kernels.forward
+    return kernels.candidates if gathers(kernels, query) else kernels.row_stats
 
 
 def search(kernels: BasicKernels, query: Query, first: Scores | Tensor | None = None) -> Scores:
-    """Find the kept sets, and score the targets. `first` is the result of `first_pass`, if that has run."""
-    first = first_pass(kernels, query) if first is None else first
+    """Find the kept sets, and score the targets. `first` is the result of `first_kernel`, if that has run."""
+    if first is None:
+        first = first_kernel(kernels, query)(query)
     if isinstance(first, Scores):
         return first
-    return (
-        by_gathering(kernels, query, first) if gathers(kernels, query) else by_rounds(kernels, query, first)
-    )
+    if gathers(kernels, query):
+        return by_gathering(kernels, query, first)
+    return by_rounds(kernels, query, first)
 
 
 def by_gathering(kernels: BasicKernels, query: Query, candidates: Tensor) -> Scores:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 import torch.distributed as dist
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 
-def is_dtensor(value: object) -> bool:
+def is_dtensor(value: object) -> TypeGuard[DTensor]:
     if type(value) is Tensor or not isinstance(value, Tensor):
         return False
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and loaded if a DTensor exists
@@ -70,7 +70,8 @@ class Layout:
                 f"{name} has the shape {tuple(value.shape)}, but the logits' rows need {tuple(rows)}. "
                 "Give one for each row."
             )
-        return value.expand(rows).redistribute(self.mesh, self.row_placements).to_local()
+        expanded: Any = value.expand(rows)
+        return expanded.redistribute(self.mesh, self.row_placements).to_local()
 
     def row_numbers(self) -> Tensor:
         """The global, row-major numbers of this rank's rows. It takes no collective."""

@@ -11,7 +11,7 @@ import contextlib
 import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,16 +20,20 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from .shard import Shard
 
-Facts = dict[str, Any]
+MustMatch = dict[str, Any]
 """What the ranks must agree on, by name: integer tensors, and other values, which are compared by `repr`."""
 
 PART = 1 << 18  # A longer tensor is hashed in parts, which bounds the temporary memory.
+
+
+Block = TypeVar("Block")
 
 
 class Record(NamedTuple):
     failed: int = 0
     self_check_failed: int = 0
     width: int = 0  # of this rank's logits
+    teacher_width: int = 0
     start: int = 0  # its vocab_start, if it was given
     host_digest: int = 0  # a hash of the options
     device_digest: int = 0  # a hash of the tensors, such as the targets
@@ -39,7 +43,7 @@ class Report(NamedTuple):
     """What a rank sends in the second exchange."""
 
     problem: str | None
-    facts: dict[str, int]  # the digest of each
+    must_match: dict[str, int]  # the digest of each
     details: Any = None
 
 
@@ -64,22 +68,22 @@ def gather_or_raise(
 
 @contextlib.contextmanager
 def raise_on_all_ranks(
-    group: dist.ProcessGroup | None, kind: str, logits: Any, facts: Facts
+    group: dist.ProcessGroup | None, kind: str, logits: Any, must_match: MustMatch
 ) -> Iterator[None]:
     """Ends its block with an exchange, so that the ranks of `group` all raise if one of them did.
 
-    They also raise if they disagree on `facts`, which the block may add to. `kind` names the group in errors,
-    and `logits` gives the device.
+    They also raise if they disagree on `must_match`, which the block may add to. `kind` names the group in
+    errors, and `logits` gives the device.
     """
     if group is None:
         yield
         return
     with report_failure(group, kind, logits):
         yield
-        text, tensors = split_facts(facts)
+        text, tensors = split(must_match)
         record = pack(Record(host_digest=text_digest(text)), tensors, device_for(group, logits))
     if not alike(unpack(gather(group, record).tolist())):
-        compare(group, kind, Report(None, digests_of(facts)))
+        compare(group, kind, Report(None, digests_of(must_match)))
 
 
 class report_failure:
@@ -95,8 +99,8 @@ class report_failure:
     ) -> None:
         self.group, self.kind, self.logits, self.size = group, kind, logits, size
 
-    def __enter__(self) -> None:
-        pass
+    def __enter__(self: Block) -> Block:
+        return self
 
     def __exit__(self, _type: Any, error: BaseException | None, _traceback: Any) -> None:
         if self.group is None or not isinstance(error, Exception):
@@ -132,11 +136,11 @@ def alike(records: Sequence[Record]) -> bool:
 
 
 def compare(group: dist.ProcessGroup, kind: str, report: Report) -> list[Any]:
-    """The second exchange. It raises for a problem or a fact that differs, or returns each rank's details."""
+    """The second exchange. It raises for a problem or a difference, or returns each rank's details."""
     reports = gather_or_raise(report, group)
     require_no_problem([each.problem for each in reports], kind)
-    for name in report.facts:
-        if len({each.facts.get(name) for each in reports}) > 1:
+    for name in dict.fromkeys(name for each in reports for name in each.must_match):
+        if len({each.must_match.get(name) for each in reports}) > 1:
             raise ValueError(
                 f"The ranks of the {kind} group disagree on {name}. They must make the same call on the "
                 "same, whole sequences, each with its own part of the logits. Check that the group is the "
@@ -153,17 +157,17 @@ def require_no_problem(problems: Sequence[str | None], kind: str) -> None:
             )
 
 
-def split_facts(facts: Facts) -> tuple[str, list[Tensor]]:
+def split(must_match: MustMatch) -> tuple[str, list[Tensor]]:
     """The plain values and the tensors' shapes as one text, and the tensors."""
-    known = [value.shape if isinstance(value, Tensor) else value for value in facts.values()]
-    return repr(known), [value for value in facts.values() if isinstance(value, Tensor)]
+    known = [value.shape if isinstance(value, Tensor) else value for value in must_match.values()]
+    return repr(known), [value for value in must_match.values() if isinstance(value, Tensor)]
 
 
-def digests_of(facts: Facts) -> dict[str, int]:
-    """A digest for each fact. It waits for the device."""
+def digests_of(must_match: MustMatch) -> dict[str, int]:
+    """A digest for each value. It waits for the device."""
     return {
         name: text_digest(repr((value.shape, int(digest([value]))) if isinstance(value, Tensor) else value))
-        for name, value in facts.items()
+        for name, value in must_match.items()
     }
 
 

@@ -30,8 +30,9 @@ class BasicKernels(abc.ABC):
     shard: Shard
     format: Format
 
-    def new_like_logits(self, dtype: torch.dtype) -> Tensor:
-        return self.logits.new_empty(self.logits.shape, dtype=dtype)
+    @staticmethod
+    def new_like(logits: Tensor, dtype: torch.dtype) -> Tensor:
+        return logits.new_empty(logits.shape, dtype=dtype)
 
     @abc.abstractmethod
     def row_stats(self, query: Query) -> Tensor:

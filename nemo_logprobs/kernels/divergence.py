@@ -36,7 +36,7 @@ class Row(NamedTuple):
 
 
 class Pair(NamedTuple):
-    """Both sides' logits on one rank: [..., width], with any strides and dtypes."""
+    """Both sides' logits on one rank: [..., width], with any strides, dtypes and padding."""
 
     backend: str
     kind: int

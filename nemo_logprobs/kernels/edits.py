@@ -16,14 +16,14 @@ from torch import Tensor
 from .pages import prefer_huge_pages
 from .state import BLOCK, BROKEN, SCORED, fields
 
-# Columns of `Editor.rows`. The row's output so far has the positions from OUTPUT to END, and its history has
-# `tokens[FIRST:LAST]`. From SPANS on, each two columns are a slice of `masked`.
+# Columns of `Processors.rows`. The row's output so far has the positions from OUTPUT to END, and its history
+# has `tokens[FIRST:LAST]`. From SPANS on, each two columns are a slice of `masked`.
 USED, OUTPUT, END, FIRST, LAST, SPANS = range(6)
 
 ALIGNMENT = 8  # of the edited rows, in elements
 
 
-class Editor(NamedTuple):
+class Processors(NamedTuple):
     """The edits that fall on one shard, for some rows. Floats are float32 or float64, and integers int64."""
 
     backend: str
@@ -38,10 +38,10 @@ class Editor(NamedTuple):
     live: Tensor  # bool [rows, blocks]: the only blocks that matter; or [0, 0] if all do
     bias_last: bool  # SGLang's order, in which the repetition penalty also spares the prompt's tokens
 
-    def select(self, rows: Tensor | slice) -> Editor:
+    def select(self, rows: Tensor | slice) -> Processors:
         return self._replace(rows=self.rows[rows])
 
-    def for_gradient(self, block_max: Tensor, state: Tensor, columns: int) -> Editor:
+    def for_gradient(self, block_max: Tensor, state: Tensor, columns: int) -> Processors:
         """With only those blocks live in which a filtered gradient may be other than 0.
 
         Edited rows are aligned, so on every backend their first whole block starts at column 0.
@@ -65,13 +65,13 @@ class Editor(NamedTuple):
             self._kernels().edit(self, logits.detach().resolve_neg(), start, out)
         return out
 
-    def chain(self, grad: Tensor, logits: Tensor, out: Tensor, start: int = 0) -> Tensor:
+    def backward(self, grad: Tensor, logits: Tensor, out: Tensor, start: int = 0) -> Tensor:
         """From the gradient of `edit`'s rows, which it overwrites, to that of the logits' rows.
 
         `out` may be the logits. Only the repetition penalty has a slope other than 1.
         """
         if grad.numel():
-            self._kernels().chain(self, grad, logits.detach().resolve_neg(), start, out)
+            self._kernels().backward(self, grad, logits.detach().resolve_neg(), start, out)
         return out
 
     def _kernels(self) -> Any:

@@ -122,6 +122,6 @@ class RaggedKernels(BasicKernels):
         spread = s.without_cutoff(state[row], self.format.infinity)
         s.fields(spread).target.fill_(-1).index_copy_(0, first, s.fields(state).target.clamp(max=0))
         self.tiles.visit_every_block()
-        out = self.new_like_logits(self.logits.dtype)
+        out = self.new_like(self.logits, self.logits.dtype)
         self.tiles.gradient(spread, upstream.map(lambda grad: grad.flatten()[row]), out)
         return out

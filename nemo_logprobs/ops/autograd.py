@@ -3,30 +3,68 @@
 from __future__ import annotations
 
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
+
+Result = TypeVar("Result")
 
 
 def is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, torch.nn.Parameter)
+    """Whether it is ordinary memory, and no subclass or stand-in. While torch.compile traces, none is."""
+    return type(tensor) in (Tensor, torch.nn.Parameter) and not torch.compiler.is_compiling()
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """As raw memory, for the kernels. The result of an asynchronous collective has none of its own."""
+    if not is_plain(tensor):
+        from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+        tensor = tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+    return tensor.resolve_neg()
+
+
+@torch._disable_dynamo  # Unlike torch.compiler.disable, this doesn't import the compiler with the package.
+def eagerly(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Under torch.compile, runs the function in a graph break."""
+    return function(*arguments)
+
+
+class _Slot(int):
+    """Stands for the saved tensor of this number."""
 
 
 def save(ctx: Any, record: Any) -> None:
-    """`save_for_backward` for nested lists and tuples, so that autograd tracks the tensors inside them."""
-    leaves, ctx.structure = tree_flatten(record)
-    ctx.save_for_backward(*(leaf if isinstance(leaf, Tensor) else None for leaf in leaves))
-    ctx.others = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    """`save_for_backward` for nested tuples, lists and dicts, so that autograd tracks their tensors."""
+    tensors: list[Tensor] = []
+
+    def slot_for(tensor: Tensor) -> _Slot:
+        tensors.append(tensor)
+        return _Slot(len(tensors) - 1)
+
+    ctx.record = _replace(record, Tensor, slot_for)
+    ctx.save_for_backward(*tensors)
 
 
-def restore(ctx: Any, tensors: Sequence[Tensor | None]) -> Any:
+def restore(ctx: Any, tensors: Sequence[Tensor]) -> Any:
     """The record that was saved, given `ctx.saved_tensors`."""
-    pairs = zip(tensors, ctx.others, strict=True)
-    return tree_unflatten([other if tensor is None else tensor for tensor, other in pairs], ctx.structure)
+    return _replace(ctx.record, _Slot, tensors.__getitem__)
+
+
+def _replace(record: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    """torch's `tree_map_only` does this too, but would take a tenth of a small call's time."""
+    if isinstance(record, kind):
+        return function(record)
+    if isinstance(record, dict):
+        return {key: _replace(value, kind, function) for key, value in record.items()}
+    if not isinstance(record, (tuple, list)):
+        return record
+    parts = [_replace(part, kind, function) for part in record]
+    return record._make(parts) if hasattr(record, "_make") else parts
 
 
 def may_overwrite(given: Tensor, local: Tensor) -> bool:
@@ -76,7 +114,8 @@ def first_order(backward: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple
             gradients = backward(ctx, saved, *map(_plain, grads))
         return tuple(g if g is None else _Undifferentiable.apply(g, *saved, *grads) for g in gradients)
 
-    return torch._disable_dynamo(wrapper)
+    untraced = torch._disable_dynamo(wrapper)  # Its first call imports the compiler, which takes a second.
+    return lambda ctx, *grads: (untraced if "torch._dynamo" in sys.modules else wrapper)(ctx, *grads)
 
 
 def _plain(tensor: Tensor | None) -> Tensor | None:

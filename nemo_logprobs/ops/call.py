@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ..distributed.shard import Shard
-from ..edits import Editing
 from ..kept import KeptSets
 from ..kernels.contract import Kernels
 from ..kernels.state import Plan, Query, Results, Scores, Settings
@@ -19,15 +18,15 @@ from ..kernels.state import Plan, Query, Results, Scores, Settings
 class Head(NamedTuple):
     """The fused head's arguments: as the user gave them, or in a `Call` as this rank's plain tensors."""
 
-    hidden: Any  # [..., H]
-    weight: Any  # [width, H]
-    bias: Any  # None or [width]
-    softcap: Any
-    max_scratch_bytes: Any
-    reduce_hidden_grad: Any
-    logit_scale: Any = None
-    logits_dtype: Any = None
-    sample_grad_below: Any = None
+    hidden: Tensor  # [..., H]
+    weight: Tensor  # [width, H]
+    bias: Tensor | None = None  # [width]
+    softcap: float | None = None
+    max_scratch_bytes: int | None = None
+    reduce_hidden_grad: bool = True
+    logit_scale: float | None = None
+    logits_dtype: torch.dtype | None = None
+    sample_grad_below: float | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -42,13 +41,13 @@ class Head(NamedTuple):
 class Teacher(NamedTuple):
     """A divergence's own arguments. With a head, `logits` only stands for its shape and dtype."""
 
-    logits: Any
+    logits: Tensor
     head: Head | None
-    kind: Any
-    beta: Any
+    kind: str
+    beta: float
 
 
-class Begun(NamedTuple):
+class EarlyLaunch(NamedTuple):
     """The first pass over the logits, launched early to overlap with the opening exchange."""
 
     kernels: Kernels
@@ -58,7 +57,7 @@ class Begun(NamedTuple):
 
 @dataclasses.dataclass
 class Call:
-    """A user's arguments, on plain, local tensors. Only the opening exchange changes one in place."""
+    """A user's arguments, on plain, local tensors. With a head, `logits` only stands for its shape."""
 
     logits: Tensor  # [..., width]
     targets: Tensor  # int64 [rows]
@@ -71,11 +70,9 @@ class Call:
     inplace_backward: bool = False
     kept: KeptSets | None = None
     ids: Tensor | None = None  # int64 [rows, n]
-    n: int | None = None
     head: Head | None = None
-    edits: Editing | None = None
     teacher: Teacher | None = None
-    begun: Begun | None = None
+    early: EarlyLaunch | None = None
     returns_unfiltered: bool = False  # `plan.unfiltered` computes what this
     returns_logsumexp: bool = False  # and this ask for, since the same sums give both
 
@@ -119,5 +116,5 @@ class Call:
             settings=self.settings.select(rows),
             ids=None if self.ids is None else self.ids[rows],
             kept=kept,
-            begun=None,
+            early=None,
         )

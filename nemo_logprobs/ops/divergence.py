@@ -7,26 +7,25 @@ all-reduce the sums of the terms: two collectives, and none in backward.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import kernels
 from ..distributed.shard import Shard
+from ..kernels import choose
 from ..kernels.contract import Kernels
 from ..kernels.divergence import FORWARD_KL, JSD, KINDS, REVERSE_KL, Pair, Row
 from ..kernels.keys import value_of
-from ..kernels.pages import prefer_huge_pages
 from ..kernels.ragged import Listing, put, take
 from ..kernels.state import BLOCK, BROKEN, Scores, fields
 from ..result import shaped
 from ..sampling import IGNORE_INDEX, MAX_VOCAB, in_range
 from ..search import search
-from . import replay, scoring
-from .autograd import first_order, is_plain, restore, save
+from . import replay
+from .autograd import readable
 from .call import Call
+from .operation import Operation, Outputs
 
 
 class ListedPair(NamedTuple):
@@ -56,20 +55,11 @@ def columns_of(table: Tensor) -> Row:
     return Row._make(table.unbind(1))
 
 
-def readable(tensor: Tensor) -> Tensor:
-    """As raw memory, for the kernels. The result of an asynchronous collective has none of its own."""
-    if not is_plain(tensor):
-        from torch.distributed._functional_collectives import AsyncCollectiveTensor
-
-        tensor = tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
-    return tensor.resolve_neg()
-
-
 def pair_of(call: Call, student: Tensor, teacher: Tensor) -> Pair:
     """With a backend that takes both dtypes. Only the torch backend computes in float64."""
     assert call.teacher is not None
     dtypes = student.dtype, teacher.dtype
-    names = {kernels.choose(call.backend, student.device.type, dtype) for dtype in dtypes}
+    names = {choose(call.backend, student.device.type, dtype) for dtype in dtypes}
     backend = names.pop() if len(names) == 1 and torch.float64 not in dtypes else "torch"
     return Pair(backend, KINDS.index(call.teacher.kind), call.teacher.beta, student, teacher)
 
@@ -94,11 +84,11 @@ def is_filtered(call: Call) -> Tensor:
     return on & (temperature != 0)
 
 
-def apply_filters(call: Call, table: Tensor, bound: Kernels, scores: Scores) -> None:
+def apply_filters(call: Call, table: Tensor, kernels: Kernels, scores: Scores) -> None:
     """Narrow the table to the kept sets that a search found."""
     row, found = columns_of(table), fields(scores.state)
-    row.edge.copy_(value_of(found.key, bound.logits.dtype))
-    torch.where(is_filtered(call), bound.locate(scores.state).double(), row.stop, out=row.stop)
+    row.edge.copy_(value_of(found.key, kernels.logits.dtype))
+    torch.where(is_filtered(call), kernels.locate(scores.state).double(), row.stop, out=row.stop)
     row.rest.masked_fill_(found.status == BROKEN, math.nan)
 
 
@@ -111,11 +101,12 @@ def list_replayed(call: Call, table: Tensor) -> tuple[Tensor, Listing]:
     return replayed, sets.listing
 
 
-def compare(call: Call, table: Tensor, dense: Pair | None, listed: ListedPair | None) -> Tensor:
-    """Each row's divergence, from the logits of `dense` unless it is listed. It completes the table."""
+def compare(
+    call: Call, table: Tensor, masses: Tensor, dense: Pair | None, listed: ListedPair | None
+) -> Tensor:
+    """After `normalise`: each row's divergence, from `dense` unless it is listed. It completes the table."""
     pair, row = dense or (listed and listed.pair), columns_of(table)
     assert pair
-    masses = _normalise(call.shard, table, dense, listed)
     scored, empty = call.targets != IGNORE_INDEX, (masses == 0).any(1)
     broken = scored & (row.rest.isnan() | masses.isnan().any(1) | (empty & (row.stop == MAX_VOCAB)))
     row.columns.masked_fill_(empty | broken, 0)
@@ -145,7 +136,7 @@ def _unlisted(table: Tensor, listed: ListedPair | None) -> Tensor:
     return table
 
 
-def _normalise(shard: Shard, table: Tensor, dense: Pair | None, listed: ListedPair | None) -> Tensor:
+def normalise(shard: Shard, table: Tensor, dense: Pair | None, listed: ListedPair | None) -> Tensor:
     """Put each side's peak and log mass in the table. Gives the masses, [rows, 2]."""
     scale = columns_of(table).scale[:, None]
     own = None if dense is None else dense.normalisers(_unlisted(table, listed))
@@ -172,41 +163,34 @@ def weighted(table: Tensor, upstream: Tensor) -> Tensor:
     return table
 
 
-def gradient(table: Tensor, dense: Pair, listed: ListedPair | None, out: Tensor) -> Tensor:
+def gradient(table: Tensor, dense: Pair, listed: ListedPair | None, out: Tensor) -> None:
     """The student's, from a `weighted` table. `out` may be its logits."""
     dense.gradient(_unlisted(table, listed), out)
     if listed is not None:
         sparse = listed.pair.gradient(listed.per_tile(table), torch.empty_like(listed.pair.student))
         put(out, listed.listing.row, listed.listing.columns, sparse)
-    return out
 
 
-class _Divergence(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, given: Tensor, call: Call) -> Tensor:
+class Divergence(Operation):
+    def forward(self, call: Call) -> tuple[Outputs, tuple[Tensor, Pair, ListedPair | None]]:
         assert call.teacher is not None
-        logits = readable(given)
+        logits, query, listed = readable(call.logits), call.query, None
         dense, table = pair_of(call, logits, call.teacher.logits), open_rows(call)
-        listed, query = None, call.query
         if call.kept is not None:
             replayed, listing = list_replayed(call, table)
             values = (take(side, listing.row, listing.columns) for side in (logits, dense.teacher))
             listed = ListedPair(replayed, listing, pair_of(call, *values))
             query = query._replace(targets=query.targets.masked_fill(replayed, IGNORE_INDEX))
         if query.plan.filters:
-            bound = scoring.bind(call.backend, call.shard, logits)
-            apply_filters(call, table, bound, search(bound, query))
-        out = compare(call, table, dense, listed)
-        save(ctx, (table, dense, listed, given))  # `given`, so that autograd notices if it changes
-        return shaped(out, logits.shape[:-1])
+            kernels = self.backend(logits, self.shard)
+            apply_filters(call, table, kernels, search(kernels, query))
+        masses = normalise(self.shard, table, dense, listed)
+        out = compare(call, table, masses, dense, listed)
+        return [shaped(out, logits.shape[:-1])], (table, dense, listed)
 
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, tensors: Sequence[Tensor], upstream: Tensor) -> tuple[Tensor, None]:
-        table, dense, listed, _ = restore(ctx, tensors)
-        out = prefer_huge_pages(dense.student.new_empty(dense.student.shape))
-        return gradient(weighted(table, upstream), dense, listed, out), None
-
-
-def score_divergence(call: Call) -> Tensor:
-    return _Divergence.apply(call.logits, call)
+    def backward(
+        self, logits: Tensor, saved: tuple[Tensor, Pair, ListedPair | None], upstream: Outputs, out: Tensor
+    ) -> None:
+        table, dense, listed = saved
+        assert upstream[0] is not None
+        gradient(weighted(table, upstream[0]), dense, listed, out)

@@ -1,4 +1,4 @@
-"""Builds the tables that the logits processors' kernels read (an `Editor`), with no wait for the device.
+"""Builds the tables that the logits processors' kernels read (a `Processors`), with no wait for the device.
 
 Tables that depend only on the config are made once. Those that depend on the batch take one sort of its ids.
 """
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..edits import Edits, History
-from ..kernels.edits import Editor
+from ..kernels.edits import Processors
 from ..kernels.keys import FORMATS
 from ..sampling import MAX_VOCAB
 
@@ -77,7 +77,7 @@ class Prepared:
                 level += [(len(edges), word) for word in words if len(word) > self.depth + 1]
         self.masked, self.edges, self.spans = (self._send(x, torch.int64) for x in (masked, edges, spans))
 
-    def editor(self, backend: str, history: History, used: Tensor) -> Editor:
+    def for_rows(self, backend: str, history: History, used: Tensor) -> Processors:
         """The tables for the rows in `used`, a flat mask. They don't alias `history`, so it may change."""
         ids, edits = history.ids, self.edits
         prompt, output, end = torch.stack(history[1:]).view(3, -1) * used
@@ -95,7 +95,7 @@ class Prepared:
             rows += [torch.zeros_like(end), (end - output < edits.min_tokens) * self.stops]
         table = torch.stack([*rows, *self._bad_words(ids, output, end)], 1)
         tables = table, self.bias, self.masked, self.repetition, lowered, tokens, occurrences
-        return Editor(backend, self.dtype, *tables, live=used.new_empty((0, 0)), bias_last=self.bias_last)
+        return Processors(backend, self.dtype, *tables, live=used.new_empty((0, 0)), bias_last=self.bias_last)
 
     def _send(self, values: list[Any], dtype: torch.dtype) -> Tensor:
         return torch.tensor(values, dtype=dtype, device="cpu").to(self.place.device, non_blocking=True)
@@ -106,7 +106,7 @@ class Prepared:
         return [column for column in columns if 0 <= column < self.place.width]
 
     def _index(self, ids: Tensor, prompt: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """`Editor.tokens` and `.occurrences`, and how many of those tokens come before each position.
+        """`Processors.tokens` and `.occurrences`, and how many of those tokens come before each position.
 
         The tokens are each sequence's distinct ones, in the order of their first occurrence.
         """

@@ -6,25 +6,23 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
-from .. import kernels
-from ..edits import Edits, History, Index, validate
+from ..edits import Edits, History, Index, ProcessorInputs, validate
 from ..kept import KeptSets, gather
-from ..kernels.edits import Editor
-from ..kernels.pages import prefer_huge_pages
+from ..kernels import choose
+from ..kernels.edits import Processors
 from ..kernels.state import Results, Upstream
 from ..result import shaped
 from ..sampling import IGNORE_INDEX
-from . import replay, scoring
-from .autograd import first_order, restore, save
+from .autograd import readable
 from .call import Call
-from .head.function import score_head
+from .operation import Operation, Outputs, ScoreLogits
 from .processor_tables import Place, Prepared
+from .scoring import Searched, TargetLogprobs
 
 
 def edited_rows(logits: Tensor, rows: Index, edits: Edits, history: History, vocab_start: int = 0) -> Tensor:
@@ -32,14 +30,12 @@ def edited_rows(logits: Tensor, rows: Index, edits: Edits, history: History, voc
     given = logits.detach()[rows]
     place = Place(vocab_start, given.shape[1], given.dtype, given.device, divided_by=1.0)
     prepared = _prepared(_Same(edits), place, None)
-    backend = kernels.choose(None, given.device.type, given.dtype)
-    return prepared.editor(backend, history, torch.ones_like(history.end, dtype=torch.bool)).edit(given)
+    backend = choose(None, given.device.type, given.dtype)
+    return prepared.for_rows(backend, history, torch.ones_like(history.end, dtype=torch.bool)).edit(given)
 
 
-def score_edited(call: Call) -> Results:
-    """Scores each row after the logits processors. The unfiltered results are those of the raw logits."""
-    assert call.edits is not None
-    edits, history, divided_by = call.edits
+def processors_for(call: Call, processor_inputs: ProcessorInputs) -> Processors:
+    edits, history, divided_by = processor_inputs
     if call.vocab_size is None:
         raise ValueError(
             "With check=False, edits to plain shards need vocab_size to check their ids. Pass it."
@@ -48,22 +44,21 @@ def score_edited(call: Call) -> Results:
     width = logits.shape[-1] if call.head is None else shard.columns
     place = Place(shard.start, width, logits.dtype, logits.device, divided_by)
     prepared = _prepared(_Same(edits), place, call.vocab_size)
-    backend = kernels.choose(call.backend, logits.device.type, logits.dtype)
-    editor = prepared.editor(backend, history, call.targets != IGNORE_INDEX)
-    if call.head is not None:
-        return Results._make(score_head(call, editor))
-    if not call.plan.unfiltered:
-        return _score(call, editor)
+    backend = choose(call.backend, logits.device.type, logits.dtype)
+    return prepared.for_rows(backend, history, call.targets != IGNORE_INDEX)
 
-    call = dataclasses.replace(call, inplace_backward=False)
+
+def score_edited(call: Call, processors: Processors) -> Results:
+    """Scores each row after the logits processors. The unfiltered results are those of the raw logits."""
+    if not call.plan.unfiltered:
+        return Results(*ScoreLogits.apply(call.logits, call, _EditedLogprobs(call, processors)))
+
+    call = dataclasses.replace(call, logits=readable(call.logits), inplace_backward=False)
     raw = dataclasses.replace(call, plan=call.plan.without_filters()._replace(token_rank=False), kept=None)
     # This comes first so that its backward runs last, once the processed copy has been freed.
-    unedited = scoring.score_targets(raw)
-    edited = _score(dataclasses.replace(call, plan=call.plan._replace(unfiltered=False)), editor)
-    return edited._replace(
-        unfiltered_logprobs=unedited.logprobs,
-        unfiltered_entropy=unedited.entropy,
-        logsumexp=unedited.logsumexp,
+    of_raw = Results(*ScoreLogits.apply(call.logits, raw, TargetLogprobs(raw)))
+    return score_edited(call.with_plan(call.plan._replace(unfiltered=False)), processors).with_unfiltered(
+        of_raw
     )
 
 
@@ -88,51 +83,41 @@ def _prepared(same: _Same, place: Place, vocab_size: int | None) -> Prepared:
     return Prepared(same.edits, place)
 
 
-def _score(call: Call, editor: Editor) -> Results:
-    return Results._make(_ScoreEdited.apply(call.logits, call, editor))
-
-
-class _ScoreEdited(torch.autograd.Function):
+class _EditedLogprobs(Operation):
     """Searches a processed copy of the rows, a chunk at a time. Backward remakes the blocks it needs."""
 
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, call: Call, editor: Editor) -> tuple[Tensor | None, ...]:
-        backend, shard = kernels.load(editor.backend), call.shard
+    def __init__(self, call: Call, processors: Processors) -> None:
+        super().__init__(call)
         # The chunks share a buffer of half the logits' bytes. All ranks use the same chunks.
         count = len(call.targets)
-        size = max(math.ceil(count * logits.dtype.itemsize / editor.dtype.itemsize / 2), 1)
-        spans = [slice(start, min(start + size, count)) for start in range(0, max(count, 1), size)]
-        buffer, results, chunks = editor.new_rows(spans[0].stop), [], []
-        for span, part in zip(spans, _parts(call, spans), strict=True):
-            bound = backend(editor.select(span).edit(logits, span.start, buffer), shard)
-            scores, sets = replay.forward(bound, part)
-            results.append(scores.results)
-            chunks.append((bound.block_max, scores.state, sets))
-        save(ctx, (logits, chunks))
-        ctx.set_materialize_grads(False)
-        ctx.editor, ctx.spans, ctx.shard, ctx.inplace = editor, spans, shard, call.inplace_backward
-        return tuple(
-            None if parts[0] is None else shaped(torch.cat(parts), logits.shape[:-1])
-            for parts in zip(*results, strict=True)
-        )
+        size = max(math.ceil(count * call.logits.dtype.itemsize / processors.dtype.itemsize / 2), 1)
+        self.spans = [slice(start, min(start + size, count)) for start in range(0, max(count, 1), size)]
+        self.processors, self.of_copy = processors, TargetLogprobs(call)
 
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, tensors: Sequence[Tensor], *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        (logits, chunks), backend = restore(ctx, tensors), kernels.load(ctx.editor.backend)
-        out = logits.detach() if ctx.inplace else prefer_huge_pages(logits.new_empty(logits.shape))
-        buffer = ctx.editor.new_rows(ctx.spans[0].stop)
-        flat = Upstream.of(grads).map(torch.flatten)
-        for span, (block_max, state, sets) in zip(ctx.spans, chunks, strict=True):
-            upstream = flat.map(operator.itemgetter(span))
-            editor = ctx.editor.select(span)
-            if sets is None:
-                editor = editor.for_gradient(block_max, state, ctx.shard.columns)
-            bound = backend(editor.edit(logits, span.start, buffer), ctx.shard, block_max)
-            editor.chain(replay.backward(bound, state, sets, upstream, bound.logits), logits, out, span.start)
-        if ctx.inplace:  # so that autograd refuses to use these logits again
-            torch.autograd.graph.increment_version(out)
-        return out, None, None
+    def forward(self, call: Call) -> tuple[Outputs, list[Searched]]:
+        buffer, results, chunks = self.processors.new_rows(self.spans[0].stop), [], []
+        for span, part in zip(self.spans, _parts(call, self.spans), strict=True):
+            part.logits = self.processors.select(span).edit(call.logits, span.start, buffer)
+            part.backend = self.processors.backend
+            found, searched = self.of_copy.forward(part)
+            results.append(found)
+            chunks.append(searched)
+        rows = call.logits.shape[:-1]
+        joined = [
+            None if parts[0] is None else shaped(torch.cat(parts), rows)
+            for parts in zip(*results, strict=True)
+        ]
+        return joined, chunks
+
+    def backward(self, logits: Tensor, saved: list[Searched], upstream: Outputs, out: Tensor) -> None:
+        buffer, flat = self.processors.new_rows(self.spans[0].stop), Upstream.of(upstream).map(torch.flatten)
+        for span, searched in zip(self.spans, saved, strict=True):
+            processors = self.processors.select(span)
+            if searched.sets is None:
+                processors = processors.for_gradient(searched.block_max, searched.state, self.shard.columns)
+            edited = processors.edit(logits, span.start, buffer)
+            self.of_copy.backward(edited, searched, flat.map(operator.itemgetter(span)), out=edited)
+            processors.backward(edited, logits, out, span.start)
 
 
 def _parts(call: Call, spans: list[slice]) -> Iterator[Call]:

@@ -7,22 +7,19 @@ empty set, and results that need a whole row (`unfiltered`, `token_rank`), take 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import kernels
 from ..distributed.shard import Shard
 from ..kept import KeptSets, rows_of
+from ..kernels import for_logits
 from ..kernels.contract import Kernels
 from ..kernels.ragged import ELSEWHERE, Listing, RaggedKernels, list_columns, put, take
-from ..kernels.state import BROKEN, Query, Results, Scores, Upstream, fields
+from ..kernels.state import BROKEN, Query, Scores, Upstream, fields
 from ..sampling import IGNORE_INDEX
 from ..search import search
-from . import scoring
-from .autograd import first_order, restore, save
 from .call import Call
 
 
@@ -80,7 +77,7 @@ def score_sets(call: Call, replay: Replay, values: Tensor) -> Scores:
         values = values.clone()
         values[listing.first, 0] = values[listing.first, 0].where(member, -math.inf)
     plan = call.plan.without_filters()._replace(unfiltered=False, token_rank=False)
-    listed = RaggedKernels(kernels.for_logits(call.backend, values), listing, values, call.shard)
+    listed = RaggedKernels(for_logits(call.backend, values), listing, values, call.shard)
     out, state = search(listed, Query(targets, call.settings, plan))
     added = out.in_support & ~member & (targets != IGNORE_INDEX)
     out = out._replace(in_support=out.in_support & ~added, num_kept=out.num_kept - added.long())
@@ -89,17 +86,15 @@ def score_sets(call: Call, replay: Replay, values: Tensor) -> Scores:
     return Scores(out, state)
 
 
-def forward(bound: Kernels, call: Call) -> tuple[Scores, SavedSets | None]:
-    """`search` on the logits of `bound`, with the rows that have a set replayed."""
-    if call.kept is None:
-        return search(bound, call.query), None
+def search_with_sets(kernels: Kernels, call: Call) -> tuple[Scores, SavedSets]:
+    """`search` on the kernels' logits, with the rows that have a set replayed."""
     replay, query = lay_out_sets(call), call.query
     listing, replayed = replay.listing, replay.targets != IGNORE_INDEX
-    values = take(bound.logits, listing.row, listing.columns)
+    values = take(kernels.logits, listing.row, listing.columns)
     listed = score_sets(call, replay, values)
     if not (query.plan.unfiltered or query.plan.token_rank):
         query = query._replace(targets=query.targets.masked_fill(replayed, IGNORE_INDEX))
-    out, state = search(bound, query)
+    out, state = search(kernels, query)
 
     status = fields(state).status
     broken = (status == BROKEN) | (fields(listed.state).status == BROKEN)
@@ -113,47 +108,17 @@ def forward(bound: Kernels, call: Call) -> tuple[Scores, SavedSets | None]:
     return Scores(out, state), SavedSets(listed.state, listing, values, replayed)
 
 
-def backward(
-    bound: Kernels, state: Tensor, sets: SavedSets | None, upstream: Upstream, out: Tensor
-) -> Tensor:
-    """The logits' gradient, from what `forward` gave. `out` may be the logits. It takes no collective."""
-    if sets is None:
-        bound.gradient(state, upstream, out)
-        return out
+def gradient(kernels: Kernels, state: Tensor, sets: SavedSets, upstream: Upstream, out: Tensor) -> None:
+    """The logits', from what `search_with_sets` gave. `out` may be the logits. It takes no collective."""
     listing, filtered = sets.listing, upstream.only_filtered()
     # A listed token's filtered and unfiltered gradients may cancel, so they are added before rounding.
-    values = sets.values.to(bound.format.compute) if upstream.unfiltered else sets.values
-    listed = RaggedKernels(type(bound), listing, values, bound.shard)
+    values = sets.values.to(kernels.format.compute) if upstream.unfiltered else sets.values
+    listed = RaggedKernels(type(kernels), listing, values, kernels.shard)
     sparse = listed.gradient_of(sets.state, filtered)
     if upstream.unfiltered:
         sparse += listed.gradient_of(state, upstream.only_unfiltered())
     sparse.masked_fill_(fields(state).status[listing.row, None] == BROKEN, math.nan)
 
     logprobs, entropy = (g if g is None else g.flatten().masked_fill(sets.replayed, 0) for g in filtered[:2])
-    bound.gradient(state, upstream._replace(logprobs=logprobs, entropy=entropy), out)
+    kernels.gradient(state, upstream._replace(logprobs=logprobs, entropy=entropy), out)
     put(out, listing.row, listing.columns, sparse)
-    return out
-
-
-class _Replayed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, call: Call) -> tuple[Tensor | None, ...]:
-        bound = scoring.bind(call.backend, call.shard, logits)
-        (results, state), sets = forward(bound, call)
-        save(ctx, (logits, bound.block_max, state, sets))
-        ctx.set_materialize_grads(False)
-        ctx.backend, ctx.shard, ctx.inplace = type(bound), bound.shard, call.inplace_backward
-        return tuple(results)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, saved: Sequence[Tensor], *grads: Tensor | None) -> tuple[Tensor, None]:
-        logits, block_max, state, sets = restore(ctx, saved)
-        bound = ctx.backend(logits, ctx.shard, block_max)
-        return backward(
-            bound, state, sets, Upstream.of(grads), scoring.place_for_gradient(bound, ctx.inplace)
-        ), None
-
-
-def score_replayed(call: Call) -> Results:
-    return Results._make(_Replayed.apply(call.logits, call))

@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,16 +19,17 @@ from ..kernels.keys import key_of, z_of
 from ..kernels.ragged import find_kept, put, take
 from ..kernels.state import Settings, Upstream
 from ..sampling import IGNORE_INDEX
-from . import scoring
-from .autograd import first_order
+from ..search import search
 from .call import Call
+from .operation import Operation, Outputs, kernels_for
 
 
 @torch.no_grad()
 def find_sets(call: Call) -> KeptSets:
     """Every row's kept set, in ascending ids, on every rank."""
     shard, count = call.shard, len(call.targets)
-    row, column = find_kept(*scoring.forward(call))
+    kernels, first = kernels_for(call)
+    row, column = find_kept(kernels, search(kernels, call.query, first))
     own = torch.bincount(row, minlength=count)
     if shard.group is None:
         return assemble(column, own)
@@ -44,21 +44,14 @@ def find_sets(call: Call) -> KeptSets:
     return assemble(shard.sum(ids), total)
 
 
-def score_top(call: Call, n: int) -> tuple[Tensor, Tensor]:
-    """[rows, n]: the ids of the greatest logits, in descending order, and their logprobs."""
+def find_greatest(call: Call, n: int) -> Tensor:
+    """[rows, n]: the ids of the greatest logits, ascending, and then -1 if fewer than n are finite."""
     settings = Settings(top_k=float(n))
     plan = call.plan.without_filters()._replace(top_k=True, keep_top_k_ties=False)
     greatest = find_sets(dataclasses.replace(call, settings=settings, plan=plan))
     ids = call.targets.new_full((len(greatest), n), NO_TOKEN)
     ids[torch.arange(n, device=ids.device) < greatest.counts[:, None]] = greatest.ids.long()
-    logprobs, keys = _Gather.apply(call.logits, call, ids)
-    order = keys.argsort(dim=1, descending=True, stable=True)
-    return ids.gather(1, order), logprobs.gather(1, order)
-
-
-def score_ids(call: Call) -> Tensor:
-    """[rows, n]: the logprobs of `call.ids`."""
-    return _Gather.apply(call.logits, call, call.ids)[0]
+    return ids
 
 
 class Gathered(NamedTuple):
@@ -69,32 +62,26 @@ class Gathered(NamedTuple):
     logprobs: Tensor  # in float64
 
 
-def gather(call: Call, ids: Tensor) -> tuple[Kernels, Tensor, Tensor, Gathered]:
-    """The kernels that searched the logits, the logprobs of [rows, n] ids, and their logits' keys."""
-    bound, (_, state) = scoring.forward(call)
-    form, row = bound.format, s.fields(state)
-    columns = call.shard.columns_of(ids)
-    stop = bound.locate(state)  # tokens tied at the cutoff are kept below this column
+def gather(kernels: Kernels, state: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Gathered]:
+    """After a search: the logprobs of [rows, n] ids, and their logits' keys."""
+    form, row = kernels.format, s.fields(state)
+    columns = kernels.shard.columns_of(ids)
+    stop = kernels.locate(state)  # tokens tied at the cutoff are kept below this column
 
-    keys = key_of(take(bound.logits, torch.arange(len(ids), device=ids.device), columns)).to(form.wire)
+    keys = key_of(take(kernels.logits, torch.arange(len(ids), device=ids.device), columns)).to(form.wire)
     keys.masked_fill_(columns < 0, form.missing)
     held = (keys > row.key[:, None]) | ((keys == row.key[:, None]) & (columns < stop[:, None]))
     held &= (row.status == s.SCORED)[:, None]
-    keys, is_kept = call.shard.max(torch.stack([keys, held.to(form.wire)]))
+    keys, is_kept = kernels.shard.max(torch.stack([keys, held.to(form.wire)]))
 
-    z = z_of(keys.long().T, row.peak, row.temperature, bound.logits.dtype).T
+    z = z_of(keys.long().T, row.peak, row.temperature, kernels.logits.dtype).T
     exact = (z - row.log_mass[:, None]).where(is_kept > 0, -math.inf)
     out = exact.clamp(min=torch.finfo(form.compute).min).where(is_kept > 0, exact).to(form.compute)
     unknown = (keys == form.missing) & (ids != NO_TOKEN)
     out.masked_fill_(unknown | (row.status == s.BROKEN)[:, None], math.nan)
 
     row.logprob.zero_()  # There is no target, and backward gives no gradient unless this is finite.
-    return (
-        bound,
-        out.masked_fill_(ids == IGNORE_INDEX, 0),
-        keys,
-        Gathered(state, columns.where(held, -1), exact),
-    )
+    return out.masked_fill_(ids == IGNORE_INDEX, 0), keys, Gathered(state, columns.where(held, -1), exact)
 
 
 def total_gradient(gathered: Gathered, grad: Tensor) -> Tensor:
@@ -112,29 +99,25 @@ def own_gradient(gathered: Gathered, grad: Tensor) -> tuple[Tensor, Tensor, Tens
     return columns, logprobs, (summed - grad.sum(1, keepdim=True) * logprobs.exp()) / temperature[:, None]
 
 
-def gather_gradient(bound: Kernels, gathered: Gathered, grad: Tensor, out: Tensor) -> Tensor:
+def gather_gradient(kernels: Kernels, gathered: Gathered, grad: Tensor, out: Tensor) -> None:
     """Every kept token has the normaliser's term. A gathered one has its own gradient too."""
-    bound.gradient(gathered.state, Upstream(total_gradient(gathered, grad).to(bound.format.compute)), out)
+    kernels.gradient(gathered.state, Upstream(total_gradient(gathered, grad).to(kernels.format.compute)), out)
     columns, _, values = own_gradient(gathered, grad)
     put(out, torch.arange(len(columns), device=columns.device), columns, values)
-    return out
 
 
-class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, call: Call, ids: Tensor) -> tuple[Tensor, Tensor]:
-        bound, out, keys, gathered = gather(call, ids)
-        ctx.save_for_backward(logits, bound.block_max, *gathered)
-        ctx.backend, ctx.shard = type(bound), bound.shard
-        return out, keys
+class GatherLogprobs(Operation):
+    """Its outputs are the logprobs of `call.ids`, and their logits' keys. Backward takes no collective."""
 
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, tensors: Sequence[Tensor], grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-        logits, block_max, *gathered = tensors
-        bound = ctx.backend(logits, ctx.shard, block_max)
-        return (
-            gather_gradient(bound, Gathered(*gathered), grad, bound.new_like_logits(logits.dtype)),
-            None,
-            None,
-        )
+    def forward(self, call: Call) -> tuple[Outputs, tuple[Tensor, Gathered]]:
+        assert call.ids is not None
+        kernels, first = kernels_for(call)
+        logprobs, keys, gathered = gather(kernels, search(kernels, call.query, first).state, call.ids)
+        return (logprobs, keys), (kernels.block_max, gathered)
+
+    def backward(
+        self, logits: Tensor, saved: tuple[Tensor, Gathered], upstream: Outputs, out: Tensor
+    ) -> None:
+        block_max, gathered = saved
+        assert upstream[0] is not None
+        gather_gradient(self.backend(logits, self.shard, block_max), gathered, upstream[0], out)

@@ -9,18 +9,21 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..api import run, score, wrap
+from ..api.tokens import score_tokens
 from ..distributed.dtensor import Layout, is_dtensor
-from ..distributed.exchange import digest, raise_on_all_ranks, report_failure
-from ..edits import Editing, Edits
+from ..distributed.exchange import MustMatch, digest, raise_on_all_ranks, report_failure
+from ..edits import Edits, ProcessorInputs
 from ..kept import KeptSets
+from ..kernels.state import Results
 from ..ops.call import Head
-from ..prepare.arguments import Arguments, vocabulary_group
+from ..prepare.agreement import BatchChecks
+from ..prepare.arguments import Options, vocabulary_group
 from ..prepare.head import gather_head, meta_logits, validate_head
+from ..prepare.plan import Asked
 from ..result import TokenLogprobs
 from ..sampling import Sampling
 from .distribution import choose_distribution
-from .override import for_rows, for_tokens, sampling_facts
+from .override import for_rows, for_tokens, sampling_to_match
 from .sequence import align, context_group, like_ids
 
 
@@ -57,6 +60,7 @@ class SamplingLogprobsMixin:
         logits_dtype: torch.dtype | None = None,
         max_scratch_bytes: int | None = None,
         reduce_hidden_grad: bool = True,
+        sample_grad_below: float | None = None,
         group: ProcessGroup | None = None,
         vocab_start: int | None = None,
         vocab_size: int | None = None,
@@ -102,85 +106,79 @@ class SamplingLogprobsMixin:
         Raises:
             ValueError: For a bad argument or config. With `check`, on every rank of both groups.
         """
-        head = None
-        if weight is not None:
-            head = Head(
-                logits,
-                weight,
-                bias,
-                softcap,
-                max_scratch_bytes,
-                reduce_hidden_grad,
-                logit_scale,
-                logits_dtype,
-            )
+        options = Options(group, vocab_start, vocab_size, check, backend)
+        asked = Asked(outside, entropy, unfiltered, token_rank, logsumexp)
+        head_options = (
+            bias,
+            softcap,
+            max_scratch_bytes,
+            reduce_hidden_grad,
+            logit_scale,
+            logits_dtype,
+            sample_grad_below,
+        )
+        head = None if weight is None else Head(logits, weight, *head_options)
+        if head is not None:
             logits = meta_logits(head)
-        layout = Layout(logits) if is_dtensor(logits) else None  # type: ignore[arg-type]
+        layout = Layout(logits) if is_dtensor(logits) else None
         tp, cp = vocabulary_group(group, layout), context_group(cp_group, logits)
-        facts: dict[str, Any] = {}
+        must_match: MustMatch = {}
 
-        with raise_on_all_ranks(cp if check else None, "context-parallel", logits, facts):
+        with raise_on_all_ranks(cp if check else None, "context-parallel", logits, must_match):
             with report_failure(tp if check else None, "vocabulary", logits):
                 try:  # first, since these may take collectives
                     head = None if head is None else gather_head(head, layout)
                     rows = align(logits, input_ids, token_mask, cu_seqlens, cp_group, seq_index, check)
                 finally:
-                    others = bias, softcap, logit_scale, logits_dtype, max_scratch_bytes
-                    _check_head_arguments(head, reduce_hidden_grad, *others)
+                    _check_head_arguments(head, head_options)
+
                 replays = kept is not None and not reference
                 chosen = choose_distribution(
                     self, distribution, reference, tempered, replays, sampling is not None
                 )
                 if sampling is not None:
                     sampling = for_tokens(sampling, rows, reference, tempered)
-                edits = chosen.edits
-                if edits is not None and token_mask is None:
+                if chosen.edits is not None and token_mask is None:
                     raise ValueError(
-                        f"The generation config edits the logits ({_changes(edits)}), which depends "
+                        f"The generation config edits the logits ({_changes(chosen.edits)}), which depends "
                         "on where each output starts. Pass token_mask, with 1 at the sampled tokens."
                     )
                 sets = rows.sets(kept, input_ids, logits) if replays else None
-                editing = None if edits is None else Editing(edits, rows.history(), chosen.divided_by)
-                if check and (tp is not None or cp is not None):
-                    facts.update(outside=outside, entropy=entropy, unfiltered=unfiltered)
-                    facts.update(
-                        token_rank=token_rank, logsumexp=logsumexp, inplace_backward=inplace_backward
-                    )
-                    facts |= {"vocab_size": vocab_size, "passing kept": kept is not None, **rows.facts()}
-                    facts |= {"the settings": chosen.digest, "dtype": logits.dtype}
-                    facts["softcap and bias"] = softcap and float(softcap), bias is None
-                    facts.update(logit_scale=float(logit_scale or 1), logits_dtype=logits_dtype)
-                    facts["passing sampling"] = sampling is not None
-                    facts |= {} if sampling is None else sampling_facts(sampling)
-                    facts["kept"] = (
-                        digest([kept.offsets + 1, kept.ids]) if kept is not None and replays else None
-                    )
-                given = Arguments(
-                    "token_logprobs" if head is None else "linear_token_logprobs",
-                    logits,
-                    rows.targets(),
-                    chosen.sampling if sampling is None else for_rows(sampling, rows),
-                    group=group,
-                    vocab_start=vocab_start,
-                    vocab_size=vocab_size,
-                    backend=backend,
-                    outside=outside,
-                    entropy=entropy,
-                    unfiltered=unfiltered,
-                    kept=sets,
-                    token_rank=token_rank,
-                    logsumexp=logsumexp,
-                    inplace_backward=inplace_backward,
-                    head=head,
-                    edits=editing,
-                    rows=rows,
-                    facts=facts,
+                processor_inputs = (
+                    None
+                    if chosen.edits is None
+                    else ProcessorInputs(chosen.edits, rows.history(), chosen.divided_by)
                 )
-            results = run(score, given, check)
-        results = rows.restore(results)
+                targets = rows.targets()
+                row_sampling = chosen.sampling if sampling is None else for_rows(sampling, rows)
+
+                if check and (tp is not None or cp is not None):
+                    must_match |= asked._asdict() | {
+                        "inplace_backward": inplace_backward,
+                        "vocab_size": vocab_size,
+                        "passing kept": kept is not None,
+                        **rows.must_match(),
+                        "the settings": chosen.digest,
+                        "dtype": logits.dtype,
+                        "softcap and bias": (softcap and float(softcap), bias is None),
+                        "logit_scale": float(logit_scale or 1),
+                        "logits_dtype": logits_dtype,
+                        "passing sampling": sampling is not None,
+                        **({} if sampling is None else sampling_to_match(sampling)),
+                        "kept": digest([kept.offsets + 1, kept.ids])
+                        if kept is not None and replays
+                        else None,
+                    }
+            batch = BatchChecks(must_match, rows.invalid_masks, rows.verify, rows.bounds, rows.verify_bounds)
+            source = logits if head is None else head
+            scores = score_tokens(
+                source, targets, row_sampling, options, asked, sets, inplace_backward, processor_inputs, batch
+            )
+
+        results = rows.restore(Results(**vars(scores)))
         if cp is None and is_dtensor(input_ids):
             results = like_ids(results, input_ids, logits)
-        return wrap(results)
+        return TokenLogprobs(**results._asdict())
 
     def _get_top_k_top_p_params(self) -> tuple[int | None, float | None]:
         """The filters behind the engine's logprobs. Each is None if it is off, or if those are raw."""
@@ -188,14 +186,16 @@ class SamplingLogprobsMixin:
         return sampling.top_k, sampling.top_p
 
 
-def _check_head_arguments(head: Head | None, reduce_hidden_grad: Any, *others: Any) -> None:
+def _check_head_arguments(head: Head | None, head_options: tuple[Any, ...]) -> None:
     if head is not None:
         validate_head(head)
-    elif reduce_hidden_grad is not True or any(other is not None for other in others):
-        raise ValueError(
-            "bias, softcap, logit_scale, logits_dtype, max_scratch_bytes and reduce_hidden_grad describe the "
-            "LM head, so they need its weight. Pass that with the hidden states, or leave them out."
-        )
+        return
+    for (name, default), given in zip(Head._field_defaults.items(), head_options, strict=True):
+        if given is not default:
+            raise ValueError(
+                f"{name} and the like describe the LM head, so they need its weight. Pass that with the "
+                "hidden states, or leave them out."
+            )
 
 
 def _changes(edits: Edits) -> str:

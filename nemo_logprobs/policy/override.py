@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..distributed.dtensor import is_dtensor
-from ..distributed.exchange import Facts
+from ..distributed.exchange import MustMatch
 from ..prepare.validation import describe
 from ..sampling import FLAGS, OFF, Sampling, setting
 from .sequence import Alignment
@@ -37,7 +37,7 @@ def for_rows(sampling: Sampling, rows: Alignment) -> Sampling:
     return dataclasses.replace(sampling, **values)
 
 
-def sampling_facts(sampling: Sampling) -> Facts:
+def sampling_to_match(sampling: Sampling) -> MustMatch:
     """After `for_tokens`: what the ranks must agree on. Only integer tensors can be hashed."""
     values = {f"sampling.{name}": getattr(sampling, name) for name in (*OFF, *FLAGS)}
     return {

@@ -26,7 +26,7 @@ from ..distributed.shard import checked_group
 from ..edits import History
 from ..kept import KeptSets, abridged, assemble
 from ..kernels.state import Results
-from ..prepare.arguments import require_sets
+from ..prepare.rows import require_sets
 from ..prepare.validation import describe
 from ..result import shaped
 from ..sampling import IGNORE_INDEX, is_integer
@@ -47,7 +47,7 @@ class Alignment:
     sources: Tensor | None = None  # [B, S]: each token's row in the stream, if only the stream is packed
     positions: Tensor | None = None  # of this rank's rows in the stream, unless they are the stream
     given_bounds: Tensor | None = None  # for errors, if `bounds` are not quite what the user passed
-    suspects: list[Tensor] = dataclasses.field(default_factory=list)  # masks of bad values, for `verify`
+    invalid_masks: list[Tensor] = dataclasses.field(default_factory=list)  # for `verify`
 
     def targets(self) -> Tensor:
         return self.take(self.ids, IGNORE_INDEX)
@@ -132,7 +132,7 @@ class Alignment:
     def _switched_on(self) -> Tensor:
         return torch.ones_like(self.ids, dtype=torch.bool) if self.mask is None else self.mask.bool()
 
-    def facts(self) -> dict[str, Tensor | None]:
+    def must_match(self) -> dict[str, Tensor | None]:
         """What all ranks must agree on."""
         mask = self._switched_on() if self.wanted is None else self.wanted
         return {"input_ids": self.ids, "token_mask": mask, "cu_seqlens": self.bounds, "seq_index": self.order}
@@ -208,12 +208,12 @@ def align(
         )
     group, device = context_group(cp_group, logits), logits.device
     rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
-    batch, count = (logits.to_local() if is_dtensor(logits) else logits).shape[:2]  # type: ignore[attr-defined]
+    batch, count = (logits.to_local() if is_dtensor(logits) else logits).shape[:2]
     ids = _integers("input_ids", ids, 2, device)
     mask = None if mask is None else _mask(mask, ids)
     order = None if order is None else _integers("seq_index", order, 1, device)
     bounds = None if cu_seqlens is None else _integers("cu_seqlens", cu_seqlens, 1, device, keep=torch.int32)
-    suspects = [_misplaced(order)] if check and order is not None else []
+    invalid_masks = [_misplaced(order)] if check and order is not None else []
     if _sequence_dims(logits):
         _require_own_group(cp_group, logits)
         order = torch.arange(logits.shape[1], device=device) if order is None else order
@@ -222,7 +222,7 @@ def align(
 
     zigzag = order is None and ranks > 1
     total, multiple = count * ranks if order is None else len(order), 2 * ranks if zigzag else 1
-    rows = Alignment(ids, mask, bounds, order, group, total, multiple, suspects=suspects)
+    rows = Alignment(ids, mask, bounds, order, group, total, multiple, invalid_masks=invalid_masks)
     if bounds is None:
         _require_unpacked(ids, batch, count, total, multiple)
     else:
@@ -233,7 +233,7 @@ def align(
     elif mask is not None:
         rows.wanted = mask.bool()
     if check and mask is not None and rows.wanted is not None and rows.wanted is not mask:
-        suspects.append(mask != rows.wanted)
+        invalid_masks.append(mask != rows.wanted)
     if zigzag:
         bounds = torch.arange(2, device=device) * total if bounds is None else bounds.long()
         rows.positions = _zigzag(bounds, count, rank, ranks).clamp(0, total - 1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -120,7 +121,7 @@ def gather_head(head: Head, layout: Layout | None) -> Head:
     hidden, weight, bias = head.hidden, head.weight, head.bias
     if layout is not None and is_dtensor(hidden) and hidden.device_mesh == layout.mesh:
         hidden = moved(hidden, layout.row_placements)
-    if layout is not None and is_dtensor(bias) and bias.device_mesh == layout.mesh and bias.dim():
+    if is_dtensor(weight) and is_dtensor(bias) and bias.device_mesh == weight.device_mesh and bias.dim():
         bias = moved(bias, weight.placements)
     return head._replace(hidden=hidden, bias=bias)
 
@@ -128,9 +129,11 @@ def gather_head(head: Head, layout: Layout | None) -> Head:
 def local_head(head: Head, layout: Layout | None) -> Head:
     """After `gather_head`: plain tensors of one dtype, whose gradients flow back to the given ones."""
     validate_head(head)
-    tensors = [head.hidden, head.weight, head.bias] if layout is None else _shards(head, layout)
+    tensors: Sequence[Any] = head.tensors if layout is None else _shards(head, layout)
     dtype = _dtype(head.weight) if head.logits_dtype is None else head.weight.dtype
-    hidden, weight, bias = (None if each is None else each.to(dtype) for each in tensors)
+    hidden, weight, bias = (
+        each if each is None or each.dtype == dtype else each.to(dtype) for each in tensors
+    )
     softcap = None if head.softcap is None else float(head.softcap)
     scale = None if head.logit_scale in (None, 1) else float(head.logit_scale)
     below = None if head.sample_grad_below is None else float(head.sample_grad_below)
@@ -154,13 +157,14 @@ def _shards(head: Head, layout: Layout) -> list[Any]:
     from torch.distributed.tensor import Partial
 
     hidden, weight, bias, rows = head.hidden, head.weight, head.bias, layout.row_placements
+    assert is_dtensor(weight)
     if is_dtensor(hidden):
         unsummed = [own.is_shard() and not head.reduce_hidden_grad for own in weight.placements]
         of_grad = [Partial() if partial else row for row, partial in zip(rows, unsummed, strict=True)]
         hidden = hidden.to_local(grad_placements=of_grad)
     # Ranks that hold different rows each have one term of the weight's gradient.
     of_grad = [Partial() if row.is_shard() else own for row, own in zip(rows, weight.placements, strict=True)]
-    if bias is not None:
+    if is_dtensor(bias):
         bias = bias.to_local(grad_placements=of_grad)
     return [hidden, weight.to_local(grad_placements=of_grad), bias]
 

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .. import kernels
+from .. import kernels as backends
 from ..distributed.shard import Shard
 from ..kernels.contract import FusedKernels, Kernels
 from ..kernels.divergence import JSD, REVERSE_KL, Pair, Row
 from ..kernels.state import Plan, Query, Scores, Settings, Upstream
-from ..ops import scoring
 from ..search import by_gathering, by_rounds, gathers, search
 
 PLAN = Plan(
@@ -44,12 +43,12 @@ def failure(backend: str, device: torch.device, dtype: torch.dtype, sharded: boo
 
     `sharded` chooses the kernels that a call with a group runs, in place of those for whole rows.
     """
-    if not kernels.load(backend).checks_itself:
+    if not backends.load(backend).checks_itself:
         return None
 
     def results(name: str, plan: Plan, settings: Settings) -> dict[str, Tensor]:
         logits, targets = _rows(device, dtype)
-        return _results(kernels.load(name), logits, Query(targets, settings, plan), sharded)
+        return _results(backends.load(name), logits, Query(targets, settings, plan), sharded)
 
     return _first_difference(backend, dtype, results, CASES)
 
@@ -59,7 +58,7 @@ def divergence_failure(
     backend: str, device: torch.device, dtype: torch.dtype, of_teacher: torch.dtype
 ) -> str | None:
     """The same for the divergence's own kernels."""
-    if not kernels.load(backend).checks_itself or of_teacher not in kernels.load(backend).dtypes:
+    if not backends.load(backend).checks_itself or of_teacher not in backends.load(backend).dtypes:
         return None
 
     def results(name: str, kind: int) -> dict[str, Tensor]:
@@ -107,11 +106,11 @@ def _difference(found: dict[str, Tensor], expected: dict[str, Tensor], dtype: to
     return None
 
 
-def _search_as_shard(bound: Kernels, query: Query) -> Scores:
+def _search_as_shard(kernels: Kernels, query: Query) -> Scores:
     """With the kernels that a group runs, though there is none."""
-    if isinstance(bound, FusedKernels) and gathers(bound, query):
-        return by_gathering(bound, query, bound.candidates(query))
-    return by_rounds(bound, query, bound.row_stats(query))
+    if isinstance(kernels, FusedKernels) and gathers(kernels, query):
+        return by_gathering(kernels, query, kernels.candidates(query))
+    return by_rounds(kernels, query, kernels.row_stats(query))
 
 
 def _rows(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -129,11 +128,13 @@ def _rows(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def _results(backend: type[Kernels], logits: Tensor, query: Query, sharded: bool) -> dict[str, Tensor]:
-    bound = backend(logits.clone(), Shard(0, logits.shape[1] - 2, None))
-    results, state = (_search_as_shard if sharded else search)(bound, query)
+    kernels = backend(logits.clone(), Shard(0, logits.shape[1] - 2, None))
+    results, state = (_search_as_shard if sharded else search)(kernels, query)
     weights = zip(results, (1, -0.5, 0.25, 0.7, 0.1), strict=False)
     upstream = Upstream(
         *(each if each is None else torch.full_like(each, weight) for each, weight in weights)
     )
-    named = results._asdict() | {"gradient": scoring.gradient(bound, state, upstream, not query.plan.entropy)}
+    out = torch.empty_like(logits) if query.plan.entropy else kernels.logits  # in place too
+    kernels.gradient(state, upstream, out)
+    named = results._asdict() | {"gradient": out}
     return {name: value.cpu().double() for name, value in named.items() if value is not None}

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from ..distributed.dtensor import Layout, is_dtensor
 from ..kernels.divergence import KINDS
+from ..ops.autograd import readable
 from ..ops.call import Teacher
-from ..ops.divergence import readable
+from ..sampling import MAX_VOCAB
 from .head import describe_head, gather_head, local_head, validate_head
-from .validation import describe, is_dense, require_choice, require_logits
+from .validation import require_choice, require_logits
 
 MIN_BETA = 1e-30  # so that it is an ordinary float32
 
@@ -25,7 +26,9 @@ def gather_teacher(teacher: Teacher) -> Teacher:
     return teacher._replace(head=gather_head(teacher.head, Layout(teacher.logits)))
 
 
-def local_teacher(teacher: Teacher, student: Tensor, layout: Layout | None) -> Teacher:
+def local_teacher(
+    teacher: Teacher, student: Tensor, layout: Layout | None, vocab_size: int | None
+) -> Teacher:
     """`student` is the student's logits as they were given."""
     require_choice("kind", teacher.kind, KINDS)
     beta, logits, head = teacher.beta, teacher.logits, teacher.head
@@ -41,7 +44,7 @@ def local_teacher(teacher: Teacher, student: Tensor, layout: Layout | None) -> T
             validate_head(head)
         except ValueError as error:
             raise ValueError(f"In the teacher's head: {error}") from None
-    _require_alike(student, logits)
+    _require_alike(student, logits, vocab_size)
     with torch.no_grad():
         logits = _constant(logits.to_local() if layout else logits)
         if head is not None:
@@ -66,7 +69,7 @@ def _constant(tensor: Tensor) -> Tensor:
     return tensor.new_empty(0).set_(tensor.untyped_storage(), *place)
 
 
-def _require_alike(student: Any, teacher: Any) -> None:
+def _require_alike(student: Any, teacher: Any, vocab_size: int | None) -> None:
     if _placement(student) != _placement(teacher):
         raise ValueError(
             f"The student's logits are {_placement(student)}, and the teacher's {_placement(teacher)}. "
@@ -77,18 +80,28 @@ def _require_alike(student: Any, teacher: Any) -> None:
             f"The student has rows of the shape {tuple(student.shape[:-1])}, and the teacher "
             f"{tuple(teacher.shape[:-1])}. Give both the same positions."
         )
-    if student.shape[-1] != teacher.shape[-1]:
+    if student.shape[-1] != teacher.shape[-1] and vocab_size is None:
         raise ValueError(
             f"The student has {student.shape[-1]:,} tokens here, and the teacher {teacher.shape[-1]:,}. "
-            "They need one vocabulary, sharded alike. If only their padding differs, slice it off both "
-            "before sharding them, so that each rank's two shards start at the same id."
+            "They need one vocabulary, sharded alike. If only their padding differs, pass vocab_size."
+        )
+
+
+def require_aligned(start: int, width: int, teacher_width: int, vocab_size: int | None) -> None:
+    """One rank's two shards may differ in width only by their padding, or later shards wouldn't line up."""
+    if width != teacher_width and start + min(width, teacher_width) < (vocab_size or MAX_VOCAB):
+        raise ValueError(
+            f"The shards don't line up: from the id {start:,} on, the student's has {width:,} columns and "
+            f"the teacher's {teacher_width:,}, but vocab_size is {vocab_size}. Both must hold every token, "
+            "and each rank the same ones. Pad or slice the two to one width before sharding them."
         )
 
 
 def _placement(logits: Any) -> str:
     if not is_dtensor(logits):
         return f"a plain tensor on {logits.device}"
-    dims = [each.dim % logits.dim() if each.is_shard() else None for each in logits.placements]
+    placements: Any = logits.placements
+    dims = [each.dim % logits.dim() if each.is_shard() else None for each in placements]
     ranks = logits.device_mesh.mesh.tolist()
     kind = "Partial DTensor" if any(each.is_partial() for each in logits.placements) else "DTensor"
     return f"a {logits.device.type} {kind} whose dimensions {dims} are split over the ranks {ranks}"
@@ -98,13 +111,3 @@ def describe_teacher(teacher: Teacher) -> str:
     """What the ranks must agree on."""
     head = "" if teacher.head is None else f", head={describe_head(teacher.head)}"
     return f"(kind={teacher.kind}, beta={teacher.beta}, dtype={teacher.logits.dtype}{head})"
-
-
-def require_mask(mask: Any, logits: Tensor) -> None:
-    rows = tuple(logits.shape[:-1])
-    usable = isinstance(mask, Tensor) and mask.dtype == torch.bool and is_dense(mask) and not is_dtensor(mask)
-    if not usable or mask.shape != rows or mask.device != logits.device:
-        raise ValueError(
-            f"mask is {describe(mask)}. It must be a bool tensor on {logits.device}, shaped like this rank's "
-            f"rows, {rows}, and a DTensor only if the logits are. For a mask of 0 and 1, pass mask.bool()."
-        )

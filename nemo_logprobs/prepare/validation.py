@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..distributed.dtensor import is_dtensor
 from ..kernels.keys import FORMATS
 
 
@@ -51,3 +52,10 @@ def whole_number(name: str, value: Any, least: int, bits: int = 31) -> int | Non
     ):
         raise ValueError(f"{name} is {value!r}. It must be None, or an integer from {least} to 2^{bits} - 1.")
     return int(value)
+
+
+def require_local(name: str, tensor: Tensor) -> None:
+    if is_dtensor(tensor):
+        raise ValueError(
+            f"{name} is a DTensor, but the logits are not. Pass this rank's rows, with to_local()."
+        )

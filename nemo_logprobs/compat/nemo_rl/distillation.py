@@ -71,7 +71,7 @@ def vocab_parallel_log_softmax(
     logits: Tensor, temperature: float, *, tp_group: ProcessGroup | None = None
 ) -> Tensor:
     """This rank's columns of `log_softmax(logits / temperature)`. The loss is the sum of the ranks' terms."""
-    local = logits.to_local() if is_dtensor(logits) else logits  # type: ignore[attr-defined]
+    local = logits.to_local() if is_dtensor(logits) else logits
     return log_softmax(local, Sampling(temperature=temperature), group=tp_group).float()
 
 
@@ -156,8 +156,8 @@ def _over_sequences(
     """Calls `score` with the ids of this rank's rows, and puts each result together as [B, S, ...]."""
     cp = context_group(cp_group, None)
     total = shard.length(cp)
-    facts: dict[str, Any] = {}
-    with raise_on_all_ranks(cp, "context-parallel", shard.logits, facts):
+    must_match: dict[str, Any] = {}
+    with raise_on_all_ranks(cp, "context-parallel", shard.logits, must_match):
         with report_failure(shard.ranks, "vocabulary", shard.logits):
             if not isinstance(ids, Tensor) or ids.dim() != 3 or not is_integer(ids.dtype):
                 raise ValueError(f"The ids are {describe(ids)}. They must be a [B, S, K] integer tensor.")
@@ -165,7 +165,7 @@ def _over_sequences(
                 raise ValueError("topk must be positive, got 0. Give each position at least one id.")
             padded = F.pad(ids.to(shard.logits.device).long(), (0, 0, 0, max(total - ids.shape[1], 0)))
             positions = align(shard.logits, padded[..., 0], cp_group=cp).positions
-            facts |= {"the ids": padded, "S": ids.shape[1]}
+            must_match |= {"the ids": padded, "S": ids.shape[1]}
         results = score(padded if positions is None else padded.index_select(1, positions))
     if positions is not None:
         spread = [x.new_zeros(len(x), total, *x.shape[2:]).index_copy(1, positions, x) for x in results]

@@ -65,8 +65,8 @@ def from_parallel_hidden_states_to_logprobs(
     hidden, weight, step = tensor_parallel_hidden_states, output_weight_layer, _step.get(_Step())
     params = step.sampling_params if sampling_params is None else sampling_params
     group = vocabulary_group(tp_group, None)
-    facts = {"the hidden states": describe(hidden), "target": describe(target)}
-    with raise_on_all_ranks(group, "vocabulary", hidden, facts):
+    must_match = {"the hidden states": describe(hidden), "target": describe(target)}
+    with raise_on_all_ranks(group, "vocabulary", hidden, must_match):
         _validate(hidden, weight, target, vocab_end_index - vocab_start_index, group, cp_group)
         filters = as_sampling(params, None, None)
     sampling = dataclasses.replace(

@@ -50,7 +50,8 @@ class Expected(NamedTuple):
 
     def require(self, logits: Any) -> None:
         """Raises, on every rank of the group, unless these logits from the model are the same."""
-        logits = logits.detach().full_tensor() if is_dtensor(logits) else logits.detach()
+        logits = logits.detach()
+        logits = logits.full_tensor() if is_dtensor(logits) else logits
         with raise_on_all_ranks(self.group, "tensor-parallel", logits, {}):
             whole = logits.shape[-1] in self.sizes
             if logits.shape[:-1] != (1, len(MAGNITUDES)) or not (whole or logits.shape[-1] == self.width):
@@ -94,4 +95,5 @@ def expected(head: LinearHead, dtype: torch.dtype) -> Expected:
 def _local(tensor: Any) -> Any:
     if tensor is None:
         return None
-    return tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()
+    tensor = tensor.detach()
+    return tensor.to_local() if is_dtensor(tensor) else tensor

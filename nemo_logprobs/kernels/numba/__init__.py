@@ -36,8 +36,9 @@ class NumbaKernels(FusedKernels):
                 f"The numba backend needs CPU tensors, not {device_type} ones. Pass backend=None."
             )
 
-    def new_like_logits(self, dtype: torch.dtype) -> Tensor:
-        return prefer_huge_pages(super().new_like_logits(dtype))
+    @staticmethod
+    def new_like(logits: Tensor, dtype: torch.dtype) -> Tensor:
+        return prefer_huge_pages(FusedKernels.new_like(logits, dtype))
 
     def forward(self, query: Query) -> Scores:
         scores = self.new_scores(query.plan)
@@ -94,7 +95,7 @@ class NumbaKernels(FusedKernels):
         self._run(dense.list_kept, state, starts.contiguous(), out)
 
     def log_softmax(self, state: Tensor) -> Tensor:
-        out = self.new_like_logits(self.format.compute)
+        out = self.new_like(self.logits, self.format.compute)
         self._run(dense.log_softmax, state, grid_of(out))
         return out
 

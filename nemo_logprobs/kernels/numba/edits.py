@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..edits import END, FIRST, LAST, OUTPUT, SPANS, USED, Editor
+from ..edits import END, FIRST, LAST, OUTPUT, SPANS, USED, Processors
 from ..state import BLOCK
 from .compiler import Kernel, inline
 from .floats import Span, load, store, values
@@ -18,7 +18,7 @@ from .row_ops import Array
 
 
 class Tables(NamedTuple):
-    """An `Editor`'s."""
+    """Those of a `Processors`."""
 
     rows: Array
     bias: Grid
@@ -31,16 +31,16 @@ class Tables(NamedTuple):
     bias_last: bool
 
 
-def edit(editor: Editor, logits: Tensor, start: int, out: Tensor) -> None:
-    edit_rows(*out.shape, _tables(editor), grid_of(logits), start, grid_of(out))
+def edit(processors: Processors, logits: Tensor, start: int, out: Tensor) -> None:
+    edit_rows(*out.shape, _tables(processors), grid_of(logits), start, grid_of(out))
 
 
-def chain(editor: Editor, grad: Tensor, logits: Tensor, start: int, out: Tensor) -> None:
-    chain_rows(*grad.shape, _tables(editor), grid_of(logits), start, grid_of(grad), grid_of(out))
+def backward(processors: Processors, grad: Tensor, logits: Tensor, start: int, out: Tensor) -> None:
+    backward_rows(*grad.shape, _tables(processors), grid_of(logits), start, grid_of(grad), grid_of(out))
 
 
-def _tables(editor: Editor) -> Tables:
-    return Tables(editor.rows, grid_of(editor.bias), *editor[4:])
+def _tables(processors: Processors) -> Tables:
+    return Tables(processors.rows, grid_of(processors.bias), *processors[4:])
 
 
 @inline
@@ -121,7 +121,7 @@ def edit_rows(first: int, last: int, tables: Tables, logits: Grid, start: int, o
 
 
 @Kernel
-def chain_rows(
+def backward_rows(
     first: int, last: int, tables: Tables, logits: Grid, start: int, grad: Grid, out: Grid
 ) -> None:
     bias, penalty, live = row_of(tables.bias, 0), tables.repetition[0], tables.live

@@ -215,7 +215,11 @@ class TorchKernels(Kernels):
                 part.scatter_(-1, column.clamp(min=0), value.where(column >= 0, part[..., :1]))
 
     def log_softmax(self, state: Tensor) -> Tensor:
-        out, rows, is_kept = self.new_like_logits(self.format.compute), s.fields(state), self._is_kept(state)
+        out, rows, is_kept = (
+            self.new_like(self.logits, self.format.compute),
+            s.fields(state),
+            self._is_kept(state),
+        )
         everything = self._by_chunk(rows.status == s.SCORED, rows.key)
         for blocks, (_, part) in zip(everything, self._chunks(out), strict=True):
             z = (blocks.values.double() - blocks.of(rows.peak)) / blocks.of(rows.temperature)

@@ -69,6 +69,8 @@ def _chunks(pair: Pair, table: Tensor) -> Iterator[Chunk]:
         span = slice(start, start + most)
         index, row = unravel(numbers[span], student), Row._make(table[span, :, None].unbind(1))
         x, y, edge = (each.to(pair.compute) for each in (student[index], teacher[index], row.edge))
+        if y.shape != x.shape:  # in their padding alone
+            y = torch.nn.functional.pad(y, (0, x.shape[1] - y.shape[1]))
         dropped = (column >= row.columns.long()) | (x < edge) | ((x == edge) & (column >= row.stop.long()))
         yield Chunk(span, index, row, dropped, *(each.masked_fill_(dropped, -math.inf) for each in (x, y)))
 

@@ -113,7 +113,7 @@ class TritonKernels(FusedKernels):
         self._run(dense.list_kept, state, starts.contiguous(), out, len(out))
 
     def log_softmax(self, state: Tensor) -> Tensor:
-        out = self.new_like_logits(torch.float32)
+        out = self.new_like(self.logits, torch.float32)
         self._run(dense.log_softmax, state, grid_of(out), out.shape[-1])
         return out
 

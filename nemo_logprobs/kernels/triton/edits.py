@@ -18,7 +18,7 @@ VECTORS, TOKENS = tl.constexpr(256), tl.constexpr(256)  # taken at a time, in a 
 
 
 class Tables(NamedTuple):
-    """An `Editor`'s."""
+    """Those of a `Processors`."""
 
     rows: Int64s
     bias: Float32s
@@ -34,18 +34,18 @@ class Tables(NamedTuple):
     width: Int32
 
 
-def edit(editor: edits.Editor, logits: Tensor, start: int, out: Tensor) -> None:
-    _launch(edit_rows, editor, logits, start, out)
+def edit(processors: edits.Processors, logits: Tensor, start: int, out: Tensor) -> None:
+    _launch(edit_rows, processors, logits, start, out)
 
 
-def chain(editor: edits.Editor, grad: Tensor, logits: Tensor, start: int, out: Tensor) -> None:
-    _launch(chain_rows, editor, logits, start, grad, grid_of(out))
+def backward(processors: edits.Processors, grad: Tensor, logits: Tensor, start: int, out: Tensor) -> None:
+    _launch(backward_rows, processors, logits, start, grad, grid_of(out))
 
 
 def _launch(
-    kernel: Kernel, editor: edits.Editor, logits: Tensor, start: int, edited: Tensor, *out: Any
+    kernel: Kernel, processors: edits.Processors, logits: Tensor, start: int, edited: Tensor, *out: Any
 ) -> None:
-    tables = Tables(*editor[2:], editor.live.shape[1], editor.rows.shape[1], len(editor.bias))
+    tables = Tables(*processors[2:], processors.live.shape[1], processors.rows.shape[1], len(processors.bias))
     grid, formats = grid_of(logits), (FORMATS[logits.dtype].mantissa, FORMATS[edited.dtype].mantissa)
     variant = formats, len(grid.sizes)
     kernel(logits.device, variant, len(edited), tables, grid, start, grid_of(edited), *out, *formats)
@@ -166,7 +166,7 @@ def edit_rows(
 
 
 @Kernel
-def chain_rows(
+def backward_rows(
     tables: Tables,
     logits: Grid,
     start: Int32,

@@ -79,14 +79,17 @@ def _call(arguments: Sequence[Any]) -> tuple[Call, tuple[bool, ...]]:
     """The reverse of `score_compiled`: the call, and which of its head's tensors need a gradient."""
     targets, ids, table, integers, numbers, plan, group, backend = arguments[6:]
     options = _Options(*integers)
-    softcap, scale, below, teacher_softcap, teacher_scale, beta = (each or None for each in numbers[4:])
+    softcap, scale, below, teacher_softcap, teacher_scale = (each or None for each in numbers[4:-1])
     budget = None if options.max_scratch_bytes < 0 else options.max_scratch_bytes
 
     def head_of(
         tensors: Sequence[Tensor], cap: Any, logit_scale: Any, is_float32: int
     ) -> tuple[Head, Tensor]:
         dtype = torch.float32 if is_float32 else None
-        head = Head(*tensors, cap, budget, bool(options.reduce_hidden_grad), logit_scale, dtype, below)  # type: ignore[call-arg]
+        hidden, weight, bias = tensors
+        head = Head(
+            hidden, weight, bias, cap, budget, bool(options.reduce_hidden_grad), logit_scale, dtype, below
+        )
         one = head.weight.new_empty((), dtype=head.dtype)
         return head, one.expand(*head.hidden.shape[:-1], head.weight.shape[0])
 
@@ -96,7 +99,7 @@ def _call(arguments: Sequence[Any]) -> tuple[Call, tuple[bool, ...]]:
         other, its_logits = head_of(
             arguments[3:6], teacher_softcap, teacher_scale, options.teacher_float32_logits
         )
-        teacher = Teacher(its_logits, other, KINDS[options.kind], beta)
+        teacher = Teacher(its_logits, other, KINDS[options.kind], numbers[-1])
     call = Call(
         logits=logits,
         targets=targets,

@@ -58,7 +58,8 @@ class DivergenceScorer(Scorer):
                 listing = list_columns(*kept, torch.full_like(call.targets, -1))
         if listing is None:
             dense = self._pair(*(side.dense for side in logits))
-            return Scored([divergence.compare(call, table, dense, None)], [table])
+            masses = divergence.normalise(self.shard, table, dense, None)
+            return Scored([divergence.compare(call, table, masses, dense, None)], [table])
 
         # Both sides are computed alike, so that equal heads give equal logits.
         is_sparse = call.kept is None or not projects
@@ -66,7 +67,10 @@ class DivergenceScorer(Scorer):
             values = [side.sparse(listing.row, listing.columns) for side in logits]
         else:
             values = [take(side.dense, listing.row, listing.columns) for side in logits]
-        out = divergence.compare(call, table, None, self._listed(listing, values))
+        listed = self._listed(listing, values)
+        out = divergence.compare(
+            call, table, divergence.normalise(self.shard, table, None, listed), None, listed
+        )
         return Scored([out], [table], Listed.of_tiles(listing, *values) if is_sparse else None, overflowed)
 
     def terms(self, is_listed: bool) -> list[int]:

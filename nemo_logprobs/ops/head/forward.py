@@ -18,7 +18,7 @@ from .gradients import times_weight
 from .listed import Listed
 from .projection import Logits, Projection, Scratch
 from .schedule import Chunk, Schedule, Strategy
-from .scorer import PerOutput, PerRow, Rows, Scorer
+from .scorer import PerOutput, PerRow, Rows, Scored, Scorer
 
 GAIN = 64
 """A term is formed at this many times its size at temperature 1, so that float16 doesn't lose its tail."""
@@ -76,12 +76,19 @@ class Forward:
         schedule, scorer, strategy = self.schedule, self.scorer, self.schedule.strategy
         # Under no_grad, a list is of use only if the outputs come from it.
         room = schedule.room if strategy is not Strategy.NO_GRADIENT or scorer.scores_lists else 0
-        lists = [self._score(chunk, room) for chunk in schedule.chunks]
-        overflowed, may_be_broken = self._trim(lists)
-        if overflowed and (scorer.scores_lists or strategy.forms_terms):
-            for number in overflowed:
-                lists[number] = self._score(schedule.chunks[number], room=0)
-            may_be_broken = self._trim(lists)[1]
+        lists = [_Lists(None, None, [])] * len(schedule.chunks)
+        pending, may_be_broken = list(range(len(lists))), False
+        while pending:
+            for number in pending:
+                chunk = schedule.chunks[number]
+                part, logits = self._open(chunk)
+                scored = scorer.score(part, logits, room * chunk.rows, chunk.projects)
+                lists[number] = self._keep(
+                    chunk.span, scored, Rows(logits[0].row_indices, logits, scored.state, part.kept)
+                )
+            overflowed, may_be_broken = self._trim(lists)
+            # If results came from a list that overflowed, its chunk is scored again without one.
+            pending, room = overflowed if scorer.scores_lists or strategy.forms_terms else [], 0
         for projection in self.projections:
             projection.release()
 
@@ -96,7 +103,8 @@ class Forward:
         )
         return self.outputs, saved, schedule._replace(chunks=chunks), may_be_broken
 
-    def _score(self, chunk: Chunk, room: int) -> _Lists:
+    def _open(self, chunk: Chunk) -> tuple[Call, list[Logits]]:
+        """The call on a chunk's rows, and each head's logits for those."""
         saved, call, span = self.saved, self.call, chunk.span
         indices, kept = saved.row_indices[span], None
         if call.kept is not None and chunk.replayed:
@@ -107,8 +115,11 @@ class Forward:
         logits = [Logits(projection, indices) for projection in self.projections]
         if saved.logits is not None:
             logits[0].out = saved.logits[span]
+        return part, logits
 
-        scored = self.scorer.score(part, logits, room * chunk.rows, chunk.projects)
+    def _keep(self, span: slice, scored: Scored, rows: Rows) -> _Lists:
+        """Stores a chunk's outputs, and what the strategy leaves for backward."""
+        saved, indices = self.saved, rows.indices
         for whole, values in zip(self.outputs, scored.outputs, strict=True):
             if whole is not None and values is not None:
                 whole[indices] = values
@@ -121,7 +132,7 @@ class Forward:
         if listed is not None:
             listed = self._placed(listed, span.start)
         if self.schedule.strategy.forms_terms:
-            terms, rows = self.scorer.terms(listed is not None), Rows(indices, logits, scored.state, kept)
+            terms = self.scorer.terms(listed is not None)
             for term in terms:
                 samples += self._form_term(rows, span, term, spare_logits=term != terms[-1])
         return _Lists(listed, scored.overflowed, samples)
@@ -150,16 +161,15 @@ class Forward:
 
     def _sample(self, grad: Tensor, row_indices: Tensor) -> Listed:
         call, projection = self.call, self.projections[0]
-        assert call.head is not None and self.noise is not None
+        below = call.heads[0].sample_grad_below
+        assert below is not None and self.noise is not None
         shape = len(grad), self.schedule.samples
         columns = grad.new_full(shape, -1, dtype=torch.int32)
         values = grad.new_zeros(shape, dtype=projection.compute)
         target = call.shard.columns_of(call.targets[row_indices])
         least_norm = self.scorer.least_norm * GAIN * (projection.scale or 1)
         kernels = self.scorer.backend(grad, call.shard)
-        kernels.sample(
-            target, self.noise[row_indices], call.head.sample_grad_below, least_norm, columns, values
-        )
+        kernels.sample(target, self.noise[row_indices], below, least_norm, columns, values)
         row = torch.arange(len(grad), dtype=torch.int32, device=grad.device)
         return Listed(row[:, None].expand(shape), columns, values)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...kept import KeptSets, from_parts
-from ...kernels.edits import Editor
+from ...kernels.edits import Processors
 from ...result import shaped
 from ..autograd import first_order, restore, save
 from ..call import Call
@@ -22,7 +22,7 @@ from .scorer import Scorer
 from .tokens import TokenScorer
 
 
-def score_head(call: Call, editor: Editor | None = None) -> list[Any]:
+def score_head(call: Call, processors: Processors | None = None) -> list[Any]:
     """The outputs of the call's `Scorer`, shaped like its rows."""
     head = call.head
     assert head is not None
@@ -43,15 +43,15 @@ def score_head(call: Call, editor: Editor | None = None) -> list[Any]:
         call = without_ignored_rows(call)
         assert call.head is not None
         with torch.autocast(head.weight.device.type, enabled=False):
-            outputs = _FusedHead.apply(*call.head.tensors, call, scorer_for(call, editor), needed, noise)
+            outputs = _FusedHead.apply(*call.head.tensors, call, scorer_for(call, processors), needed, noise)
     rows = head.hidden.shape[:-1]
     return [None if each is None else shaped(each, (*rows, *each.shape[1:])) for each in outputs]
 
 
-def scorer_for(call: Call, editor: Editor | None = None) -> Scorer:
+def scorer_for(call: Call, processors: Processors | None = None) -> Scorer:
     if call.teacher is not None:
         return DivergenceScorer(call)
-    return TokenScorer(call, editor) if call.ids is None else GatherScorer(call)
+    return TokenScorer(call, processors) if call.ids is None else GatherScorer(call)
 
 
 class _FusedHead(torch.autograd.Function):

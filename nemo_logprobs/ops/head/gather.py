@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 
 import torch
@@ -12,6 +11,7 @@ from ...distributed.shard import Shard
 from ...kernels.keys import FORMATS
 from ...kernels.ragged import put
 from ...kernels.state import STATE_COLUMNS, Upstream, fields
+from ...search import search
 from .. import selection
 from ..call import Call
 from ..selection import Gathered
@@ -40,7 +40,8 @@ class GatherScorer(Scorer):
 
     def score(self, call: Call, logits: Sequence[Logits], room: int, projects: bool) -> Scored:
         assert call.ids is not None
-        _, out, _, gathered = selection.gather(dataclasses.replace(call, logits=logits[0].dense), call.ids)
+        kernels = self.backend(logits[0].dense, self.shard)
+        out, _, gathered = selection.gather(kernels, search(kernels, call.query).state, call.ids)
         return Scored([out], gathered)
 
     def terms(self, is_listed: bool) -> list[int]:

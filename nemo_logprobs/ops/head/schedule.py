@@ -194,15 +194,15 @@ def even_width(call: Call) -> int:
 def _scored_rows(call: Call, static: bool) -> tuple[Tensor, list[int], int]:
     """The scored rows, replayed ones first; the offsets of their sets; and the widest shard's columns."""
     is_ignored = call.targets == IGNORE_INDEX
-    rank, facts = is_ignored.int(), [is_ignored.sum().view(1)]
+    rank, to_read = is_ignored.int(), [is_ignored.sum().view(1)]
     if call.group is not None and not static:
-        facts.append(call.shard.max(call.targets.new_full((1,), call.shard.columns)))
+        to_read.append(call.shard.max(call.targets.new_full((1,), call.shard.columns)))
     counts = None if call.kept is None else call.kept.counts.masked_fill(is_ignored, 0)
     order = (rank if counts is None else rank + (counts == 0)).argsort(stable=True)
     if counts is not None:
-        facts += [(counts > 0).sum().view(1), counts[order].cumsum(0)]
+        to_read += [(counts > 0).sum().view(1), counts[order].cumsum(0)]
 
-    numbers = iter(torch.cat(facts).tolist())
+    numbers = iter(torch.cat(to_read).tolist())
     scored = len(order) - next(numbers)
     widest = even_width(call) if call.group is None or static else next(numbers)
     replayed = next(numbers, 0)

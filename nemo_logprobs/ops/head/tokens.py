@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...distributed.shard import Shard
-from ...kernels.edits import Editor
+from ...kernels.edits import Processors
 from ...kernels.keys import FORMATS
 from ...kernels.ragged import take
 from ...kernels.state import STATE_COLUMNS, Upstream, fields, without_cutoff
@@ -30,9 +30,13 @@ class TokenScorer(Scorer):
     unfiltered outputs that of the raw logits.
     """
 
-    def __init__(self, call: Call, editor: Editor | None = None) -> None:
+    def __init__(self, call: Call, processors: Processors | None = None) -> None:
         super().__init__(call)
-        self.editor, self.is_edited, self.replays = editor, editor is not None, call.kept is not None
+        self.processors, self.is_edited, self.replays = (
+            processors,
+            processors is not None,
+            call.kept is not None,
+        )
         self.scores_raw = self.is_edited and call.plan.unfiltered
         self.infinity = FORMATS[call.logits.dtype].infinity
         self.asked = call.returned
@@ -55,39 +59,37 @@ class TokenScorer(Scorer):
     def score(self, call: Call, logits: Sequence[Logits], room: int, projects: bool) -> Scored:
         (head,) = logits
         if not projects:
-            sets = replay.lay_out_sets(call)
-            values = head.sparse(sets.listing.row, sets.listing.columns)
-            results, state = replay.score_sets(call, sets, values)
-            return Scored(results, [state, state], Listed.of_tiles(sets.listing, values))
-        if self.editor is not None:
-            return self._score_edited(call, head)
+            laid_out = replay.lay_out_sets(call)
+            values = head.sparse(laid_out.listing.row, laid_out.listing.columns)
+            results, state = replay.score_sets(call, laid_out, values)
+            return Scored(results, [state, state], Listed.of_tiles(laid_out.listing, values))
 
-        kernels = self.backend(head.dense, self.shard)
-        scores, replayed = replay.forward(kernels, call)
-        results, state = scores
-        if replayed is not None:
-            assert call.kept is not None
-            listed = Listed.of_tiles(replayed.listing, replayed.values)
-            return Scored(results, [state, replayed.state], listed if len(call.kept.ids) <= room else None)
-        states = [state] * (1 + self.replays)
-        kept = list_kept(kernels, scores, room) if call.plan.filters and room else None
-        if kept is None:
-            return Scored(results, states)
-        row, column = with_targets(*kept, state)
-        listed = Listed(row.int(), column, take(head.dense, row, column[:, None])[:, 0])
-        return Scored(results, states, listed, results.num_kept.sum() > room)
-
-    def _score_edited(self, call: Call, head: Logits) -> Scored:
-        assert self.editor is not None
-        edited = self.editor.select(head.row_indices).edit(head.dense)
-        of_edited = call.with_plan(call.plan._replace(unfiltered=False))
-        (results, state), replayed = replay.forward(self.backend(edited, self.shard), of_edited)
-        states = [state] + [state if replayed is None else replayed.state] * self.replays
+        dense, of_filtered = head.dense, call
+        if self.processors is not None:
+            dense = self.processors.select(head.row_indices).edit(head.dense)
+            of_filtered = call.with_plan(call.plan._replace(unfiltered=False))
+        kernels, sets = self.backend(dense, self.shard), None
+        if call.kept is None:
+            scores = search(kernels, of_filtered.query)
+        else:
+            scores, sets = replay.search_with_sets(kernels, of_filtered)
+        results, states = scores.results, [scores.state]
+        if self.replays:
+            states.append(scores.state if sets is None else sets.state)
         if self.scores_raw:
             plan = call.plan.without_filters()._replace(token_rank=False)
             raw = search(self.backend(head.dense, self.shard), call.query._replace(plan=plan))
             results, states = results.with_unfiltered(raw.results), [*states, raw.state]
-        return Scored(results, states)
+
+        if sets is not None and call.kept is not None:
+            is_small = len(call.kept.ids) <= room
+            return Scored(results, states, Listed.of_tiles(sets.listing, sets.values) if is_small else None)
+        kept = list_kept(kernels, scores, room) if call.plan.filters and room else None
+        if kept is None:
+            return Scored(results, states)
+        row, column = with_targets(*kept, scores.state)
+        listed = Listed(row.int(), column, take(dense, row, column[:, None])[:, 0])
+        return Scored(results, states, listed, results.num_kept.sum() > room)
 
     def terms(self, is_listed: bool) -> list[int]:
         terms = [term for term in range(len(Upstream._fields)) if self.asked[term]]
@@ -104,32 +106,34 @@ class TokenScorer(Scorer):
 
     def gradient(self, rows: Rows, upstream: PerOutput, out: Tensor) -> None:
         logits, grads = rows.logits[0].dense, Upstream.of(upstream)
-        if self.editor is None:
+        if self.processors is None:
             self._gradient(logits, rows, grads, out)
             return
-        editor = self.editor.select(rows.indices)
-        edited, of_raw = editor.edit(logits), None
+        processors = self.processors.select(rows.indices)
+        edited, of_raw = processors.edit(logits), None
         self._gradient(edited, rows, grads.only_filtered(), edited)
         if grads.unfiltered:  # before `out` overwrites the logits
             of_raw = torch.empty_like(logits)
             self._gradient_without_cutoff(logits, 0, rows.state[-1], grads.only_unfiltered(), of_raw)
-        editor.chain(edited, logits, out)
+        processors.backward(edited, logits, out)
         if of_raw is not None:
             out += of_raw
 
     def _gradient(self, logits: Tensor, rows: Rows, grads: Upstream, out: Tensor) -> None:
-        state, sets = rows.state[0], None
+        state = rows.state[0]
         if rows.kept is None and not (self.plan.filters and grads.filtered):
             self._gradient_without_cutoff(logits, 0, state, grads, out)
             return
         kernels = self.backend(logits, self.shard)
         kernels.find_block_max()  # Keeping it would take a 64th of the logits' memory, and the lists more.
-        if rows.kept is not None:
-            every = torch.ones_like(rows.indices, dtype=torch.bool)
-            targets = fields(rows.state[1]).target + self.shard.start  # -1 becomes another rank's id, or none
-            listing = replay.list_sets(rows.kept, targets, every, self.shard)[0]
-            sets = replay.SavedSets(rows.state[1], listing, take(logits, listing.row, listing.columns), every)
-        replay.backward(kernels, state, sets, grads, out)
+        if rows.kept is None:
+            kernels.gradient(state, grads, out)
+            return
+        every = torch.ones_like(rows.indices, dtype=torch.bool)
+        targets = fields(rows.state[1]).target + self.shard.start  # -1 becomes another rank's id, or none
+        listing = replay.list_sets(rows.kept, targets, every, self.shard)[0]
+        sets = replay.SavedSets(rows.state[1], listing, take(logits, listing.row, listing.columns), every)
+        replay.gradient(kernels, state, sets, grads, out)
 
     def slab_gradient(
         self, logits: Sequence[Tensor], first: int, state: PerRow, upstream: PerOutput, out: Tensor

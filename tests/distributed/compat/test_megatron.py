@@ -201,7 +201,7 @@ def with_sampling(group):
     for others in (0, 0.1):
         with pytest.raises(ValueError, match="label_smoothing is nan"):
             vocab_parallel_cross_entropy(mine, LABELS, others if group.rank() else math.nan, group)
-        if others and group.size() > 1:
+        if group.size() > 1:
             with pytest.raises(ValueError, match="disagree"):
                 vocab_parallel_cross_entropy(mine, LABELS, others if group.rank() else 0.2, group)
 

@@ -221,3 +221,47 @@ def with_dtensors(group):
 @pytest.mark.sizes(2)
 def test_dtensors_and_bad_teachers(pool, size):
     pool.run(size, with_dtensors)
+
+
+def differently_padded(group, engine, fused):
+    """290 tokens. Only the last rank's padding differs, or else the shards don't line up."""
+    sides = [[each.to(engine["device"]) for each in make_head(8, torch.float32, seed)[:2]] for seed in (0, 1)]
+    whole = [linear(hidden, weight[:290]) for hidden, weight in sides]
+    wanted = divergence(whole[0].requires_grad_(), whole[1], REGIMES["few kept"][0])
+    wanted.sum().backward()
+
+    def score(*shards, **options):
+        weights = [weight[shard] for (_, weight), shard in zip(sides, shards, strict=True)]
+        options |= {"sampling": REGIMES["few kept"][0], "group": group, "backend": engine["backend"]}
+        if fused:
+            return linear_divergence(
+                sides[0][0], weights[0].requires_grad_(), sides[1][0], weights[1], **options
+            ), weights[0]
+        logits = [linear(hidden, weight) for (hidden, _), weight in zip(sides, weights, strict=True)]
+        return divergence(logits[0].requires_grad_(), logits[1], **options), logits[0]
+
+    start, is_last = 100 * group.rank(), group.rank() == group.size() - 1
+    for ends in ((304, 320), (320, 304)):
+        shards = [slice(start, end if is_last else start + 100) for end in ends]
+        found, leaf = score(*shards, vocab_size=290)
+        found.sum().backward()
+        torch.testing.assert_close(found, wanted)
+        gradient = torch.nn.functional.pad(whole[0].grad, (0, 30))[..., shards[0]]
+        torch.testing.assert_close(
+            leaf.grad, gradient.flatten(0, 1).T @ sides[0][0].flatten(0, 1) if fused else gradient
+        )
+    with pytest.raises(ValueError, match="If only their padding differs, pass vocab_size"):
+        score(*shards)
+    with pytest.raises(ValueError, match="The shards don't line up"):
+        even = [
+            slice(group.rank() * width, (group.rank() + 1) * width)
+            for width in (304 // group.size(), 280 // group.size())
+        ]
+        score(*even, vocab_size=290)
+
+
+@pytest.mark.sizes(1, 2)
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.sample(3, 8)
+def test_a_teacher_may_be_padded_differently(pool, size, engine, fused):
+    pool.run(size, differently_padded, engine, fused)

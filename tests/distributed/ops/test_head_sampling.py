@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import nemo_logprobs as nl
 from nemo_logprobs import Sampling, kernels
 from nemo_logprobs.distributed.shard import Shard
+from nemo_logprobs.policy import SamplingLogprobsMixin
 
 ROWS, VOCAB, HIDDEN, BELOW = 4, 400, 8, 2**-4
 TOKENS = ("logprobs", "entropy", "unfiltered_logprobs", "unfiltered_entropy", "logsumexp")
@@ -131,3 +132,23 @@ def test_sparse_products(engine):
     terms = weights.double()[:, None] * right[column]
     wanted = torch.stack([terms[a:b].sum(0) for a, b in itertools.pairwise(edges)])
     torch.testing.assert_close(sums, wanted.bfloat16())
+
+
+def test_the_mixin_samples_the_gradient_through_logits_processors():
+    worker, (hidden, weight, _) = SamplingLogprobsMixin(), make_head()
+    worker.cfg = {"generation": {"repetition_penalty": 1.5, "frequency_penalty": 0.5}}
+    ids = torch.tensor([[7, 7, 300, 9]])
+
+    def gradient(draws, **options):
+        batch = hidden.expand(draws, -1, -1), ids.expand(draws, -1)
+        out = worker.compute_logprobs(
+            *batch, token_mask=batch[1] >= 0, weight=weight, unfiltered=True, **options
+        )
+        return torch.autograd.grad((out.logprobs + out.unfiltered_logprobs / 2).sum() / draws, weight)[0]
+
+    torch.manual_seed(0)
+    exact = gradient(1)
+    few, many = ((gradient(draws, sample_grad_below=BELOW) - exact).norm() for draws in (4, 400))
+    assert 5 < few / many < 20
+    with pytest.raises(ValueError, match="sample_grad_below and the like describe the LM head"):
+        worker.compute_logprobs(hidden[None] @ weight.T, ids, sample_grad_below=BELOW)

@@ -218,3 +218,20 @@ def test_without_the_check_a_bad_row_is_nan(pool, size, engine, fault, row):
 def test_without_the_check_shards_need_their_start(pool, size, engine):
     for message in pool.run(size, unchecked, engine, "top_k", False):
         assert "vocab_start" in message
+
+
+def one_row(group, top_k):
+    logits = torch.tensor([[1.0, 2, 3, 4]]).chunk(2, 1)[group.rank()]
+    sampling = Sampling(top_k=torch.tensor(top_k) if group.rank() else 2)
+    return token_logprobs(logits, torch.tensor([3]), sampling, group=group).logprobs.item()
+
+
+def one_row_that_differs(group):
+    with pytest.raises(ValueError, match="disagree on top_k"):
+        one_row(group, 3)
+
+
+@pytest.mark.sizes(2)
+def test_one_row_with_top_k_as_a_number_and_as_a_tensor(pool, size):
+    assert pool.run(size, one_row, 2) == [pytest.approx(-0.31326, abs=1e-5)] * 2
+    pool.run(size, one_row_that_differs)

@@ -10,9 +10,9 @@ from pool import Pool
 from workers import V0Worker
 
 from nemo_logprobs import Sampling, kernels, token_logprobs
+from nemo_logprobs.api import tokens
 from nemo_logprobs.compat import nemo_rl
 from nemo_logprobs.distributed import exchange
-from nemo_logprobs.ops import scoring
 
 pytestmark = pytest.mark.executor
 
@@ -104,7 +104,7 @@ def kernels_before_the_wait(group):
         seen.extend(counts.kernels)
         return unpack(numbers)
 
-    def begin(call, begin=scoring.begin):
+    def begin(call, begin=tokens.launch_early):
         assert not counts.waits
         return begin(call)
 
@@ -112,7 +112,7 @@ def kernels_before_the_wait(group):
     with (
         counting() as counts,
         mock.patch.object(exchange, "unpack", unpack),
-        mock.patch.object(scoring, "begin", begin),
+        mock.patch.object(tokens, "launch_early", begin),
     ):
         call()
     return seen, counts.kernels

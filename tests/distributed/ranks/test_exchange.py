@@ -24,7 +24,7 @@ IDS = torch.ones(2, 8, dtype=torch.int64)
 STAGES = {
     "aligning": [(mixin, "align")],
     "checking": [(selfcheck, "failure")],
-    "scoring": [(scoring, "score_targets")],
+    "scoring": [(scoring.TargetLogprobs, "forward")],
 }
 
 

@@ -1,14 +1,13 @@
 """Each backend has its own copy of the search's arithmetic. Given the same inputs, each step must agree."""
 
-import dataclasses
-
 import pytest
 import torch
 
 from nemo_logprobs.conformance import CASES
+from nemo_logprobs.kernels import for_logits
 from nemo_logprobs.kernels import state as s
-from nemo_logprobs.ops.scoring import bind
-from nemo_logprobs.prepare.arguments import Arguments, parse
+from nemo_logprobs.prepare.arguments import Checks, Options
+from nemo_logprobs.prepare.plan import Asked
 from nemo_logprobs.search import schedule
 
 BY_NAME = {case.name: case for case in CASES if case.logits.numel()}
@@ -32,12 +31,15 @@ def assert_same_search(found, expected, plan):
 @pytest.mark.sample(6, 50)
 def test_every_step_agrees_with_the_torch_backend(engine, name, dtype):
     case, device = BY_NAME[name].to(dtype), engine["device"]
-    given = case.logits.to(device), case.targets.to(device), case.sampling
-    call = parse(
-        Arguments("token_logprobs", *given, None, None, None, None, case.outside, True, True), None, None
+    checks, asked = (
+        Checks("token_logprobs", case.logits.to(device), Options()),
+        Asked(case.outside, True, True, True),
     )
-    query = dataclasses.replace(call, plan=call.plan._replace(token_rank=True)).query
-    ours, reference = bind(engine["backend"], call.shard, call.logits), bind("torch", call.shard, call.logits)
+    call = checks.new_call(case.sampling, case.targets.to(device), asked)
+    ours, reference = (
+        for_logits(name, call.logits)(call.logits, call.shard) for name in (engine["backend"], "torch")
+    )
+    query = call.query
 
     stats, own_stats = reference.row_stats(query), ours.row_stats(query)
     read, exact = query.targets != -100, [s.TOP, s.TARGET, s.END]  # Any valid bound will do.

@@ -15,15 +15,15 @@ from nemo_logprobs.bench.cost_model import assembly
 from nemo_logprobs.bench.cost_model.compiled import TARGETS, compiling_for, in_new_process
 from nemo_logprobs.distributed.shard import Shard
 from nemo_logprobs.edits import Edits, History
+from nemo_logprobs.kernels import load
 from nemo_logprobs.kernels.state import Plan, Query, Settings
-from nemo_logprobs.ops import scoring
 from nemo_logprobs.ops.processor_tables import Place, Prepared
 from nemo_logprobs.search import by_gathering, by_rounds
 
 WIDTH = 50_257  # No multiple of 16, so most rows start off a vector's boundary.
 # Kernels that don't read logits by `load_raw`.
 DIVERGENCE = {"normalise_rows", "sum_terms", "write_gradient"}
-NO_TILES = {"finish", "merge", "edit_rows", "chain_rows"} | DIVERGENCE
+NO_TILES = {"finish", "merge", "edit_rows", "backward_rows"} | DIVERGENCE
 WRITERS = {"backward", "log_softmax", "dense_gradient"}
 
 LAYOUTS = {
@@ -64,7 +64,7 @@ def run_every_kernel(logits, turn):
     floats = [each for each in vars(out).values() if each is not None and each.is_floating_point()]
     sum(each.sum() for each in [*floats, log_softmax(logits, sampling, **options)]).backward()
 
-    bound = scoring.bind("triton", Shard(turn, logits.shape[-1], None), logits)
+    bound = load("triton")(logits, Shard(turn, logits.shape[-1], None))
     query = Query(targets.flatten(), Settings(top_k=turn + 1), Plan(True, *[on] * 9))
     by_gathering(bound, query, bound.candidates(query))
     state = by_rounds(bound, query, bound.row_stats(query)).state
@@ -74,10 +74,10 @@ def run_every_kernel(logits, turn):
 
     place = Place(0, logits.shape[-1], logits.dtype, logits.device, 1.0)
     history = History(query.targets, *[query.targets] * 3)
-    editor = Prepared(Edits(repetition_penalty=2.0 + turn), place).editor(
+    processors = Prepared(Edits(repetition_penalty=2.0 + turn), place).for_rows(
         "triton", history, query.targets == 0
     )
-    editor.chain(editor.edit(logits), logits, torch.empty_like(logits))
+    processors.backward(processors.edit(logits), logits, torch.empty_like(logits))
 
 
 class Compiled(NamedTuple):
@@ -161,7 +161,7 @@ def test_masked_loads_fill_both_halves_of_a_word_alike(compiled):
 
 def cache_keys(order):
     with compiling_for("sm_90") as launches:
-        bound = scoring.bind("triton", Shard(0, 64, None), torch.zeros(1, 64, dtype=torch.bfloat16))
+        bound = load("triton")(torch.zeros(1, 64, dtype=torch.bfloat16), Shard(0, 64, None))
         query = Query(torch.zeros(1, dtype=torch.int64), Settings(top_k=2), Plan(*[True] * 10))
         for name in order:
             getattr(bound, name)(query)

@@ -11,9 +11,8 @@ from counting import counting
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from nemo_logprobs import KeptSets, Sampling, token_logprobs
+from nemo_logprobs import KeptSets, Sampling, ops, token_logprobs
 from nemo_logprobs.edits import Edits, History
-from nemo_logprobs.ops import processors
 from nemo_logprobs.ops.processor_tables import Place, Prepared
 from nemo_logprobs.ops.processors import edited_rows
 from nemo_logprobs.policy import SamplingLogprobsMixin
@@ -111,13 +110,13 @@ def test_the_kernels_give_a_samplers_bits_on_any_shard(engine, kind, layout):
     used = torch.arange(len(bounds)) != 7
     history = History(ids.to(device), *torch.tensor(bounds, device=device).T)
     prepared = Prepared(given, Place(start, width, shard.dtype, shard.device, 1.0))
-    editor = prepared.editor(engine["backend"], history, used.to(device)).select(slice(4, None))
-    edited = editor.edit(shard, 4)
+    processors = prepared.for_rows(engine["backend"], history, used.to(device)).select(slice(4, None))
+    edited = processors.edit(shard, 4)
     assert edited.dtype == (torch.bfloat16 if kind == "masks" else torch.float32)
     assert torch.equal(edited.cpu().float()[used[4:]], expected[4:][used[4:]])
 
     grad = (upstream[:, start : start + width] * used[:, None]).masked_fill(expected == -math.inf, 0)
-    out = editor.chain(edited.copy_(grad[4:]), shard, shard, 4).flatten(0, 1).cpu()
+    out = processors.backward(edited.copy_(grad[4:]), shard, shard, 4).flatten(0, 1).cpu()
     assert torch.equal(out[:4], logits[:4, start : start + width])
     torch.testing.assert_close(out[4:].float(), (grad * slopes)[4:], rtol=2**-8, atol=0)
 
@@ -236,8 +235,8 @@ def test_long_lists_of_ids_are_validated_and_prepared_once():
     policy = worker(allowed_token_ids=allowed, bad_words=words, logit_bias=dict.fromkeys(range(5000), 0.5))
     logits, ids = torch.randn(1, 8, vocab), torch.arange(8)[None]
     with (
-        mock.patch.object(processors, "validate", wraps=processors.validate) as validated,
-        mock.patch.object(processors, "Prepared", wraps=Prepared) as prepared,
+        mock.patch.object(ops.processors, "validate", wraps=ops.processors.validate) as validated,
+        mock.patch.object(ops.processors, "Prepared", wraps=Prepared) as prepared,
     ):
         with torch.inference_mode():
             first = policy.compute_logprobs(logits, ids, token_mask=ids > 0).logprobs

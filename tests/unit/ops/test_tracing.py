@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 from nemo_logprobs import KeptSets, Sampling, gather_logprobs, kernels, log_softmax, token_logprobs
 from nemo_logprobs.distributed.shard import Shard
 from nemo_logprobs.kernels.state import Plan, Query, Settings, Upstream
-from nemo_logprobs.ops import scoring
+from nemo_logprobs.ops import compiled
 from nemo_logprobs.search import by_gathering, by_rounds, search
 
 FILTERS = Sampling(temperature=0.8, top_k=20, top_p=0.9, min_p=0.01, min_p_last=True)
@@ -54,7 +54,7 @@ def test_the_kernels_need_no_value_of_a_fake_tensor(backend, path, launches):
         query = Query(logits.new_empty(6, dtype=torch.int64), Settings(0.8, 20, 0.9, 0.01), EVERYTHING)
         results, state = PATHS[path](bound, query)
         bound.list_kept(state, query.targets, logits.new_empty(50, dtype=torch.int32))
-        gradient = scoring.gradient(bound, state, Upstream.of(results))
+        bound.gradient(state, Upstream.of(results), gradient := torch.empty_like(logits))
         with pytest.raises(RuntimeError, match="_local_scalar_dense"):
             gradient.sum().item()
     assert gradient.shape == logits.shape
@@ -91,12 +91,12 @@ def test_opcheck(engine, dense):
     logits, targets = inputs(engine["device"], (1, 2), 64)
     place = (dense, 0, 64, "", engine["backend"])
     arguments = (logits, targets.flatten(), None, [0.8, 20, 0.9, 0.01], list(EVERYTHING), *place)
-    assert set(torch.library.opcheck(scoring.forward_op, arguments).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(compiled.forward_op, arguments).values()) == {"SUCCESS"}
 
-    results = [result.detach() for result in scoring.forward_op(*arguments)]
+    results = [result.detach() for result in compiled.forward_op(*arguments)]
     grads = [torch.ones_like(result) for result in results[: 1 if dense else 4]]
     arguments = (logits.detach(), *results[-2:], grads, *place)
-    assert set(torch.library.opcheck(scoring.backward_op, arguments).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(compiled.backward_op, arguments).values()) == {"SUCCESS"}
 
 
 def assert_compiles_to_the_same(function, compiled, logits, *arguments, **options):
