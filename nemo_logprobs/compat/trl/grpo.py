@@ -20,8 +20,8 @@ HOST.require(*(f"trl:GRPOTrainer.{name}" for name in (*OVERRIDDEN, "_compute_los
 class GRPOTrainer(SamplerTrainer, trl.GRPOTrainer):
     """`trl.GRPOTrainer`, whose old and current logprobs are of the distribution that it samples from.
 
-    The KL and the entropy stay as TRL defines them. It takes the same arguments, and logs `mismatch_metrics`
-    under "mismatch/".
+    The KL and the entropy stay as TRL defines them. It takes the same arguments, and the fused head's
+    `sample_grad_below`. It logs `mismatch_metrics` under "mismatch/".
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

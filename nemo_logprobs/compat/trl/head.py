@@ -46,10 +46,14 @@ class ScoredModel:
     Args:
         turns: [B, T], off at the tools' tokens, if the logits processors must start anew after each.
         raw: Whether to score with no temperature, filter or processor too, which takes another product.
+        sample_grad_below: As for `linear_token_logprobs`.
     """
 
-    def __init__(self, model: Any, sampler: Sampler, turns: Tensor | None, raw: bool) -> None:
+    def __init__(
+        self, model: Any, sampler: Sampler, turns: Tensor | None, raw: bool, sample_grad_below: float | None
+    ) -> None:
         self._model, self._sampler, self._turns, self._raw = model, sampler, turns, raw
+        self._sample_grad_below = sample_grad_below
         self._parts: list[Scores] = []  # of whole sequences, [b, S]
 
     def __getattr__(self, name: str) -> Any:
@@ -89,6 +93,7 @@ class ScoredModel:
             kept=kept,
             entropy="entropy" in named["outputs"],
             unfiltered=True,
+            sample_grad_below=self._sample_grad_below,
             **head,
         )
         assert out.unfiltered_logprobs is not None

@@ -17,7 +17,8 @@ HOST.require(*(f"trl:RLOOTrainer.{name}" for name in OVERRIDDEN))
 class RLOOTrainer(SamplerTrainer, trl.RLOOTrainer):
     """`trl.RLOOTrainer`, whose old and current logprobs are of the distribution that it samples from.
 
-    The KL penalty and the entropy stay as TRL defines them. It takes the same arguments.
+    The KL penalty and the entropy stay as TRL defines them. It takes the same arguments, and the fused
+    head's `sample_grad_below`.
     """
 
     _scored: list[Scores] | None = None  # while generating

@@ -30,8 +30,9 @@ _WITHOUT_SAMPLER_LOGPROBS = ("outside_rate", "kept_mass")
 class SamplerTrainer(_Base):
     """Goes in front of one of TRL's trainers, and scores with the distribution that it samples from."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, sample_grad_below: float | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.sample_grad_below = sample_grad_below
         self._sampler = Sampler(self)
         self._next_dump: str | os.PathLike[str] | None = None
         self._dump: str | os.PathLike[str] | None = None  # for the training batch that was generated last
@@ -58,7 +59,7 @@ class SamplerTrainer(_Base):
         self, model: Any, turns: Tensor | None, raw: bool, /, *args: Any, **kwargs: Any
     ) -> tuple[tuple[Any, ...], Scores]:
         """Runs TRL's scoring method with our head. Returns its results, the logprobs first, and ours."""
-        scored = ScoredModel(model, self._sampler, turns, raw)
+        scored = ScoredModel(model, self._sampler, turns, raw, self.sample_grad_below)
         results = super()._get_per_token_logps_and_entropies(scored, *args, **kwargs)
         return results, scored.scores(completion_length=results[0].shape[1])
 

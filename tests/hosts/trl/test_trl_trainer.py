@@ -25,7 +25,7 @@ from trl_runs import (
 )
 
 from nemo_logprobs import Sampling, reference
-from nemo_logprobs.compat.trl import GRPOTrainer
+from nemo_logprobs.compat.trl import GRPOTrainer, RLOOTrainer
 from nemo_logprobs.parity import check_parity
 
 
@@ -153,6 +153,31 @@ def test_kept_sets_are_replayed(model, tmp_path, monkeypatch, only_scored_rows):
     ours, stock = (train(cls, model, tmp_path, **VLLM, **FILTERS) for cls in (GRPOTrainer, trl.GRPOTrainer))
     assert ratio_error(ours) < 1e-4
     assert_same_training(ours, stock)
+
+
+@pytest.mark.parametrize(("cls", "filters"), [(GRPOTrainer, FILTERS), (RLOOTrainer, {})])
+def test_a_sampled_gradient_has_the_exact_loss_and_mean(model, tmp_path, cls, filters):
+    """Under a filter it is the KL term that has a dense gradient."""
+    trainer = build(cls, model, tmp_path, beta=1.0, sample_grad_below=0.1, **filters)
+    perturb(trainer.model)
+    torch.manual_seed(0)
+    batch = trainer._generate_and_score_completions([{"prompt": "w1 w2"}] * 4)
+
+    def step():
+        loss = trainer.compute_loss(trainer.model, batch)
+        return loss.item(), torch.autograd.grad(loss, trainer.model.lm_head.weight)[0]
+
+    losses, gradients = zip(*(step() for _ in range(64)), strict=True)
+    trainer.sample_grad_below = None
+    exact_loss, exact = step()
+    errors = torch.stack(gradients) - exact
+    one_draw = errors.flatten(1).norm(dim=1).mean()
+    assert losses == pytest.approx([exact_loss] * 64, abs=1e-6)
+    assert one_draw > 1e-3 * exact.norm() and errors.mean(0).norm() < one_draw / 5  # 1/8 is expected
+
+    trainer.sample_grad_below = 1.5
+    with pytest.raises(ValueError, match=r"sample_grad_below is 1\.5"):
+        step()
 
 
 def test_a_subclass_with_a_loss_of_its_own_keeps_the_kl_term(model, tmp_path):

@@ -141,6 +141,8 @@ def build(cls, model, folder, reward=varied_reward, rollout_func=rollout, peft_c
     config, extras = trl.RLOOConfig, {}
     if issubclass(cls, trl.GRPOTrainer):
         config, extras = trl.GRPOConfig, {"rollout_func": None if settings.get("use_vllm") else rollout_func}
+    if "sample_grad_below" in settings:
+        extras["sample_grad_below"] = settings.pop("sample_grad_below")
     args = config(str(folder), **SMALL_RUN | {"beta": 0.04} | settings)
     trainer = cls(model, reward, args, prompts(), peft_config=peft_config, **extras)
     gradients = Gradients()
