@@ -31,6 +31,7 @@ MAX_BLANKS = 10**5
 
 _CHUNK = 2**20
 _SPACE = re.compile(r"[\s\ufeff]*")
+_LAST_WORD = re.compile(r"[\w.+\\-]{0,15}")  # part of a number, a constant or an escape
 _GZIP_ERRORS = (EOFError, zlib.error)
 
 T = TypeVar("T")
@@ -144,7 +145,7 @@ class _Parser:
             try:
                 value = self._decode(piece)
             except json.JSONDecodeError as error:
-                if not (begins_like_ours(piece) and _may_be_cut_off(piece[error.pos :])):
+                if not (begins_like_ours(piece) and _may_be_cut_off(error)):
                     raise
                 self._is_blank("")  # so that a file of nothing else is refused early
                 self.on_torn(self.line)
@@ -221,7 +222,7 @@ class _Parser:
                     value, end = self.decoder.raw_decode(text, position)
             except json.JSONDecodeError as error:
                 lines = text.count("\n", position, error.pos)
-                if _may_be_cut_off(text[error.pos :]) and read_more():
+                if _may_be_cut_off(error) and read_more():
                     continue
                 self.line += lines
                 raise
@@ -245,10 +246,11 @@ def _without_gc() -> Iterator[None]:
             gc.enable()
 
 
-def _may_be_cut_off(rest: str) -> bool:
-    """Whether the text from a JSON error on is a last, short word such as `-Infin`, or an unclosed string."""
-    unescaped = rest.replace("\\\\", "").replace('\\"', "")
-    return len(rest) < 16 or (rest.startswith('"') and unescaped.count('"') == 1)
+def _may_be_cut_off(error: json.JSONDecodeError) -> bool:
+    """Whether more text could mend it: it lies in an unclosed string, or a last word such as `-Infin`."""
+    if error.msg.startswith("Unterminated string"):
+        return True
+    return error.msg != "Extra data" and _LAST_WORD.fullmatch(error.doc, error.pos) is not None
 
 
 def _count_lists(text: str) -> int:

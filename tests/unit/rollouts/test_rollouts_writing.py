@@ -79,7 +79,7 @@ def read_and_count_torn(path):
 def test_a_writer_killed_at_any_byte_loses_no_whole_rollout(tmp_path, monkeypatch, name, restart):
     monkeypatch.setattr(torn, "_CHUNK", 37)  # so that headers straddle the reads
     monkeypatch.setattr(gzip, "time", types.SimpleNamespace(time=lambda: 1_800_000_000))  # the same bytes
-    first = dataclasses.replace(ROLLOUT, extra={"done": False, "small": -1e-9})
+    first = dataclasses.replace(ROLLOUT, extra={"done": False, "small": -1.5e-9, "note": '"😀\\'})
     later = dataclasses.replace(ROLLOUT, token_ids=[8, 9])
     write_rollouts(path := tmp_path / name, [first])
     one = path.read_bytes()
@@ -117,6 +117,7 @@ def test_other_damage_is_not_taken_for_a_torn_rollout(path):
     text = path.read_bytes()
     for data, cause in [
         (text.replace(b"[2,3]", b"[2 3]"), "Not valid JSON"),
+        *((text.replace(b"}\n", end), "Not valid JSON") for end in (b",}\n", b"},\n", b"}.\n", b"]\n")),
         (gzip.compress(text)[:-10], "damaged or cut off"),  # a bad copy, which may lack any number of lines
         (gzip.compress(text)[:-8] + bytes(8), "damaged or cut off"),
     ]:
