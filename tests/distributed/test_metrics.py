@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nemo_logprobs import Sampling, token_logprobs
-from nemo_logprobs.metrics import mismatch_metrics
+from nemo_logprobs.metrics import importance_weights, mismatch_metrics
 
 
 def batch(rows=7):
@@ -39,6 +39,70 @@ def test_two_tokens_worked_by_hand():
             "sampling_logp_difference": 1.5 * math.log(2),
         }
     )
+
+
+def test_one_bad_sequence_does_not_hide_in_the_mean():
+    ratios = torch.tensor([[1.0, 1, 1], [1 / 4, 1 / 2, 9], [2, 2, 0], [5, 5, 5]], dtype=torch.float64)
+    mask = torch.tensor([[1, 1, 1], [1, 1, 0], [1, 1, 1], [0, 0, 0]])
+    arguments = ratios.log() - 3, torch.full_like(ratios, -3), mask
+    expected = {
+        "max_seq_mult_prob_error": 3,
+        "mean_seq_mult_prob_error": 2,
+        "num_masked_seqs_by_logprob_error": 2,  # the second, and the third for its -inf
+        "log_ppl_diff_max": math.log(8) / 2,
+        "log_ppl_diff_min": -math.log(2),
+    }
+    found = mismatch_metrics(*arguments)
+    assert {name: found[name] for name in expected} == pytest.approx(expected)
+    lenient = mismatch_metrics(*arguments, seq_logprob_error_threshold=3.5)
+    assert lenient["num_masked_seqs_by_logprob_error"] == 1
+    with pytest.raises(ValueError, match=r"seq_logprob_error_threshold is 0\.1"):
+        mismatch_metrics(*arguments, seq_logprob_error_threshold=0.1)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [[4, 0.25, 1, 0], [3, 1, 0, 0]]),
+        ({"upper": 2, "lower": 0.5}, [[2, 0.5, 1, 0], [2, 1, 0.5, 0]]),
+        ({"upper": 3.5, "lower": 0.5, "mode": "mask"}, [[0, 0, 1, 0], [3, 1, 0, 0]]),
+        ({"level": "sequence"}, [[1, 1, 1, 0], [0, 0, 0, 0]]),
+        ({"level": "sequence", "upper": 0.8, "lower": 0.1}, [[0.8, 0.8, 0.8, 0], [0.1, 0.1, 0.1, 0]]),
+    ],
+)
+def test_importance_weights_worked_by_hand(options, expected):
+    trainer = torch.tensor([[0.8, 0.1, 0.3, math.nan], [0.6, 0, 0, 1]]).log().requires_grad_()
+    sampler = torch.tensor([[0.2, 0.4, math.nan, 0.5], [0.2, 0, 0.5, 0]]).log()
+    weights = importance_weights(trainer, sampler, torch.tensor([[1, 1, 1, 0]] * 2), **options)
+    torch.testing.assert_close(weights, torch.tensor(expected, dtype=torch.float32))
+    assert not weights.requires_grad
+
+
+@pytest.mark.parametrize("mode", ["truncate", "mask"])
+def test_weights_are_not_rounded_to_16_bits_and_hide_no_nan_of_the_trainers(mode):
+    trainer = torch.tensor([-(2.0**-10), math.nan]).bfloat16()
+    weights = importance_weights(trainer, torch.zeros_like(trainer), torch.ones(2), upper=2, mode=mode)
+    torch.testing.assert_close(weights, trainer.float().exp(), equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"sampler": torch.zeros(2)}, r"sampler has shape \[2\]"),
+        ({"mask": None}, "mask is a NoneType"),
+        ({"level": "batch"}, "level is 'batch'"),
+        ({"level": "sequence"}, "a row for each sequence"),
+        ({"mode": "clip"}, "mode is 'clip'"),
+        ({"lower": -1}, "lower is -1"),
+        ({"upper": math.nan}, "upper is nan"),
+        ({"upper": "2"}, "upper is '2'"),
+        ({"upper": 0.5, "lower": 2}, "upper is 0.5.*at least 2"),
+    ],
+)
+def test_bad_arguments_for_weights(changes, message):
+    arguments = {"trainer": torch.zeros(3), "sampler": torch.zeros(3), "mask": torch.ones(3)}
+    with pytest.raises(ValueError, match=message):
+        importance_weights(**arguments | changes)
 
 
 @pytest.mark.parametrize(("outside", "non_finite"), [("include", 0), ("-inf", 1 / 3)])

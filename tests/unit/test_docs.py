@@ -50,6 +50,7 @@ def test_the_metrics_page():
     given = {"logits": torch.zeros(1, 2, 4), "sampler_logprobs": torch.full((1, 2), 0.5).log(), "mask": ids}
     names = run_snippets("docs/metrics.md", worker=worker, input_ids=ids, data_parallel_group=None, **given)
     assert names["metrics"]["sampling_importance_ratio"] == pytest.approx(0.5)
+    torch.testing.assert_close(names["weights"], torch.tensor([[0, 0.5]]))
 
 
 def test_the_configs_page(tmp_path, monkeypatch, capsys):
