@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 @contextlib.contextmanager
 def megatron_groups(tp_size):
-    """Gives the tensor-parallel one. Megatron never frees its groups, and each has a thread that polls."""
+    """Gives the tensor-parallel one. Megatron 0.16 never frees its groups, and each has a thread that polls."""
     from megatron.core import parallel_state
 
     groups = dist.distributed_c10d._world.pg_map
@@ -21,4 +21,5 @@ def megatron_groups(tp_size):
     finally:
         parallel_state.destroy_model_parallel()
         for group in made:
-            dist.destroy_process_group(group)
+            if group in groups:  # 0.21 frees its own
+                dist.destroy_process_group(group)

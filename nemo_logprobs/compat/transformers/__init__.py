@@ -29,7 +29,7 @@ __all__ = ["model_logprobs"]
 _NEED_THE_LOGITS = ("labels", "logits_to_keep", "num_logits_to_keep")
 _KNOWN_FROM_THE_MODEL = ("weight", "bias", "group", "vocab_start", "reduce_hidden_grad")
 _DESCRIBE_THE_HEAD = ("softcap", "logit_scale", "logits_dtype", "vocab_size")
-_NEED_FUSION = ("softcap", "logit_scale")
+_NEED_FUSION = ("softcap", "logit_scale", "sample_grad_below")
 _PROCESSORS = (*EDITS, "stop_token_ids", "eos_token_id")
 _OPTIONS = (*inspect.getfullargspec(SamplingLogprobsMixin.compute_logprobs).kwonlyargs, *_PROCESSORS)
 
@@ -63,9 +63,9 @@ def model_logprobs(
         sampling: Each number may be a tensor with a value for each sequence.
         token_mask: On at the tokens to score: [B, S], or [B, R] for the last R columns.
         model_inputs: The model's other inputs, such as `attention_mask` and `pixel_values`.
-        options: For the fused head, such as `entropy`, `kept` and `logits_dtype`; `cu_seqlens`, for packed
-            samples; and vLLM's logits processors, such as `repetition_penalty`. `softcap`, `logit_scale` and
-            `vocab_size` replace the model config's.
+        options: For the fused head, such as `entropy`, `kept` and `sample_grad_below`; `cu_seqlens`, for
+            packed samples; and vLLM's logits processors, such as `repetition_penalty`. `softcap`,
+            `logit_scale` and `vocab_size` replace the model config's.
 
     Raises:
         ValueError: For a bad argument.

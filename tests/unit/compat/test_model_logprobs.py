@@ -318,6 +318,23 @@ def test_kept_sets_embeddings_checkpointing_and_settings_for_each_sequence():
         torch.testing.assert_close(out.logprobs[i], dense_logprobs(model, IDS, own)[i])
 
 
+@pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.5}], ids=["plain", "penalty"])
+def test_a_sampled_gradient_has_exact_values_and_the_exact_mean(options):
+    model, padding = trainable(), {"attention_mask": torch.arange(9) >= PADS}
+
+    def outcome(**more):
+        out = model_logprobs(model, IDS, token_mask=MASK, model_inputs=padding, **options, **more)
+        return out.logprobs.detach(), torch.autograd.grad(out.logprobs.sum(), model.lm_head.weight)[0]
+
+    values, exact = outcome()
+    torch.manual_seed(0)
+    all_values, draws = zip(*(outcome(sample_grad_below=2**-4) for _ in range(36)), strict=True)
+    torch.testing.assert_close(all_values[0], values)
+    errors = torch.stack(draws) - exact
+    assert errors[0].norm() > 0.01 * exact.norm()
+    assert errors.mean(0).norm() < errors[0].norm() / 4  # a sixth is expected
+
+
 def test_it_checks_once_and_again_if_the_head_changes():
     model = trainable()
     with mock.patch.object(check, "expected", wraps=check.expected) as checked:
@@ -388,8 +405,9 @@ def test_a_head_that_cannot_be_fused_runs_as_it_is_with_one_notice(reason):
         require_dense(model, mask=MASK & (IDS != 7), attention_mask=(torch.arange(9) >= PADS).long())
     assert len(calls) == 2  # the dense model's, and one of ours
     assert ("forward" in vars(model.lm_head)) == (reason == "quantized")
-    with pytest.raises(ValueError, match=r"can't reproduce LlamaForCausalLM: .* Leave out logit_scale"):
-        model_logprobs(model, IDS, logit_scale=3.0)
+    for name in ("logit_scale", "sample_grad_below"):
+        with pytest.raises(ValueError, match=f"can't reproduce LlamaForCausalLM: .* Leave out {name}"):
+            model_logprobs(model, IDS, **{name: 0.3})
 
 
 def test_bad_input():
@@ -416,6 +434,7 @@ def test_bad_input():
         "must be a mapping": {"model_inputs": MASK},
         "bias comes from the model": {"bias": None},
         "attention_mask is not an option.*model_inputs": {"attention_mask": MASK},
+        "sample_grad_below is 1": {"sample_grad_below": 1},
         "logit_scale is 0": {"logit_scale": 0},
     }.items():
         with pytest.raises(ValueError, match=message):

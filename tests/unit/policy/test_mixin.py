@@ -326,6 +326,7 @@ BAD = {
     "values other than 0 and 1": {"token_mask": ONES / 2},
     "distribution is 'raw'": {"distribution": "raw"},
     "tempered is 0.7": {"tempered": 0.7},
+    "sample_grad_below and the like": {"sample_grad_below": 2**-9},
     "cp_group is 2": {"cp_group": 2},
     "a batch of 2": {"cu_seqlens": torch.tensor([0, 2, 4])},
     "cu_seqlens is of type list": {**PACKED, "cu_seqlens": [0, 4, 8]},
