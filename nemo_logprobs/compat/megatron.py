@@ -108,10 +108,8 @@ class _Loss:
 
         is_gathered = logits.shape[-1] == getattr(self.module, "vocab_size", None)  # parallel_output=False
         group = None if is_gathered else self.module.tp_group
-        scores = token_logprobs(
-            logits.transpose(0, 1), labels, self.sampling, group=group, vocab_size=self.vocab_size
-        )
-        return -scores.logprobs
+        shard = _shard(logits, group, self.vocab_size)
+        return -token_logprobs(logits.transpose(0, 1), labels, self.sampling, **shard).logprobs
 
     def _before_forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.unscored_labels = self.signature.bind(*args, **kwargs).arguments.get("labels")
@@ -160,17 +158,18 @@ def vocab_parallel_cross_entropy(
     elif tp_group is None and label_smoothing is None:
         label_smoothing = 0.0
     group = checked_group("tp_group", _megatron_group() if tp_group is None else tp_group, "tp")
+    shard = _shard(logits, group, vocab_size)
     if isinstance(label_smoothing, int | float) and label_smoothing == 0:
-        return -token_logprobs(logits, target, sampling, group=group, vocab_size=vocab_size).logprobs
+        return -token_logprobs(logits, target, sampling, **shard).logprobs
 
     # A rank that has no smoothing meets this exchange with the one that opens its call, so all raise.
     with raise_on_all_ranks(group, "vocabulary", logits, {"label_smoothing": label_smoothing}):
         if not isinstance(label_smoothing, int | float) or not 0 < label_smoothing < 1:
             raise ValueError(f"label_smoothing is {label_smoothing!r}. It must be a number in [0, 1).")
-    logprobs = token_logprobs(logits, target, sampling, group=group, vocab_size=vocab_size).logprobs
+    logprobs = token_logprobs(logits, target, sampling, **shard).logprobs
 
     # Megatron averages over each rank's own columns, so its ranks disagree. This averages over all.
-    columns = log_softmax(logits, sampling, targets=target, group=group, vocab_size=vocab_size)
+    columns = log_softmax(logits, sampling, targets=target, **shard)
     possible = ~columns.isneginf()  # neither padding nor dropped
     own_sum = columns.where(possible, 0).sum(-1)
     totals = torch.stack([own_sum.detach(), possible.sum(-1), torch.full_like(own_sum, logits.shape[-1])])
@@ -186,6 +185,14 @@ def vocab_parallel_cross_entropy(
     whole_sum = whole_sum + (own_sum - own_sum.detach())  # with the gradient of this rank's part
     mean_of_others = (whole_sum - logprobs) / (num_tokens - 1)
     return -(1 - label_smoothing) * logprobs - label_smoothing * mean_of_others
+
+
+def _shard(logits: Any, group: dist.ProcessGroup | None, vocab_size: int | None) -> dict[str, Any]:
+    """The keywords that place this rank's columns, which may all be padding if the vocabulary is small."""
+    vocab_start = None
+    if group is not None and vocab_size is not None and isinstance(logits, Tensor) and logits.dim():
+        vocab_start = group.rank() * logits.shape[-1]  # Megatron pads so that the shards are equal.
+    return {"group": group, "vocab_start": vocab_start, "vocab_size": vocab_size}
 
 
 def _megatron_group() -> dist.ProcessGroup:

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 @contextlib.contextmanager
 def megatron_groups(tp_size):
-    """Gives the tensor-parallel one. Megatron 0.16 never frees its groups, and each has a thread that polls."""
+    """Gives the tensor-parallel one. Megatron 0.16 frees no group, and each has a thread that polls."""
     from megatron.core import parallel_state
 
     groups = dist.distributed_c10d._world.pg_map

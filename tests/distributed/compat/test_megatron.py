@@ -190,7 +190,7 @@ def test_the_cross_entropy_beside_megatrons(pool, size):
 
 def with_sampling(group):
     whole = whole_logits()
-    mine = whole.chunk(group.size(), 2)[group.rank()]
+    mine = whole.repeat(1, 1, 3).chunk(group.size(), 2)[group.rank()]  # Two ranks of three hold only padding.
     options = {"sampling": FILTERS, "vocab_size": TOKENS}
     loss = vocab_parallel_cross_entropy(mine, LABELS, tp_group=group, **options)
     torch.testing.assert_close(loss, by_definition(whole, FILTERS), rtol=1e-6, atol=1e-5)
