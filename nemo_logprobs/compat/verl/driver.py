@@ -17,17 +17,20 @@ from .scoring import REPORTED, UNFILTERED, Scorer, bypasses, flag, has_filter
 
 _KEYS = (UNFILTERED, REPORTED)
 _ADAPTED = "nemo_logprobs_driver"  # in the batch's meta_info, which reaches the workers
-_TRAINER = "verl.trainer.ppo.ray_trainer"
+_OLD_TRAINER = "verl.trainer.ppo.ray_trainer"  # gone in 0.10, which has the V1 trainer alone
 _CORRECTION = "verl.trainer.ppo.rollout_corr_helper:compute_rollout_correction_and_add_to_batch"
 
 
 def replacements() -> dict[str, Callable[[Any], Any]]:
+    has_old_trainer = importlib.util.find_spec(_OLD_TRAINER) is not None
+    rewards = _OLD_TRAINER if has_old_trainer else "verl.trainer.ppo.trainer_utils"
     found: dict[str, Callable[[Any], Any]] = {
-        f"{_TRAINER}:apply_kl_penalty": functools.partial(_comparing, UNFILTERED),
+        f"{rewards}:apply_kl_penalty": functools.partial(_comparing, UNFILTERED),
         _CORRECTION: functools.partial(_comparing, REPORTED),
         "verl.utils.debug.metrics:calculate_debug_metrics": functools.partial(_comparing, REPORTED),
-        f"{_TRAINER}:RayPPOTrainer._compute_old_log_prob": _keeping_ours,
     }
+    if has_old_trainer:
+        found[f"{_OLD_TRAINER}:RayPPOTrainer._compute_old_log_prob"] = _keeping_ours
     if importlib.util.find_spec("transfer_queue"):  # Only the V1 trainer needs it.
         found["transfer_queue:kv_batch_get"] = _fetching_ours
     return found
@@ -96,7 +99,7 @@ def _fetching_ours(kv_batch_get: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def require_adapted_driver(scorer: Scorer, data: Any) -> None:
-    """In a worker. verl's two main drivers import `external_lib`, and its experimental ones don't."""
+    """In a worker. verl's two main drivers import `external_lib`, and 0.9's experimental ones don't."""
     if not has_filter(scorer.drawn) or flag(data, _ADAPTED):
         return
     if data["response_mask"].is_nested or bypasses(data):  # the V1 trainer's batch, or nothing to compare

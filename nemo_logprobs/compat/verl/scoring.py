@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ...api import linear_token_logprobs, token_logprobs
+from ...api import linear_gather_logprobs, linear_token_logprobs, token_logprobs
 from ...distributed.dtensor import Layout, is_dtensor
 from ...result import TokenLogprobs
 from ...sampling import IGNORE_INDEX, Sampling
 from ..seams import Host
 
-HOST = Host("verl", "0.9.1")
+HOST = Host("verl", "0.9.1 or 0.10.0")
 
 # Our own keys in a model's output, for wherever verl compares the actor with logprobs of another kind.
 UNFILTERED = "unfiltered_log_probs"  # the temperature alone, like the reference's and the teacher's
@@ -33,6 +33,11 @@ def flag(batch: Any, name: str, default: bool = False) -> bool:
     from verl.utils.tensordict_utils import get_non_tensor_data
 
     return get_non_tensor_data(batch, name, default)
+
+
+def is_left_to_verl(batch: Any) -> bool:
+    """Top-k distillation alone wants no logprobs. Score centering filters them, by the engine's own sets."""
+    return flag(batch, "distillation_only") or flag(batch, "score_centering")
 
 
 def bypasses(batch: Any) -> bool:
@@ -55,6 +60,7 @@ class Scorer:
     banned: tuple[int, ...]  # the ids before that which it never samples
     is_reference: bool
     kl_in_loss: bool
+    sample_grad_below: float | None = None  # for the fused head
     for_loss: bool = False  # whether the batch in hand goes on to a loss
 
     @property
@@ -84,9 +90,20 @@ class Scorer:
         return self._outputs(score, width, targets, temperature, batch)
 
     def of_head(
-        self, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, batch: Any, **head: Any
-    ) -> dict[str, Tensor]:
-        """`head` has further arguments of `linear_token_logprobs`."""
+        self, hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, batch: Any, **head: Any
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The logprobs that verl expects of its fused head, and all of our outputs.
+
+        `labels` has each row's target, and for top-k distillation a last dimension in which the teacher's ids
+        follow it. `head` has further arguments of `linear_token_logprobs`.
+        """
+        head["sample_grad_below"] = self.sample_grad_below
+        if labels.dim() == hidden.dim():
+            tempered = Sampling(temperature=temperature)
+            top_k = linear_gather_logprobs(hidden, weight, labels[..., 1:].long(), tempered, **head)
+            logprobs, outputs = self.of_head(hidden, weight, labels[..., 0], temperature, batch, **head)
+            return torch.cat([logprobs[..., None], top_k], -1), outputs
+
         group, rows = head.get("group"), len(weight)
         width, start = (rows, 0) if group is None else (rows * group.size(), rows * group.rank())
         if self.banned:
@@ -94,7 +111,8 @@ class Scorer:
             bias[[token - start for token in self.banned if start <= token < start + rows]] = -math.inf
             head["bias"] = bias if head.get("bias") is None else bias + head["bias"]
         score = functools.partial(linear_token_logprobs, hidden, weight, **head)
-        return self._outputs(score, width, targets, temperature, batch)
+        outputs = self._outputs(score, width, labels, temperature, batch)
+        return outputs["log_probs"], outputs
 
     def _outputs(
         self,

@@ -62,6 +62,8 @@ class _Watched:
 def _adapt(engine: Any, role: str, config: Any) -> None:
     """The engine has not loaded its weights yet."""
     scorer = scorer_for(config, role, engine.model_config)
+    if getattr(engine.engine_config, "batch_invariant", False) and not has_filter(scorer.drawn):
+        return  # verl's own logprobs then have the very bits of vLLM's.
     base = next((cls for cls in type(engine).__mro__ if cls.__name__ in _ENGINES), None)
     if base is None:
         if scorer.filters:
@@ -102,6 +104,14 @@ def scorer_for(config: Any, role: str, model_config: Any) -> Scorer:
         vocab_size = len(model_config.tokenizer)
         banned = tuple(original(_PLACEHOLDERS)(model_config.processor))
 
+    sample_grad_below = (config.model.get("fused_kernel_options") or {}).get("sample_grad_below")
+    is_fused = config.model.use_fused_kernels and config.actor.strategy.startswith(("fsdp", "megatron"))
+    if sample_grad_below is not None and not is_fused:
+        raise ValueError(
+            "actor_rollout_ref.model.fused_kernel_options.sample_grad_below is for the fused head, on FSDP "
+            "or Megatron. Set actor_rollout_ref.model.use_fused_kernels=True with one of those, or remove it."
+        )
+
     altered_by = drawn.temperature / rollout.temperature if rollout.temperature else 1.0
     return Scorer(
         dataclasses.replace(drawn, temperature=altered_by),
@@ -110,4 +120,5 @@ def scorer_for(config: Any, role: str, model_config: Any) -> Scorer:
         banned,
         is_reference=role == "ref",
         kl_in_loss=config.actor.use_kl_loss,
+        sample_grad_below=sample_grad_below,
     )

@@ -1,4 +1,4 @@
-import importlib
+import importlib.util
 import os
 import sys
 
@@ -10,6 +10,9 @@ os.environ.update(TORCH_COMPILE_DISABLE="1")  # verl compiles parts of its entro
 sys.modules["vllm"] = None  # or verl would take the folder tests/vllm for it
 sys.modules["numba"] = None  # the torch backend, so that the forked ranks have nothing to compile
 importlib.import_module("verl_on_cpu")  # before verl's engines look for a device
+
+IS_0_9 = importlib.util.find_spec("verl.trainer.ppo.ray_trainer") is not None
+collect_ignore = ["test_verl_0_10.py" if IS_0_9 else "test_verl_0_9.py"]
 
 
 @pytest.fixture(scope="session")

@@ -20,12 +20,14 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from verl.utils.tensordict_utils import get_tensordict
 from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
+from verl_checks import assert_same_step, check_distillation, without_advantage
 from verl_on_cpu import megatron_without_bridge, on_two_ranks
-from verl_runs import ADAPTER, FILTERS, PROMPT, RESPONSE, TOKENS, Run, checkpoint, configure
+from verl_runs import ADAPTER, FILTERS, PROMPT, TOKENS, Run, checkpoint, configure
 
 from nemo_logprobs import Sampling, reference
 
 PADDED = {"model.use_remove_padding": False}
+SAMPLED = {"model.fused_kernel_options.sample_grad_below": 2**-7}
 FSDP_PATHS = {
     "packed": {},
     "padded": PADDED,
@@ -35,20 +37,6 @@ FSDP_PATHS = {
     "fused": {"model.use_fused_kernels": True},
     "fused-padded": {"model.use_fused_kernels": True, **PADDED},
 }
-
-
-def assert_same_step(ours, stock, metrics=("loss", "kl_loss", "entropy_loss")):
-    for name in metrics:
-        assert ours.metrics[f"actor/{name}"] == pytest.approx(stock.metrics[f"actor/{name}"], abs=1e-5)
-    assert stock.gradient.norm() > 1e-3
-    torch.testing.assert_close(ours.gradient, stock.gradient, atol=1e-5, rtol=1e-4)
-    torch.testing.assert_close(ours.entropys, stock.entropys)
-    torch.testing.assert_close(ours.ref_log_prob, stock.ref_log_prob)
-
-
-def without_advantage(batch):
-    batch.batch["advantages"].zero_()
-    return batch
 
 
 def check_with_filters(model, settings, engine="dp"):
@@ -88,6 +76,7 @@ def test_fsdp_with_filters(model, one_rank, path):
     check_with_filters(model, FSDP_PATHS[path])
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("path", ["packed", "fused"])
 def test_fsdp_with_no_filter_trains_as_stock_does(model, one_rank, path):
     check_with_no_filter(model, FSDP_PATHS[path])
@@ -124,48 +113,11 @@ def check_banned_ids(model, settings, engine="dp"):
     assert step.gradient.isfinite().all() and step.gradient.norm() > 1e-3
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("settings", [FILTERS, PADDED, FILTERS | FSDP_PATHS["fused"]], ids=str)
 def test_the_ids_that_verls_vllm_masks_are_left_out(tmp_path, one_rank, settings):
     """The head is untied, so FSDP2 shards it apart from the rest."""
     check_banned_ids(checkpoint(tmp_path / "model", width=TOKENS + 16), settings)
-
-
-def test_a_batch_of_nested_tensors_as_the_v1_driver_sends(model, one_rank):
-    from verl.workers.utils.padding import response_to_nested
-
-    def nest(data):
-        lengths = data["response_mask"].sum(1)
-        mask = torch.nested.as_nested_tensor([torch.ones(n).long() for n in lengths], layout=torch.jagged)
-        for name in ("ref_log_prob", "old_log_probs", "advantages", "response_mask"):
-            data[name] = response_to_nested(data[name], mask)
-        data["responses"] = response_to_nested(data["responses"], mask)
-        prompts = [
-            ids[on[:PROMPT].bool()] for ids, on in zip(data["prompts"], data["attention_mask"], strict=True)
-        ]
-        data["prompts"] = torch.nested.as_nested_tensor(prompts, layout=torch.jagged)
-        del data["max_response_len"]
-        return data
-
-    steps = []
-    for convert in (nest, lambda data: data):
-        (ours := Run(model, FILTERS | ADAPTER)).perturb()
-        update = ours.actor_rollout_wg.update_actor
-        ours.actor_rollout_wg.update_actor = lambda data, f=convert, update=update: update(f(data))
-        steps.append(ours.step(ours.sample(0)))
-    assert_same_step(*steps, metrics=["loss", "kl_loss"])
-
-
-def check_distillation(model, settings, engine, loss_mode):
-    """With no advantage, a distillation loss that is backpropagated directly is all stock's."""
-    top = 3 if loss_mode == "forward_kl_topk" else 1
-    distillation = {"loss_mode": loss_mode, "topk": top, "use_policy_gradient": False}
-    runs = [Run(model, FILTERS | settings | adapter, engine, distillation) for adapter in (ADAPTER, {})]
-    batch = without_advantage(runs[0].sample(0))
-    teacher = torch.randn(4, PROMPT + RESPONSE, TOKENS, generator=torch.Generator().manual_seed(0))
-    batch.batch["teacher_logprobs"], batch.batch["teacher_ids"] = teacher.log_softmax(-1).topk(top)
-    ours, stock = (run.step(batch) for run in runs)
-    assert_same_step(ours, stock, metrics=["loss", "distillation/loss"])
-    assert ours.ratio_error < 1e-4
 
 
 @pytest.mark.parametrize("loss_mode", ["k3", "forward_kl_topk"])
@@ -180,6 +132,7 @@ def cap_as_megatron_bridge_does(engine, cap=2.0):
     )
 
 
+@pytest.mark.oldest
 def test_megatron_at_tp_2(model, tmp_path):
     def check():
         settings = PADDED | {f"{role}.megatron.tensor_model_parallel_size": 2 for role in ("actor", "ref")}
@@ -235,9 +188,20 @@ def test_ulysses_and_sharded_logits_on_two_ranks(tmp_path):
     on_two_ranks(check, tmp_path)
 
 
-def test_a_bad_setting_is_refused(model, one_rank):
-    with pytest.raises(ValueError, match="top_p"):
-        Run(model, ADAPTER | {"rollout.top_p": 1.5})
+def test_the_fused_head_can_sample_its_gradient(model, one_rank):
+    runs = [Run(model, ADAPTER | FSDP_PATHS["fused"] | each) for each in ({}, SAMPLED)]
+    batch = runs[0].sample(0)
+    exact, sampled = (run.step(batch) for run in runs)
+    torch.testing.assert_close(sampled.old_log_probs, exact.old_log_probs)
+    assert 1e-4 < (sampled.gradient - exact.gradient).norm() / exact.gradient.norm() < 0.2
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"), [({"rollout.top_p": 1.5}, "top_p"), (SAMPLED, "use_fused_kernels=True")]
+)
+def test_a_bad_setting_is_refused(model, one_rank, settings, message):
+    with pytest.raises(ValueError, match=message):
+        Run(model, ADAPTER | settings)
 
 
 @pytest.mark.parametrize(
@@ -278,7 +242,7 @@ def test_a_moved_seam_changes_nothing(monkeypatch, seam):
 
     monkeypatch.delattr(ActorRolloutRefWorker, "actor")
     monkeypatch.setattr(seam, lambda **given: given["logprob"])
-    with pytest.raises(ImportError, match=r"verl 0\.9\.1"):
+    with pytest.raises(ImportError, match=r"verl 0\.9\.1 or"):
         install()
     assert not hasattr(ActorRolloutRefWorker, "actor")
 
@@ -324,6 +288,7 @@ def test_the_outputs_of_engines_whose_packages_need_a_gpu(model, name, packed):
         engine = object.__new__(getattr(module, f"{name}EngineWithLMHead"))
         engine.model_config = types.SimpleNamespace(tokenizer=None)
         engine.engine_config = types.SimpleNamespace(attn_type="sdpa", attn_implementation="sdpa")
+        engine.engine_config.pad_to_length, engine.engine_config.pad_to_length_bucket = True, 6
         engine.parallel_dims = types.SimpleNamespace(cp_enabled=False)
         _adapt(engine, "actor", configure(model, FILTERS).actor_rollout_ref)
     module.get_attention_masks = mock.Mock()
@@ -332,8 +297,9 @@ def test_the_outputs_of_engines_whose_packages_need_a_gpu(model, name, packed):
     tensors = {"input_ids": ids, "position_ids": ids, "loss_mask": ids}
     batch = get_tensordict(tensors, {"temperature": 0.7, "use_remove_padding": packed})
     rows = torch.randn(6, TOKENS, generator=torch.Generator().manual_seed(0))
-    logits = rows[None, :5] if packed else rows.view(2, 3, -1)
-    found = engine.prepare_model_outputs(logits, engine.prepare_model_inputs(batch)[-1], batch)
+    given = engine.prepare_model_inputs(batch)[-1]
+    logits = rows[None, : 5 + given.get("pad_size", 0)] if packed else rows.view(2, 3, -1)
+    found = engine.prepare_model_outputs(logits, given, batch)
     expected = reference.token_logprobs(rows[:5], ids.values().roll(-1), Sampling(temperature=0.7, top_p=0.9))
     torch.testing.assert_close(found["log_probs"].values(), expected.logprobs.float())
 

@@ -1,8 +1,10 @@
-"""PPO steps by verl's own config, workers and driver methods. Ray and the sampler are left out."""
+"""PPO steps by verl's own config, workers and V1 trainer. Ray, TransferQueue and the sampler are left out."""
 
 import contextlib
 import functools
+import importlib.machinery
 import pathlib
+import sys
 import types
 from unittest import mock
 
@@ -14,19 +16,47 @@ import transformers
 import verl
 from omegaconf import OmegaConf
 from tiny_models import tiny_model
-from verl.trainer.ppo.ray_trainer import RayPPOTrainer
-from verl.trainer.ppo.rollout_corr_helper import apply_bypass_mode
+from verl.trainer.ppo.core_algos import FixedKLController
+from verl.utils import tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.engine_workers import ActorRolloutRefWorker
+from verl.workers.utils.padding import left_right_2_no_padding, response_from_nested
 
 from nemo_logprobs import Sampling, reference
 
 TOKENS, PROMPT, RESPONSE = 48, 4, 6
 FILTERS = {"rollout.temperature": 0.7, "rollout.top_p": 0.9}
+KL_IN_REWARD = {"actor.use_kl_loss": False}
+SGLANG, RAW = {"rollout.name": "sglang"}, {"rollout.logprobs_mode": "raw_logprobs"}
 ADAPTER = {"model.external_lib": "nemo_logprobs.compat.verl"}
+_RESPONSES = ("responses", "response_mask", "rollout_log_probs", "advantages", "drawn", "squares")
+_CALLS = [("actor_rollout_wg", "compute_log_prob"), ("actor_rollout_wg", "update_actor")]
+_CALLS += [("ref_policy_wg", "compute_ref_log_prob")]
 _UNFUSED_FORWARD = transformers.LlamaForCausalLM.forward  # use_fused_kernels replaces it in the class
 # The subclass that Ray runs. It copies the methods now, before any external_lib is imported.
 _RayWorker = ray.remote(ActorRolloutRefWorker).__ray_actor_class__
+
+
+def _transfer_queue():
+    """The real one needs a Ray cluster. This has its calls, over one TensorDict."""
+    module = mock.MagicMock(__name__="transfer_queue", KVBatchMeta=type("KVBatchMeta", (), {}))
+    module.__spec__ = importlib.machinery.ModuleSpec("transfer_queue", None)
+
+    def kv_batch_get(keys, partition_id, select_fields=None):
+        return module.data.select(*select_fields, strict=False)
+
+    def kv_batch_put(keys, partition_id, fields):
+        module.data.update(fields)
+        return module.meta
+
+    module.kv_batch_get, module.kv_batch_put = kv_batch_get, kv_batch_put
+    module.meta = mock.MagicMock(keys=[f"{row}_0_0" for row in range(4)])
+    module.meta.__len__.return_value = 4
+    return module
+
+
+QUEUE = sys.modules["transfer_queue"] = _transfer_queue()
+PPOTrainer = importlib.import_module("verl.trainer.ppo.v1.trainer_base").PPOTrainer
 
 
 def checkpoint(folder, width=TOKENS, **options):
@@ -53,7 +83,10 @@ def configure(model, settings, engine="dp"):
     defaults |= {"model.enable_gradient_checkpointing": False, "rollout.name": "vllm"}
     defaults |= {"actor.use_kl_loss": True, "actor.kl_loss_coef": 0.04, "actor.ppo_mini_batch_size": 4}
     defaults |= {"actor.ppo_micro_batch_size_per_gpu": 2, "rollout.log_prob_micro_batch_size_per_gpu": 2}
-    defaults |= {"ref.log_prob_micro_batch_size_per_gpu": 2}
+    defaults |= {"ref.log_prob_micro_batch_size_per_gpu": 2, "model.use_fused_kernels": False}
+    defaults["model.fused_kernel_options.impl_backend"] = "torch"  # so that stock needs no GPU
+    dynamic = ("actor.use_dynamic_bsz", "ref.log_prob_use_dynamic_bsz", "rollout.log_prob_use_dynamic_bsz")
+    defaults |= dict.fromkeys(dynamic, False)  # so that there are two microbatches
     if engine == "dp":
         defaults |= {"actor.optim.optimizer": "SGD", "actor.optim.lr": 0.05, "actor.optim.clip_grad": 1e9}
         defaults["actor.optim.weight_decay"] = 0.0
@@ -85,8 +118,8 @@ def _collected(method, data):
     return result[0]
 
 
-class Run(RayPPOTrainer):
-    """The driver's methods, calling this process's workers where it would call Ray's."""
+class Run:
+    """The trainer's steps, calling this process's workers where it would call Ray's."""
 
     banned = ()  # the ids that `sample` never draws, and puts in each prompt
 
@@ -102,6 +135,7 @@ class Run(RayPPOTrainer):
         with contextlib.nullcontext() if ADAPTER.keys() <= settings.keys() else _without_adapter():
             self.actor_rollout_wg = self._worker("actor")
             self.ref_policy_wg = None if self.ref_in_actor else self._worker("ref")
+        self.forward = transformers.LlamaForCausalLM.forward
         self.engine = self.actor_rollout_wg.actor.engine
         self.module = self.engine.module[0] if engine == "megatron" else self.engine.module
         self.gradients, self.loss_config = [], self.actor_rollout_wg.loss_fn.keywords["config"]
@@ -170,20 +204,58 @@ class Run(RayPPOTrainer):
         meta = {"temperature": rollout.temperature, "global_token_num": present.sum(1).tolist()}
         return verl.DataProto.from_dict(tensors, meta_info=meta)
 
-    def scored(self, batch, bypass=False):
-        batch = verl.DataProto(batch.batch.clone(), meta_info=dict(batch.meta_info))
-        if bypass:
-            apply_bypass_mode(batch, None, OmegaConf.create())
-        else:
-            batch = batch.union(self._compute_old_log_prob(batch)[0])
-        return batch.union(self._compute_ref_log_prob(batch))
+    def _enqueue(self, batch):
+        """As the agent loop does: a nested tensor for each field."""
+        data = left_right_2_no_padding(batch.batch.clone())
+        present = data["attention_mask"].bool()
+        data["rm_scores"] = torch.zeros_like(data["drawn"])
+        for name in (*_RESPONSES, "prompts", "rm_scores"):
+            mask = present[:, :PROMPT] if name == "prompts" else present[:, PROMPT:]
+            rows = [row[on] for row, on in zip(data[name], mask, strict=True)]
+            data[name] = torch.nested.as_nested_tensor(rows, layout=torch.jagged)
+        del data["max_response_len"]
+        tensordict_utils.assign_non_tensor_stack(data, "uid", list("aabb"))
+        QUEUE.data, QUEUE.meta.extra_info = data, {}
 
-    def step(self, batch, bypass=False):
-        batch = self.scored(batch, bypass)
-        metrics = verl.utils.metric.reduce_metrics(self._update_actor(batch).meta_info["metrics"])
-        mask = batch.batch["response_mask"].bool()
-        sampled = {name: values[mask] for name, values in batch.batch.items() if values.shape == mask.shape}
+    def _through_the_queue(self, method):
+        def call(meta):
+            given = QUEUE.data.copy()
+            tensordict_utils.assign_non_tensor(given, **meta.extra_info)
+            if "old_log_probs" not in given:  # Only RayPPOTrainer passes this setting on.
+                wanted = self.config.actor_rollout_ref.actor.calculate_sum_pi_squared
+                tensordict_utils.assign_non_tensor(given, calculate_sum_pi_squared=wanted)
+            output = method(given)
+            if "log_probs" not in output:  # an update
+                return output
+            return QUEUE.kv_batch_put(meta.keys, None, output.exclude("metrics"))
+
+        return call
+
+    def step(self, batch, bypass=False, last=PPOTrainer._update_actor):
+        """The advantages are the batch's own. The result has the metrics, and each field's sampled tokens."""
+        self._enqueue(batch)
+        transformers.LlamaForCausalLM.forward = self.forward  # Another run may have replaced it.
+        self.config.algorithm.rollout_correction.bypass_mode = bypass
+        trainer = mock.Mock(config=self.config, ref_in_actor=self.ref_in_actor, use_critic=False)
+        trainer.distillation_config, trainer.kl_ctrl_in_reward = (
+            self.distillation_config,
+            FixedKLController(1.0),
+        )
+        for group, name in _CALLS:
+            method = getattr(getattr(self, group), name, None)
+            setattr(getattr(trainer, group), name, self._through_the_queue(method))
+        metrics = {}
+        for step in (PPOTrainer._compute_old_log_prob, PPOTrainer._compute_ref_log_prob, last):
+            step(trainer, QUEUE.meta, metrics)
+
+        data = QUEUE.data
+        if "sum_pi_squared" in data:
+            data["sum_pi_squared"] = response_from_nested(data["sum_pi_squared"], data["response_mask"])
+        sampled = {
+            name: data[name].values() for name, value in data.items() if getattr(value, "is_nested", False)
+        }
         ratio = (sampled["old_log_probs"] - sampled["drawn"]).exp()
+        gradient = self.gradients[-1] if self.gradients else None
         return types.SimpleNamespace(
-            **sampled, metrics=metrics, ratio_error=(ratio - 1).abs().max(), gradient=self.gradients[-1]
+            **sampled, metrics=metrics, ratio_error=(ratio - 1).abs().max(), gradient=gradient
         )
