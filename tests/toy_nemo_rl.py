@@ -88,6 +88,7 @@ class RayWorkerBuilder:
     def __init__(self, ray_actor_class_fqn, *args, **kwargs):
         self.args, self.kwargs = args, kwargs
 """,
+    "models/generation/interfaces": "class GenerationConfig:\n    bad_words: list\n",
     "models/automodel/train": TEMPER
     + """
 from nemo_rl.algorithms.logits_sampling_utils import score_by_sorting
@@ -148,7 +149,7 @@ def toy_nemo_rl(folder, edit=("", "")):
     try:
         yield
     finally:
-        switch._engine = Engine()
+        switch._engine, switch._sample_grad_below = Engine(), None
         sys.path[:], sys.meta_path[:] = before
         for name in [name for name in sys.modules if name.partition(".")[0] == "nemo_rl"]:
             del sys.modules[name]

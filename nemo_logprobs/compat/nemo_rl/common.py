@@ -37,7 +37,7 @@ def engine_in(params: Any) -> Engine:
 
 
 def with_engine(params: Any, engine: Engine) -> EngineParams:
-    """NeMo RL passes None for the KL term. That has the bad words too, as the reference policy has."""
+    """NeMo RL passes None for the KL term. Like the reference policy, that has the processors."""
     if params is None:
         return EngineParams(engine=engine)
     return EngineParams(params.top_k, params.top_p, getattr(params, "temperature", 1.0), engine)

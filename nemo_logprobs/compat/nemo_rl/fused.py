@@ -31,16 +31,18 @@ UNFILTERED = "nemo_logprobs_unfiltered"  # the attribute of a step's output that
 
 
 @dataclasses.dataclass
-class _Step:
+class Step:
     """One microbatch's forward pass."""
 
     sampling_params: Any = None
+    sample_grad_below: float | None = None
     has_kl_term: bool = False
+    softcap: float | None = None
     gives_logits: bool = True  # not if the head is fused, nor on a pipeline's earlier stages
     unfiltered: Tensor | None = None
 
 
-_step: contextvars.ContextVar[_Step] = contextvars.ContextVar("step")
+_step: contextvars.ContextVar[Step] = contextvars.ContextVar("step")
 
 
 def from_parallel_hidden_states_to_logprobs(
@@ -62,7 +64,7 @@ def from_parallel_hidden_states_to_logprobs(
     There are no logits for the caller to temper, so this function does apply `sampling_params.temperature`.
     As in NeMo RL, `runtime_gather_output` is not used.
     """
-    hidden, weight, step = tensor_parallel_hidden_states, output_weight_layer, _step.get(_Step())
+    hidden, weight, step = tensor_parallel_hidden_states, output_weight_layer, _step.get(Step())
     params = step.sampling_params if sampling_params is None else sampling_params
     group = vocabulary_group(tp_group, None)
     must_match = {"the hidden states": describe(hidden), "target": describe(target)}
@@ -83,6 +85,8 @@ def from_parallel_hidden_states_to_logprobs(
             engine_in(params),
             unfiltered=step.has_kl_term and _filters(filters),
             weight=weight,
+            softcap=step.softcap,
+            sample_grad_below=step.sample_grad_below,
             group=tp_group,
             vocab_start=vocab_start_index,
         )
@@ -92,7 +96,7 @@ def from_parallel_hidden_states_to_logprobs(
     return logprobs[:, 1:].contiguous()
 
 
-def in_a_step(forward: Callable[..., Any], describe_params: Callable[[Any], Any]) -> Callable[..., Any]:
+def in_a_step(forward: Callable[..., Any], new_step: Callable[[Any], Step]) -> Callable[..., Any]:
     """Wraps the Megatron worker's `forward_with_post_processing_fn`."""
 
     @functools.wraps(forward)
@@ -102,11 +106,11 @@ def in_a_step(forward: Callable[..., Any], describe_params: Callable[[Any], Any]
         model = given["model"]
         while hasattr(model, "module"):  # Megatron's DDP and Float16Module
             model = model.module
-        step = _Step(
-            describe_params(given["sampling_params"]),
-            has_kl_term=getattr(loss_fn, "reference_policy_kl_penalty", 0) != 0,
-            gives_logits=getattr(model, "post_process", True),
-        )
+        step = new_step(given["sampling_params"])
+        step.has_kl_term = getattr(loss_fn, "reference_policy_kl_penalty", 0) != 0
+        step.gives_logits = getattr(model, "post_process", True)
+        # Megatron-Bridge has the cap in the output layer, which NeMo RL's fused forward never calls.
+        step.softcap = getattr(getattr(model, "config", None), "final_logit_softcapping", None) or None
         token = _step.set(step)
         try:
             results = forward(*args, **kwargs)
@@ -125,7 +129,7 @@ def only_for_logits(temper: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(temper)
     def wrapped(*args: Any, **kwargs: Any) -> Tensor:
         call = arguments(temper, *args, **kwargs)
-        if not _step.get(_Step()).gives_logits:
+        if not _step.get(Step()).gives_logits:
             call.arguments["sampling_params"] = None
         return temper(*call.args, **call.kwargs)
 

@@ -214,7 +214,7 @@ def _logprobs(shard: VocabShard, ids: Tensor, sampling: Sampling, params: Any, *
 
 
 def _unrolled(shard: VocabShard, targets: Tensor, bounds: Tensor, cp: ProcessGroup | None) -> Tensor:
-    """From this rank's rows' targets to the [1, T] ids. No row predicts a sequence's first token."""
+    """From this rank's rows' targets to the [1, T] ids. NeMo RL rolled each padded sequence by itself."""
     if cp is not None:
         with (
             raise_on_all_ranks(cp, "context-parallel", shard.logits, {}),
@@ -225,4 +225,11 @@ def _unrolled(shard: VocabShard, targets: Tensor, bounds: Tensor, cp: ProcessGro
             assert positions is not None
             targets = whole.index_copy(1, positions, targets)
         dist.all_reduce(targets, group=cp)
-    return targets.roll(1, 1)
+    fits = all(isinstance(t, Tensor) and t.numel() for t in (targets, bounds))
+    if not fits or targets.dim() != 2 or bounds.dim() != 1:
+        return targets  # `align` says what is wrong.
+    # A sequence's first token is in its last place. No row predicts it, but a repetition penalty counts it.
+    places, bounds = torch.arange(targets.shape[1], device=targets.device), bounds.to(targets.device)
+    following = torch.bucketize(places, bounds, right=True).clamp(max=len(bounds) - 1)
+    starts, ends = bounds[following - 1], bounds[following]
+    return targets[:, torch.where(places == starts, ends, places).clamp(0, len(places)) - 1]

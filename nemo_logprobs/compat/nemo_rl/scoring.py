@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...distributed.dtensor import is_dtensor
+from ...edits import Edits
 from ...policy import SamplingLogprobsMixin
 from ...sampling import Sampling
 from .engine import Engine
@@ -20,37 +22,41 @@ Words = tuple[tuple[int, ...], ...]
 def score(
     logits: Tensor, ids: Tensor, sampling: Sampling, engine: Engine, unfiltered: bool = False, **layout: Any
 ) -> tuple[Tensor, Tensor | None]:
-    """Float32 [B, S] logprobs, and if asked for those without the filters. `layout` is for the mixin."""
-    if not engine.bad_words:
-        out = _worker(()).compute_logprobs(
+    """Float32 [B, S] logprobs, and if asked for those without top-k and top-p. `layout` is for the mixin."""
+    if not engine.edits and engine.rules.min_p is None:
+        out = _worker(engine.edits).compute_logprobs(
             logits, ids, sampling=sampling, outside=engine.outside, unfiltered=unfiltered, **layout
         )
         return _whole(out.logprobs).float(), _whole(out.unfiltered_logprobs).float() if unfiltered else None
 
     if is_dtensor(ids) and layout.get("seq_index") is not None:  # They are in the order of the logits.
         ids = _whole(ids)[:, _whole(layout["seq_index"]).argsort()]
-    banned = functools.partial(_without_bad_words, logits, _whole(ids), engine, layout)
-    # The mixin's own unfiltered logprobs would have no bad words, unlike the reference policy's.
-    return banned(sampling), banned(Sampling(temperature=sampling.temperature)) if unfiltered else None
+    edited = functools.partial(_with_edits, logits, _whole(ids), engine, layout)
+    if not unfiltered:
+        return edited(sampling), None
+    # The mixin's own unfiltered logprobs would have the temperature alone, unlike the reference policy's.
+    return edited(sampling), edited(dataclasses.replace(sampling, top_k=None, top_p=None))
 
 
-def _without_bad_words(
+def _with_edits(
     logits: Tensor, ids: Tensor, engine: Engine, layout: dict[str, Any], sampling: Sampling
 ) -> Tensor:
     """NeMo RL passes no token mask, and its prompts hold bad words, such as an image's placeholders.
 
-    Their logprob would be -inf, and its loss multiplies by the mask, which gives NaN.
+    Their logprob would be -inf, and its loss multiplies by the mask, which gives NaN. The repetition penalty
+    treats prompt and output alike, so it needs no mask.
     """
     options = {"sampling": sampling, "outside": engine.outside, **layout}
-    phrases = tuple(word for word in engine.bad_words if len(word) > 1)
-    tokens = tuple(word for word in engine.bad_words if len(word) == 1)
+    phrases = tuple(word for word in engine.edits.bad_words if len(word) > 1)
+    tokens = tuple(word for word in engine.edits.bad_words if len(word) == 1)
     never_sampled = _ends_of(tokens, ids)
     ends_phrase = _ends_of(phrases, ids) & ~never_sampled
 
     mask = ~(never_sampled | ends_phrase)
-    logprobs = _worker(engine.bad_words).compute_logprobs(logits, ids, token_mask=mask, **options).logprobs
+    logprobs = _worker(engine.edits).compute_logprobs(logits, ids, token_mask=mask, **options).logprobs
     if phrases:  # The engine does sample a word's last token if the word began in the prompt.
-        rest = _worker(tokens).compute_logprobs(logits, ids, token_mask=ends_phrase, **options)
+        worker = _worker(dataclasses.replace(engine.edits, bad_words=tokens))
+        rest = worker.compute_logprobs(logits, ids, token_mask=ends_phrase, **options)
         logprobs = logprobs + rest.logprobs
     return logprobs.float()
 
@@ -65,11 +71,11 @@ def _ends_of(words: Words, ids: Tensor) -> Tensor:
 
 
 @functools.cache
-def _worker(bad_words: Words) -> SamplingLogprobsMixin:
+def _worker(edits: Edits) -> SamplingLogprobsMixin:
     worker = SamplingLogprobsMixin()
-    if bad_words:  # Only vLLM is sent any.
-        generation = {"backend": "v1", "logprobs_mode": "processed_logprobs", "bad_words": bad_words}
-        worker.cfg = {"generation": generation}
+    if edits:  # Only vLLM has any.
+        stated = {"bad_words": edits.bad_words, "repetition_penalty": edits.repetition_penalty}
+        worker.cfg = {"generation": {"backend": "v1", "logprobs_mode": "processed_logprobs", **stated}}
     return worker
 
 

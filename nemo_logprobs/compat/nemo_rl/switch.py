@@ -55,22 +55,28 @@ _UNUSED = {"output_weight"}  # 0.6.0 passes it to the fused head, which doesn't 
 Replacements = dict[str, Callable[[Any], Any]]  # by path: from NeMo RL's object to ours
 
 _engine = Engine()  # this process's. Ray gives each worker a process of its own
+_sample_grad_below: float | None = None
 
 
-def install() -> None:
+def install(*, sample_grad_below: float | None = None) -> None:
     """Switches NeMo RL's scoring and losses to this package. Call it in the driver, before `setup`.
 
     Policy workers that are started afterwards make the same call, so their environments need this package
     too. A module of NeMo RL that is not loaded yet is checked and switched when it is imported. A second
-    call changes nothing.
+    call changes only the setting below.
+
+    Args:
+        sample_grad_below: As in `linear_token_logprobs`, for the fused loss.
 
     Raises:
         ImportError: If NeMo RL is absent, or something that this relies on has moved. Nothing is changed.
     """
+    global _sample_grad_below
     HOST.require(f"{UTILS}:__name__")  # If NeMo RL is absent, say so once.
     _switch({UTILS} | (_MODULES.keys() & sys.modules.keys()))
     if _SwitchOnImport not in sys.meta_path:
         sys.meta_path.insert(0, _SwitchOnImport)
+    _sample_grad_below = sample_grad_below
 
 
 def _switch(modules: Collection[str]) -> None:
@@ -109,7 +115,7 @@ def _in_automodel() -> Replacements:
 def _in_megatron() -> Replacements:
     _probe_temperature(MEGATRON)
     return {
-        f"{MEGATRON}:forward_with_post_processing_fn": lambda theirs: fused.in_a_step(theirs, _described),
+        f"{MEGATRON}:forward_with_post_processing_fn": lambda theirs: fused.in_a_step(theirs, _new_step),
         f"{MEGATRON}:apply_temperature_scaling": fused.only_for_logits,
     }
 
@@ -156,6 +162,10 @@ def _probe_temperature(module: str) -> None:
 
 def _described(sampling_params: Any) -> EngineParams:
     return with_engine(sampling_params, _engine)
+
+
+def _new_step(sampling_params: Any) -> fused.Step:
+    return fused.Step(_described(sampling_params), _sample_grad_below)
 
 
 def _counterpart(ours: Any, theirs: Any) -> Any:
@@ -225,9 +235,21 @@ def _pass_on(init: Callable[..., None]) -> Callable[..., None]:
         init(self, *args, **kwargs)
         if "init_reference_model" in self.kwargs:  # No other kind of worker has one.
             policy = self.args[0] if self.args else self.kwargs["config"]
-            self.kwargs["nemo_logprobs"] = _InstallOnArrival(engine_of(policy))
+            if _sample_grad_below is not None and self.kwargs.get("init_optimizer", True):
+                _require_fused_loss(policy)
+            self.kwargs["nemo_logprobs"] = _InstallOnArrival(engine_of(policy), _sample_grad_below)
 
     return wrapped
+
+
+def _require_fused_loss(policy: Any) -> None:
+    megatron = policy.get("megatron_cfg") or {}
+    is_fused = megatron.get("use_fused_linear_logprobs") or megatron.get("use_linear_ce_fusion_loss")
+    if not (megatron.get("enabled") and is_fused):
+        raise ValueError(
+            "install() was given sample_grad_below, which is for the fused loss. Remove it, or use Megatron "
+            "with policy.megatron_cfg.use_fused_linear_logprobs (use_linear_ce_fusion_loss in 0.7.0)."
+        )
 
 
 @dataclasses.dataclass
@@ -235,16 +257,17 @@ class _InstallOnArrival:
     """Calls `install` in each process that unpickles it: Ray's initializer, and from there the worker."""
 
     engine: Engine
+    sample_grad_below: float | None
 
     def __reduce__(self) -> tuple[Callable[..., _InstallOnArrival], tuple[Any, ...]]:
-        return _arrive, (self.engine,)
+        return _arrive, (self.engine, self.sample_grad_below)
 
 
-def _arrive(engine: Engine) -> _InstallOnArrival:
+def _arrive(engine: Engine, sample_grad_below: float | None) -> _InstallOnArrival:
     global _engine
-    install()
+    install(sample_grad_below=sample_grad_below)
     _engine = engine
-    return _InstallOnArrival(engine)
+    return _InstallOnArrival(engine, sample_grad_below)
 
 
 class _SwitchOnImport:

@@ -13,6 +13,7 @@ from nemo_logprobs import Sampling, reference
 from nemo_logprobs.compat import nemo_rl
 from nemo_logprobs.compat.nemo_rl.common import with_engine
 from nemo_logprobs.compat.nemo_rl.engine import Engine
+from nemo_logprobs.edits import Edits
 
 VOCAB, PARAMS = 24, nemo_rl.TrainingSamplingParams(top_k=12, top_p=0.95, temperature=0.5)
 
@@ -104,7 +105,9 @@ def compare_bad_words(_):
     """Under context parallelism a word's tokens may lie on different ranks."""
     (mesh, cp, tp), (whole, ids) = grid(2), make_batch()
     ids[:, 1:3] = torch.tensor([3, 4])
-    params = with_engine(PARAMS, Engine(bad_words=((3, 4, 7), (int(ids[0, 5]),))))
+    params = with_engine(
+        PARAMS, Engine(edits=Edits(bad_words=((3, 4, 7), (int(ids[0, 5]),)), repetition_penalty=1.5))
+    )
     expected = nemo_rl.get_next_token_logprobs_from_logits(ids, whole, sampling_params=params)
     assert expected.isfinite().all() and expected[0, 4] == 0
 
@@ -191,7 +194,7 @@ SIGNATURES = {
         "get_distillation_topk_logprobs_from_logits": "student_logits, teacher_topk_logits, "
         "teacher_topk_indices, zero_outside_topk, calculate_entropy, vocab_parallel_rank=None, "
         "vocab_parallel_group=None, context_parallel_group=None",
-        "install": "",
+        "install": "*, sample_grad_below=None",
         "DistributedCrossEntropy": "student_logits, target_logits, group, inference_only=False",
         "vocab_parallel_log_softmax": "logits, temperature, *, tp_group=None",
         "DistributedLogprob": f"{SHARD}, group, inference_only=False, top_k=None, top_p=None",

@@ -1,5 +1,6 @@
 """`install` switches scoring and the loss together, in whatever order and process they are loaded."""
 
+import json
 import math
 import pickle
 from importlib import import_module
@@ -33,10 +34,11 @@ def new_logprob():
     return load("algorithms.loss.utils").prepare(TIED, IDS, PARAMS)
 
 
-def start_worker(model_name=None, **generation):
+def start_worker(model_name=None, policy=(), **generation):
     """Makes this process one."""
     nemo_rl.install()
-    policy = {"generation": {"backend": "vllm", "temperature": 1.0} | generation, "model_name": model_name}
+    generation = {"backend": "vllm", "temperature": 1.0} | generation
+    policy = dict(policy, generation=generation, model_name=model_name)
     builder = load("distributed.worker_groups").RayWorkerBuilder("a.B", policy, init_reference_model=True)
     pickle.loads(pickle.dumps(builder.kwargs))
     return nemo_rl.TrainingSamplingParams(generation.get("top_k"), generation.get("top_p", 1.0))
@@ -95,6 +97,74 @@ def test_bad_words_as_text_and_in_the_prompt(tmp_path):
         params = start_worker(str(tmp_path), bad_words=["image", "b c"])
         for found in every_path(logits, ids, params) + every_path(logits, ids, None):
             torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("edit", "architecture", "kept"),
+    [
+        (("bad_words: list", "top_k: int"), "Gemma3ForConditionalGeneration", 1),  # 0.7.0
+        (("", ""), "LlamaForCausalLM", 1),
+        (("", ""), "Gemma3ForConditionalGeneration", 0.7),
+    ],
+)
+def test_bad_words_count_only_if_vllm_gets_them_and_has_a_tokenizer(tmp_path, edit, architecture, kept):
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": [architecture]}))
+    with toy_nemo_rl(tmp_path, edit):
+        params = start_worker(str(tmp_path), bad_words=[[1]], vllm_cfg={"skip_tokenizer_init": True})
+        found = load("algorithms.loss.utils").prepare(torch.tensor(Q).repeat(1, 2, 1), IDS * 0, params)
+    assert found.exp().item() == pytest.approx(0.4 / kept)
+
+
+SERVED = {"vllm_cfg": {"expose_http_server": True}}
+
+
+@pytest.mark.parametrize(
+    ("generation", "penalty", "min_p"),
+    [
+        (SERVED, 2, 0.3),
+        (SERVED | {"vllm_kwargs": {"override_generation_config": {"repetition_penalty": 1}}}, 1, 0.3),
+        (SERVED | {"vllm_kwargs": {"generation_config": "vllm"}}, 1, 0),
+        ({}, 1, 0),
+    ],
+)
+def test_the_http_server_takes_defaults_from_the_checkpoint(tmp_path, generation, penalty, min_p):
+    defaults = {"repetition_penalty": 2, "min_p": 0.3, "top_k": 1, "temperature": 0.1}
+    (tmp_path / "generation_config.json").write_text(json.dumps(defaults))
+    ids, logits = torch.tensor([[1, 0, 2]]), torch.tensor(Q).repeat(1, 3, 1)
+    weights = logits[0, :2].exp() ** torch.tensor([[1, penalty, 1, 1], [penalty, penalty, 1, 1]])
+    weights[weights < min_p * weights.amax(1, keepdim=True)] = 0
+    expected = (weights / weights.sum(1, keepdim=True))[[0, 1], [0, 2]].log()[None]
+    with toy_nemo_rl(tmp_path):
+        params = start_worker(str(tmp_path), **generation)
+        for found in every_path(logits, ids, params):
+            torch.testing.assert_close(found, expected)
+
+        # In a pack, another sequence's tokens don't count.
+        packed = load("distributed.model_utils").from_parallel_logits_to_logprobs_packed_sequences
+        rolled, layout = torch.tensor([[3, 3, 3, 0, 2, 1]]), (torch.tensor([0, 3, 6]), 3, 0, 4, None)
+        found = packed(logits.repeat(1, 2, 1), rolled, *layout, target_is_pre_rolled=True)
+        torch.testing.assert_close(found[1:], expected)
+
+
+@pytest.mark.parametrize("name", ["presence_penalty", "repetition_penalty"])
+def test_a_servers_penalty_whose_history_nemo_rl_does_not_pass_is_refused(tmp_path, name):
+    (tmp_path / "generation_config.json").write_text(json.dumps({name: 1.5}))
+    packed = {"dtensor_cfg": {"enabled": True}, "sequence_packing": {"enabled": True}}
+    with toy_nemo_rl(tmp_path):
+        (tmp_path / "pyproject.toml").write_text('vllm = ["vllm==0.31.0"]')
+        with pytest.raises(ValueError, match=f"{name}.*generation_config=vllm"):
+            start_worker(str(tmp_path), packed, **SERVED)
+        start_worker(str(tmp_path), packed, **SERVED, vllm_kwargs={"generation_config": "vllm"})
+
+
+def test_the_fused_loss_has_the_models_soft_cap(tmp_path):
+    config = SimpleNamespace(final_logit_softcapping=0.5)
+    model = SimpleNamespace(module=SimpleNamespace(post_process=True, config=config))
+    with toy_nemo_rl(tmp_path):
+        nemo_rl.install()
+        forward = load("models.megatron.train").forward_with_post_processing_fn
+        found, _ = forward((TIED.transpose(0, 1), torch.eye(4), IDS), model, None, None, True)
+    torch.testing.assert_close(found[0, 0], ((TIED[0, 0] * 2).tanh() / 2).log_softmax(0)[1])
 
 
 @pytest.mark.parametrize("loaded_before", [False, True])
@@ -219,3 +289,29 @@ def test_the_fused_loss_is_tempered_and_filtered_but_not_its_kl_term(tmp_path, b
 
     torch.testing.assert_close(with_gradient(filtered), with_gradient(dense.logprobs))
     torch.testing.assert_close(with_gradient(unfiltered), with_gradient(dense.unfiltered_logprobs))
+
+
+def test_a_workers_fused_loss_can_sample_its_gradient(tmp_path):
+    torch.manual_seed(0)
+    hidden, weight, ids = torch.randn(9, 2, 4), torch.randn(64, 4).requires_grad_(), torch.randint(64, (2, 9))
+    policy, results = {"megatron_cfg": {"enabled": True, "use_fused_linear_logprobs": True}}, []
+    for threshold in (None, 2**-7):
+        with toy_nemo_rl(tmp_path):  # the driver
+            nemo_rl.install(sample_grad_below=threshold)
+            builder = load("distributed.worker_groups").RayWorkerBuilder
+            sent = pickle.dumps(builder("a.B", policy, init_reference_model=True).kwargs)
+        with toy_nemo_rl(tmp_path):  # the worker
+            pickle.loads(sent)
+            forward = load("models.megatron.train").forward_with_post_processing_fn
+            logprobs, _ = forward((hidden, weight, ids), LAST_STAGE, None, None, True)
+            results.append((logprobs, *torch.autograd.grad(logprobs.sum(), weight)))
+    (exact, exact_grad), (sampled, sampled_grad) = results
+    torch.testing.assert_close(sampled, exact)
+    assert 1e-4 < (sampled_grad - exact_grad).norm() / exact_grad.norm() < 0.2
+
+    with toy_nemo_rl(tmp_path):
+        nemo_rl.install(sample_grad_below=2**-7)
+        builder = load("distributed.worker_groups").RayWorkerBuilder
+        builder("a.Teacher", {}, init_reference_model=False, init_optimizer=False)
+        with pytest.raises(ValueError, match="use_fused_linear_logprobs"):
+            builder("a.B", {}, init_reference_model=True)
