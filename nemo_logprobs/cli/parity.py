@@ -25,13 +25,11 @@ _SETTINGS += ["repetition_penalty", "presence_penalty", "frequency_penalty"]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Exit status: 0 match, 1 mismatch, 2 bad input or nothing compared, 3 inconclusive."
     parser.add_argument(
-        "file",
+        "files",
         metavar="FILE",
-        nargs="?",
-        help="rollouts, NeMo RL's or slime's dumps, or a folder of them; by default some are sampled",
-    )
-    parser.add_argument(
-        "more", metavar="FILE", nargs="*", default=[], help="further files, such as other steps"
+        nargs="*",
+        default=[],
+        help="rollouts, NeMo RL's or slime's dumps, or folders of them; by default some are sampled",
     )
     parser.add_argument("--tp", type=int, metavar="N", help="ranks to shard over (default: 1, or torchrun's)")
     parser.add_argument(
@@ -52,7 +50,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    args.files = [args.file, *args.more] if args.file else []
     _check_flags(args)
     import torch.distributed as dist
 

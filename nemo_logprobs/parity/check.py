@@ -16,13 +16,13 @@ from ..distributed import launch
 from ..rollouts.pretrained import evaluating
 from ..rollouts.record import Rollout, from_json, origin_value
 from .cleanup import temporary_folder
-from .diagnosis.examine import examine, examine_without_model
+from .examine import examine, examine_without_model
 from .inputs.engine import TrainerConfig
 from .inputs.files import open_inputs
 from .inputs.models import check_models, leave_out_media, model_names
 from .inputs.plan import CheckPlan
 from .inputs.read import plan_files
-from .report import ParityReport
+from .report.result import ParityReport
 from .report.summary import Decode, summarise
 
 Name = str | os.PathLike[str]

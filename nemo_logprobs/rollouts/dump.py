@@ -25,6 +25,8 @@ def dump_batch(
     kept: KeptSets | Tensor | None = None,
     attention_mask: Tensor | None = None,
     sampling: Sampling | Mapping[str, Any] | None = None,
+    token_versions: Tensor | None = None,
+    trainer_version: int | None = None,
     **origin: Any,
 ) -> int:
     """Add a line to the file for each row that has sampled tokens, and return how many there were.
@@ -39,6 +41,8 @@ def dump_batch(
         kept: A set for each entry of `mask`, or for each 1 in it; or ids [..., K], padded with -1.
         attention_mask: [B, S], 0 for padding. It is needed if there is padding before the last sampled token.
         sampling: A `Sampling`, whose tensors have a value for each row, or a dict with vLLM's names.
+        token_versions: Shaped like `mask`: the version of the sampler's weights at each token.
+        trainer_version: That of the trainer's weights, if it is not the newest of those.
         origin: model, dtype, engine_kind, engine_version, logprobs_mode and eos_token_id.
     """
     for name, value in origin.items():
@@ -55,6 +59,8 @@ def dump_batch(
     tables = {"logprobs": _matrix("logprobs", logprobs, mask, floating=True)}
     if trainer_logprobs is not None:
         tables["trainer_logprobs"] = _matrix("trainer_logprobs", trainer_logprobs, mask, floating=True)
+    if token_versions is not None:
+        token_versions = _matrix("token_versions", token_versions, mask, floating=False)
     sets, params, rollouts = _kept_lists(kept, mask), _sampling_params(sampling, len(ids)), []
 
     for row in mask.any(1).nonzero().flatten().tolist():
@@ -67,7 +73,11 @@ def dump_batch(
             "loss_mask": sampled,
             "sampling_mask": None if sets is None else [next(sets) if on else [] for on in sampled],
             "sampling_params": params[row],
+            "trainer_version": trainer_version,
         }
+        if token_versions is not None:
+            versions = zip(token_versions[row, at].tolist(), sampled, strict=True)
+            line["token_versions"] = [version if on else None for version, on in versions]
         line |= {name: table[row, at].where(mask[row, at], torch.nan) for name, table in tables.items()}
         try:
             rollouts.append(from_json(origin | line))

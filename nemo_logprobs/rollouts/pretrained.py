@@ -18,12 +18,26 @@ _CAUSAL, _VISION = "AutoModelForCausalLM", "AutoModelForImageTextToText"
 
 
 def load_model(name: str, dtype: torch.dtype | str, trust_remote_code: bool = False) -> Any:
-    """A causal language model or a vision-language model on the host, from its folder or hub name."""
+    """A causal language model or a vision-language model on the host, from its folder or hub name.
+
+    A PEFT adapter is loaded on its base, unmerged.
+    """
     with _loading("model", name, _MODEL) as source:
-        model, report = _choose_class(source, trust_remote_code)[0].from_pretrained(
-            source, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
+        adapter = _adapter_config(source)
+        base = adapter.base_model_name_or_path if adapter else source
+        model, report = _choose_class(base, trust_remote_code)[0].from_pretrained(
+            base, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
         )
-        if missing := report["missing_keys"]:
+        missing = report["missing_keys"]
+        if adapter and not missing:
+            import peft
+
+            wrapped = peft.PeftModel(
+                model, adapter, autocast_adapter_dtype=False
+            )  # it changes `model` in place
+            loaded = wrapped.load_adapter(source, "default", torch_device="cpu", autocast_adapter_dtype=False)
+            missing = loaded.missing_keys
+        if missing:
             raise ValueError(
                 f"it lacks {len(missing)} weights, such as {min(missing)}, which would be random"
             )
@@ -33,11 +47,34 @@ def load_model(name: str, dtype: torch.dtype | str, trust_remote_code: bool = Fa
 def model_config(name: str, trust_remote_code: bool = False) -> Any:
     """The config of a model that `load_model` should be able to load. No weights are read."""
     with _loading("model", name, _MODEL) as source:
-        config = _choose_class(source, trust_remote_code)[1]
-        weights = (Path(source).glob(pattern) for pattern in ("*.safetensors", "pytorch_model*.bin"))
+        adapter = _adapter_config(source)
+        config = _choose_class(adapter.base_model_name_or_path if adapter else source, trust_remote_code)[1]
+        weights = (Path(source).glob(pattern) for pattern in ("*.safetensors", "*_model*.bin"))
         if os.path.isdir(source) and not any(map(any, weights)):
             raise FileNotFoundError("the folder has no weights")
     return config
+
+
+def _adapter_config(source: str) -> Any:
+    """PEFT's config, if the checkpoint is an adapter with no model beside it."""
+    import transformers
+    from transformers.utils import find_adapter_config_file
+
+    if transformers.PretrainedConfig.get_config_dict(source)[0] or not find_adapter_config_file(source):
+        return None
+    import peft
+
+    adapter = peft.PeftConfig.from_pretrained(source)
+    base = adapter.base_model_name_or_path
+    if adapter.is_prompt_learning:
+        raise ValueError("it is an adapter that adds tokens to the prompt, which is not supported")
+    if not base or (base.startswith(("/", ".")) and not os.path.isdir(base)):
+        raise ValueError(
+            f"it is an adapter whose base model, {base!r}, is not there. Correct "
+            "base_model_name_or_path in its "
+            "adapter_config.json"
+        )
+    return adapter
 
 
 class _HasOwnCodeError(Exception):

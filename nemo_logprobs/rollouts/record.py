@@ -58,11 +58,13 @@ class Rollout:
         trainer_logprobs: The user's own trainer's, to be checked too.
         loss_mask: False where the token was not sampled, as in tool output. All True if left out.
         sampling_mask: The ids that the sampler kept. Empty where they are not known.
+        token_versions: Of the weights that sampled each token, such as the number of updates so far.
         sampling_mask_logprobs: Renormalised over those sets, from an engine whose `logprobs` are not.
         ranks: 1 + the number of likelier tokens.
         top_logprobs: The tokens that the engine listed at that position, likeliest first.
         sampling_params: Under vLLM's names. A missing one is off.
         eos_token_id: The ids that end a text, which are masked until `min_tokens`.
+        trainer_version: Of the weights that gave `trainer_logprobs`.
         extra: The file's other keys, as they were written.
     """
 
@@ -73,6 +75,7 @@ class Rollout:
     loss_mask: list[bool] = dataclasses.field(default_factory=list)
     sampling_mask: list[list[int]] | None = None
     sampling_mask_logprobs: list[float | None] | None = None
+    token_versions: list[int | None] | None = None
     ranks: list[int | None] | None = None
     decoded_tokens: list[str | None] | None = None
     top_logprobs: list[list[Logprob]] | None = None
@@ -89,6 +92,7 @@ class Rollout:
     engine_version: str | None = None
     logprobs_mode: str | None = None
     eos_token_id: list[int] | None = None
+    trainer_version: int | None = None
     extra: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -132,6 +136,10 @@ def from_json(value: object) -> Rollout:
     fields |= {name: origin_value(name, given[name]) for name in (*ORIGIN, "finish_reason") if name in given}
     if not isinstance(text := given.get("text"), str | None):
         raise bad("text", text, "a string")
+    try:
+        fields["trainer_version"] = _version(as_python(given.get("trainer_version")))
+    except ValueError as expected:
+        raise bad("trainer_version", given["trainer_version"], str(expected)) from None
     check_depth("The rollout", [given.get("sampling_params"), *extra.values()])
     params = _sampling_params(given.get("sampling_params", {}))
     ends = as_python(given.get("eos_token_id", []))
@@ -275,6 +283,13 @@ def _rank(value: object) -> int | None:
     return None if number is None else int(number)
 
 
+def _version(value: object) -> int | None:
+    try:
+        return None if value is None else _token_id(value)
+    except ValueError:
+        raise ValueError("a version of the weights: a whole number, 0 or more, or null") from None
+
+
 def _text(value: object) -> str | None:
     if not isinstance(value, str | None):
         raise ValueError("a string, or null")
@@ -308,6 +323,7 @@ PER_TOKEN: dict[str, Callable[[Any], Any]] = {
     "loss_mask": _flag,
     "sampling_mask": _kept_set,
     "sampling_mask_logprobs": as_logprob,
+    "token_versions": _version,
     "ranks": _rank,
     "decoded_tokens": _text,
     "top_logprobs": _top_logprobs,

@@ -84,6 +84,8 @@ def test_every_name_is_there_and_takes_the_same_calls():
 
 def test_every_flag_is_there_and_takes_the_same_values():
     old, new = released("flags"), today.flags()
+    del old["parity file"]  # no command line spells a positional's name, and `files` takes none, one or more
+    assert new["parity files"]["nargs"] == "*"
     assert sorted(old.keys() - new.keys()) == []
     assert [flag for flag in new.keys() - old.keys() if new[flag]["required"]] == []
     for flag, was in old.items():

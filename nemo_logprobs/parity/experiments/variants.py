@@ -6,14 +6,21 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-_SCALES = ("logit_scale", "logits_scaling", "output_multiplier", "lm_head_multiplier")
-_CAPS = ("final_logit_softcapping", "logits_soft_cap")
+_DITHERED = 1 / 6  # the share of the embeddings' numbers that are moved
+
+
+class Switch(NamedTuple):
+    """The weights change before the id at `position` is read."""
+
+    position: int
+    other_first: bool  # from the other checkpoint to ours, and not the reverse
+    keeps_cache: bool  # the later tokens attend to keys and values that the first weights made
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,22 +33,32 @@ class Variant:
     restarts: tuple[int, ...] = ()  # the places at which the positions go back to 0
     dithered: bool = False  # everything is rounded anew
     adapters_off: bool = False
+    dropout: bool = False  # the model is in training mode
     unscaled: bool = False  # the logits are the head's output, with no scale or soft cap
     swaps: tuple[tuple[int, int], ...] | None = None  # (router, position) pairs; () only records the margins
+    checkpoint: str | None = None  # other weights
+    switch: Switch | None = None  # which run only on one side of this
+
+    @property
+    def suits_a_batch(self) -> bool:
+        """Whether it treats every position of every rollout alike."""
+        moves = self.prefix or self.dropped or self.first_position or self.restarts
+        return not moves and self.swaps is None and self.switch is None
 
     def inputs(self, ids: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-        """For a batch of one rollout."""
-        prefix = ids.new_tensor([self.prefix])
+        prefix = ids.new_tensor([self.prefix] * len(ids))
         unwanted = torch.zeros_like(prefix, dtype=torch.bool)
         return torch.cat([prefix, ids[:, self.dropped :]], 1), torch.cat(
             [unwanted, wanted[:, self.dropped :]], 1
         )
 
 
-def after_the_head(config: Any) -> dict[str, float]:
-    """The scale and the soft cap that the model applies to its logits, by their names in its config."""
-    values = {name: getattr(config, name, None) for name in (*_SCALES, *_CAPS)}
-    return {name: x for name, x in values.items() if x and (x != 1 or name in _CAPS)}
+def has_dropout(model: Any) -> bool:
+    """In a layer of its own, as LoRA's is, or as a rate in the config, as attention's usually is."""
+    if any(isinstance(module, nn.Dropout) and module.p > 0 for module in model.modules()):
+        return True
+    config = model.config.get_text_config().to_dict()
+    return any("drop" in name and isinstance(rate, float) and rate > 0 for name, rate in config.items())
 
 
 def adapters(model: nn.Module) -> list[Any]:
@@ -63,6 +80,15 @@ def applied(variant: Variant, model: Any, head: nn.Module, length: int) -> Itera
             for layer in adapters(model):
                 undo.callback(setattr, layer, "_disable_adapters", False)
                 layer._disable_adapters = True
+        if variant.dropout:  # every rank draws the same masks, and the caller's generators are put back
+            gpus = list({weight.device for weight in model.parameters() if weight.is_cuda})
+            undo.enter_context(torch.random.fork_rng(gpus))
+            torch.default_generator.manual_seed(length)
+            for gpu in gpus:
+                torch.cuda.default_generators[gpu.index].manual_seed(length)
+            for module in model.modules():
+                undo.callback(setattr, module, "training", module.training)
+                module.training = True
         if variant.unscaled:
             outputs: list[Tensor] = []
             undo.enter_context(head.register_forward_hook(lambda _, __, out: outputs.append(out.clone())))
@@ -91,7 +117,7 @@ def _dither(_: nn.Module, __: Any, embeddings: Tensor) -> Tensor:
     """Move about one number in six to its neighbour. Each later step then rounds differently, as it would in
     another kernel, so the change in the logprobs is a sample of this model's rounding error."""
     noise = torch.rand(embeddings.shape, generator=torch.Generator().manual_seed(0)).to(embeddings.device)
-    steps = (noise < 1 / 12).float() - (noise > 11 / 12).float()
+    steps = (noise < _DITHERED / 2).float() - (noise > 1 - _DITHERED / 2).float()
     return (embeddings.float() * (1 + steps * 0.75 * torch.finfo(embeddings.dtype).eps)).to(embeddings.dtype)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,12 +13,13 @@ from ...config.load import Resolved, SamplingConfig, resolve
 from ...config.settings import read_settings
 from ...config.trainers import PLAIN
 from ...config.tree import Node
-from ...config.values import PARAMETERS, parse
+from ...config.values import PARAMETERS, REFUSED, parse
 from ...rollouts.dumps.file import RolloutFile
 from ...rollouts.record import ORIGIN, Rollout, configured_origin
 from ...sampling import OFF, setting
 
 _NO_DEFAULTS = {"do_sample": True, "top_k": 0}  # overrides transformers' defaults: greedy, top_k=50
+_GRAMMARS = {key for key in REFUSED if re.search("guided|structur|grammar|schema|regex|bnf|format|tool", key)}
 
 
 class TrainerConfig:
@@ -98,6 +100,24 @@ def with_settings(
             )
         rollout = dataclasses.replace(rollout, sampling_params=dict(params))
     return config.fill(rollout) if config else rollout
+
+
+def without_grammar(rollout: Rollout, compared: list[int]) -> Rollout:
+    """The rollout without its grammar, if every compared token has its kept set: those hold only what the
+    grammar allowed. Otherwise the same object."""
+    params, sets = rollout.sampling_params, rollout.sampling_mask
+    grammars = [key for key in params if key in _GRAMMARS and _constrains(key, params[key])]
+    if not (grammars and sets and all(sets[i] for i in compared)):
+        return rollout
+    return dataclasses.replace(rollout, sampling_params=params | dict.fromkeys(grammars, ()))
+
+
+def _constrains(key: str, value: Any) -> bool:
+    try:
+        parse(key, value, key)
+    except ValueError:
+        return True
+    return False
 
 
 def mode_remedies(engine_kind: str, mode_key: str) -> dict[str, str]:

@@ -9,7 +9,7 @@ import collections
 import dataclasses
 import functools
 import pickle
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,9 @@ from ...policy import SamplingConfig
 from ...rollouts.dumps.file import RolloutFile
 from ...rollouts.record import Rollout
 from ...sampling import OFF, Sampling
-from .engine import TrainerConfig, mode_remedies, read_engine, with_settings
+from .engine import TrainerConfig, mode_remedies, read_engine, with_settings, without_grammar
 from .files import step_of
-from .plan import MAX_LABELS, MAX_NOTES, NEUTRAL, NO_ROOM, CheckPlan, Claim, Comparison
+from .plan import MAX_LABELS, MAX_NOTES, NEUTRAL, NO_ROOM, NO_VERSION, CheckPlan, Comparison, Distributions
 from .sources import Source
 
 _SHORT = {"temperature": "T", "top_k": "k", "top_p": "p", "min_p": "min_p"}
@@ -31,20 +31,6 @@ _MANY_STEPS = (
     "whatever was learnt. Pass --no-model to compare only the trainer with the sampler."
 )
 _REMEMBERED = 4096  # recent rollouts, among which duplicates are found
-
-
-def make_plan(
-    source: str,
-    rollouts: Iterable[tuple[int, Rollout]],
-    spool: Path,
-    overrides: Mapping[str, str],
-    config: TrainerConfig | None = None,
-    use_model: bool = True,
-) -> CheckPlan:
-    """`plan_files`, for one file's numbered rollouts."""
-    return plan_files(
-        source, [RolloutFile(name=source, rollouts=rollouts)], spool, overrides, config, use_model
-    )
 
 
 def plan_files(
@@ -87,6 +73,9 @@ def plan_files(
         problem = f"{source} has the sampler's logprobs, but not the trainer's, and there is no model."
         raise ValueError(" ".join([problem, *remarks, f"{remedy}. slime's train dumps have both sides'."]))
     plan.notes[:0] = remarks
+    if plan.has_versions:
+        plan.judges_updated = all(one.excused and one.excused[0] for one in plan.comparisons())
+        plan.excused = sum(sum(one.excused or ()) for one in plan.comparisons())
     if plan.has_trainer and plan.without_trainer:
         plan.note(f"The trainer is not checked on {plan.without_trainer:,} tokens: no trainer_logprobs.")
     if copies := plan.copies.total():
@@ -128,10 +117,10 @@ def _comparisons(
                 remedy = "Add that key, or pass --model" if use_model else "Leave out --no-model"
                 problem = f"There is no model, and no trainer_logprobs to compare. {remedy}."
                 raise plan.error(line, problem, number)
-            draws = hash((fields["claim"].label, *fields["ids"]))
+            draws = hash((fields["stated"].label, *fields["ids"]))
             values = hash(repr(fields))  # by repr, since hash(-1.0) == hash(-2.0)
             fields |= {"repeated": first_with(draws) != number, "copied": first_with(values) != number}
-            plan.copies[fields["claim"].label] += fields["copied"] * len(fields["compared"])
+            plan.copies[fields["stated"].label] += fields["copied"] * len(fields["compared"])
             yield Comparison(line=line, rollout=number, **fields)
 
 
@@ -152,7 +141,7 @@ def _overridden(plan: CheckPlan, rollout: Rollout, overrides: Mapping[str, Any])
 @functools.lru_cache(maxsize=256)
 def _meant(key: object) -> str | None:
     """The optional key that this may misspell. A typo in one of these would silently change the check."""
-    known = ("trainer_logprobs", "sampling_params", "loss_mask", "sampling_mask")
+    known = ("trainer_logprobs", "sampling_params", "loss_mask", "sampling_mask", "token_versions")
     return near_miss(str(key).lower(), known, cutoff=0.88)
 
 
@@ -163,7 +152,11 @@ def _select(plan: CheckPlan, rollout: Rollout, trainer_config: TrainerConfig | N
     plan.masked += len(rollout.token_ids) - len(sampled)
     plan.missing += len(sampled) - len(compared)
     try:
-        resolved, notes = read_engine(rollout, trainer_config)
+        free = without_grammar(rollout, compared)
+        resolved, notes = read_engine(free, trainer_config)
+        if free is not rollout:
+            _require_replay(resolved.config)
+            plan.constrained = True
     except ValueError as error:
         reason = _admitted(str(error).rstrip("."), plan.not_compared, MAX_NOTES)
         plan.not_compared.setdefault(reason, collections.Counter()).update(rollouts=1, tokens=len(compared))
@@ -187,7 +180,7 @@ def _select(plan: CheckPlan, rollout: Rollout, trainer_config: TrainerConfig | N
     label = _admitted(_label(rollout, config), plan.labels, MAX_LABELS)
     plan.labels[label] = plan.labels.get(label, 0) + len(compared)
     drawn, reported = _distributions(config)
-    claim = Claim(
+    stated = Distributions(
         label=list(plan.labels).index(label),
         drawn=drawn,
         reported=reported,
@@ -195,15 +188,17 @@ def _select(plan: CheckPlan, rollout: Rollout, trainer_config: TrainerConfig | N
         reports_edits=config.reports_edits,
     )
     plan.active |= {name for name in OFF if getattr(config.drawn, name) not in (None, 0, OFF[name])}
-    if not claim.reports_drawn:
+    if not stated.reports_drawn:
         plan.declared_gap = "raw_logprobs" if config.reported == Sampling() else "unfiltered"
-    if not (claim.reports_drawn and plan.mode_remedies):  # of several engines, the one with the gap
+    if not (stated.reports_drawn and plan.mode_remedies):  # of several engines, the one with the gap
         plan.mode_remedies = mode_remedies(resolved.engine_kind, plan.keys["logprobs_mode"])
     start = len(rollout.prompt_token_ids)
     kept = rollout.sampling_mask if config.drawn.temperature else None  # greedy is scored unfiltered
-    plan.strays += sum(rollout.token_ids[i] not in kept[i] for i in compared if kept and kept[i])
+    plan.outside_own_set += sum(rollout.token_ids[i] not in kept[i] for i in compared if kept and kept[i])
     return {
-        "claim": claim,
+        "stated": stated,
+        "versions": _versions(plan, rollout, compared),
+        "trainer_version": rollout.trainer_version,
         "ids": rollout.prompt_token_ids + rollout.token_ids[: compared[-1] + 1],
         "prompt_length": start,
         "sampled": [start + i for i in sampled if i <= compared[-1]],
@@ -212,6 +207,25 @@ def _select(plan: CheckPlan, rollout: Rollout, trainer_config: TrainerConfig | N
         "trainer": [trainer[i] if trainer else None for i in compared],
         "kept": [kept[i] for i in compared] if kept and any(kept) else None,
     }
+
+
+def _require_replay(config: SamplingConfig) -> None:
+    drawn, reported = _distributions(config)
+    if not drawn.temperature or reported != drawn or (config.edits and not config.reports_edits):
+        raise ValueError(
+            "Kept sets stand in for a grammar only if decoding is not greedy, and the logprobs are processed"
+        )
+
+
+def _versions(plan: CheckPlan, rollout: Rollout, compared: list[int]) -> list[int] | None:
+    if rollout.token_versions is None:
+        return None
+    stated = (rollout.token_versions[i] for i in compared)
+    versions = [NO_VERSION if version is None else version for version in stated]
+    source = plan.files[plan.file_of(plan.rollouts)]
+    source.newest_version = max(source.newest_version, *versions)
+    plan.has_versions = True
+    return versions
 
 
 def _distributions(config: SamplingConfig) -> tuple[Sampling, Sampling]:

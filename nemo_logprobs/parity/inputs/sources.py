@@ -21,6 +21,7 @@ class Source:
     name: str
     unit: str = "line"  # what it numbers: "sample" in a file that has no lines
     step: int | None = None  # the training step in its name
+    newest_version: int = 0  # of the weights that sampled its tokens
     first: int = sys.maxsize  # once it is read, its first rollout's number. They run on from file to file
 
 

@@ -63,7 +63,9 @@ def render(report: dict[str, Any], pictures: dict[str, Any]) -> str:
         f'<header style="--verdict: var(--{verdict})">{header}</header>',
         _steps(report),
         f'<div class="figures">{"".join(_figures(report, pictures))}</div>',
-        _maps(pictures["map"]) if "map" in pictures else "",
+        _maps(pictures["map"]),
+        _versions(report),
+        _worst_sequences(report),
         _worst(report),
         _settings(report),
         _metrics(report),
@@ -104,7 +106,7 @@ def _header(report: dict[str, Any], source: str) -> Iterator[str]:
     for side, entry in sorted(report["diagnosis"].items()):
         if entry and entry["cause"] == "none" and report["verdict"] == "mismatch" and report["model"]:
             yield f"<p><b>{side.capitalize()}:</b> {_text(entry['summary'])}</p>"
-    if first := report.get("first_bad_step"):
+    if first := report["first_bad_step"]:
         yield f'<p><b class="bad">First bad step:</b> {_text(first["summary"])}</p>'
     for warning in report["warnings"]:
         yield f'<p class="warning"><b>Warning.</b> {_text(warning)}</p>'
@@ -113,7 +115,7 @@ def _header(report: dict[str, Any], source: str) -> Iterator[str]:
 
 
 def _steps(report: dict[str, Any]) -> str:
-    if len(steps := report.get("steps", ())) < 2:
+    if len(steps := report["steps"]) < 2:
         return ""
     shown = terminal.step_columns(report)
     series = {prefix: "sampler" if report["model"] and not prefix else "direct" for prefix in shown}
@@ -187,12 +189,37 @@ def _figures(report: dict[str, Any], pictures: dict[str, Any]) -> Iterator[str]:
     yield figure("Error by position", legend, charts.curves(lines, axes))
 
 
+def _versions(report: dict[str, Any]) -> str:
+    shown, rows = terminal.step_columns(report), []
+    for row in report["versions"]:
+        sizes = (row[f"{prefix}mean_abs_error"] for prefix in shown)
+        cells = [terminal.version_name(row), f"{row['tokens']:,}", f"{row['stale']:,}"]
+        rows.append(cells + ["" if x is None else f"{x:.2g}" for x in sizes])
+    headings = ["version", "tokens", "stale", *(f"mean |{name}|" for name in shown.values())]
+    return _section("Error by the version of the sampler's weights", _table(headings, rows)) if rows else ""
+
+
+def _worst_sequences(report: dict[str, Any]) -> str:
+    side, sequences = terminal.worst(report, "worst_sequences")
+    rows = [
+        [
+            _text(one["where"]),
+            f"{one['tokens']:,}",
+            *(f"{one[key]:.2g}" for key in ("mean_abs_error", "max_abs_error")),
+            f"{one['log_ratio']:+.3g}",
+        ]
+        for one in sequences
+    ]
+    total = f"sum of {'ours' if report['model'] else 'trainer'} - {side}"
+    return _section("Worst sequences", _table(["where", "tokens", "mean |error|", "max", total], rows))
+
+
 def _worst(report: dict[str, Any]) -> str:
-    side, tokens = terminal.worst(report)
+    side, tokens = terminal.worst(report, "worst_tokens")
     rows = [
         [
             f"<code>{_text(one['context'])}<mark>{_text(one['token'])}</mark></code>",
-            _text(terminal.where(one)),
+            _text(one["where"]),
             *(str(one[key]) for key in ("index", "token_id")),
             *(f"{one[key]:.5f}" for key in ("recorded", "computed")),
             f"{one['computed'] - one['recorded']:+.5f}",

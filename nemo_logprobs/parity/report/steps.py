@@ -2,48 +2,18 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..diagnosis.verdict import MARGIN
+from ..evidence.steps import BadSteps
 from ..inputs.plan import CheckPlan
-from ..scoring.noise import MAX_ERROR, TOLERANCE
-from ..scoring.places import Places
-
-_Z = 3.0  # standard errors by which a step must be off
-_RISE, _BASELINE = 2.0, 5  # a step is bad with this many times the error of so many steps before it
-_LEAST_TOKENS = 30  # for a standard error to be trusted in 16 bits
+from ..scoring.noise import TOLERANCE, Noise
+from ..scoring.places import Places, Sums
 
 
-class _Sums(NamedTuple):
-    """`places.SUMS`."""
-
-    tokens: float
-    total: float
-    absolute: float
-    square: float
-    unit: float
-
-    def spread(self, total: float) -> float:
-        """The standard error of a sum of the errors, or of their sizes."""
-        return math.sqrt(max(self.square - total**2 / self.tokens, 0))
-
-
-def add_steps(report: dict[str, Any], plan: CheckPlan, places: Places, exact: bool) -> None:
-    """Add `steps` and `first_bad_step`. `exact` says that the dtype is float32.
-
-    Where there are a trainer's logprobs, they are what the sampler's are held against: training moves both
-    sides away from any one checkpoint.
-    """
-    sums = {name: [_Sums(*row) for row in table.tolist()] for name, table in places.sums.items()}
-    faults: list[str | None] = [None] * len(plan.files)
-    series = "direct" if "direct" in sums else "sampler"
-    if len(plan.files) > 1:
-        faults = _faults(sums[series], exact, 2 if series == "direct" else 1)
-        if not any(faults) and plan.model and report["verdict"] == "mismatch":
-            series, faults = "sampler", _faults(sums["sampler"], exact, 1)
-
-    report["steps"] = []
+def step_entries(plan: CheckPlan, places: Places, bad: BadSteps) -> dict[str, Any]:
+    """The report's `steps` and `first_bad_step`."""
+    sums = {name: places.by_file(name) for name in places.sums}
+    steps = []
     for index, file in enumerate(plan.files):
         row = {"file": file.name, "name": plan.short_name(index), "step": file.step}
         row["tokens"] = int(sums["sampler"][index].tokens)
@@ -54,42 +24,13 @@ def add_steps(report: dict[str, Any], plan: CheckPlan, places: Places, exact: bo
                 values = one.total / one.tokens, one.absolute / one.tokens, places.largest[name][index].item()
             keys = (f"{prefix}{key}_error" for key in ("mean", "mean_abs", "max_abs"))
             row |= dict(zip(keys, values, strict=True))
-        report["steps"].append(row | {"bad": faults[index]})
+        steps.append(row | {"bad": bad.faults[index]})
 
-    first = next((index for index, fault in enumerate(faults) if fault), None)
-    report["first_bad_step"] = None
-    if first is not None:
-        summary = _describe(report["steps"], first, series)
-        report["first_bad_step"] = report["steps"][first] | {"summary": summary}
-        if report["verdict"] == "match":
-            reason = "The errors pass for rounding over all the files, but not in each. Check the bad one."
-            report |= {"verdict": "inconclusive", "reason": reason}
-
-
-def _faults(steps: list[_Sums], exact: bool, sides: int) -> list[str | None]:
-    """For each step "rose", "large", "biased" or None. `sides` counts the logprobs that are rounded."""
-    faults: list[str | None] = []
-    steady: list[_Sums] = []
-    for step in steps:
-        fault = None
-        if step.tokens >= (1 if exact else _LEAST_TOKENS):
-            least = step.absolute - _Z * step.spread(step.absolute)
-            # A token whose logit is rounded up is drawn more often. That shifts the mean by variance / 2.
-            bias = min(abs(step.total), abs(step.total + step.square / 2)) - _Z * step.spread(step.total)
-            if steady and least > TOLERANCE * step.tokens and least > _RISE * _level(steady) * step.unit:
-                fault = "rose"
-            elif least > (1 if exact else MAX_ERROR * math.sqrt(sides)) * step.unit:
-                fault = "large"
-            elif bias > MARGIN * step.tokens:
-                fault = "biased"
-            steady = steady if fault == "rose" else [*steady, step][-_BASELINE:]
-        faults.append(fault)
-    return faults
-
-
-def _level(steps: list[_Sums]) -> float:
-    """Their mean |error|, in units of rounding."""
-    return sum(step.absolute for step in steps) / sum(step.unit for step in steps)
+    for index, fault in enumerate(bad.faults):
+        if fault:
+            first = steps[index] | {"summary": _describe(steps, index, bad.series)}
+            return {"steps": steps, "first_bad_step": first}
+    return {"steps": steps, "first_bad_step": None}
 
 
 def _describe(steps: list[dict[str, Any]], first: int, series: str) -> str:
@@ -111,11 +52,11 @@ def _describe(steps: list[dict[str, Any]], first: int, series: str) -> str:
     return text
 
 
-def error_map(plan: CheckPlan, places: Places, exact: bool) -> dict[str, Any]:
+def error_map(plan: CheckPlan, places: Places, noise: Noise) -> dict[str, Any]:
     """For each series, rows of cells. A cell is how many `edges` its RMS error reaches, or -1."""
-    sums = _Sums(*places.sums["sampler"].sum(0).tolist())
+    sums = Sums(*places.sums["sampler"].sum(0).tolist())
     base = sums.unit / sums.tokens
-    edges = [TOLERANCE * 10**n if exact else float(f"{0.5 * base * 2**n:.1g}") for n in range(5)]
+    edges = [TOLERANCE * 10**n if noise.is_float32 else float(f"{0.5 * base * 2**n:.1g}") for n in range(5)]
     levels = {}
     for name in ("sampler", "trainer") if plan.model else ("direct",):
         if name in places.cells:

@@ -7,14 +7,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..diagnosis.diagnose import Finding
-from ..diagnosis.examine import Outcome
-from ..diagnosis.verdict import Z_INTERVAL, judge
-from ..inputs.plan import CheckPlan
-from ..scoring.stats import POSITION_EDGES, RATIO_RANGE, Errors, RunningStats, Totals
-from . import ParityReport
-from .advice import advise
-from .steps import add_steps, error_map
+from ..causes.cause import Finding, Standing
+from ..examine import Outcome
+from ..inputs.plan import NO_VERSION, CheckPlan
+from ..scoring.highlights import POSITION_EDGES, RATIO_RANGE, Highlights
+from ..scoring.noise import Z_INTERVAL
+from ..scoring.stats import Errors, RunningStats, Totals
+from .result import ParityReport
+from .steps import error_map, step_entries
 
 FORMAT_VERSION = 1
 
@@ -24,21 +24,27 @@ Decode = Callable[[list[int]], str]
 def summarise(
     plan: CheckPlan, outcome: Outcome, ranks: int, device: str, decode: Decode | None
 ) -> ParityReport:
-    stats, judgement = outcome.stats, judge(plan, outcome)
-    diagnosis = {side: _diagnosis(plan, side, found) for side, found in judgement.findings.items()}
+    stats, highlights, judgement = outcome
+    diagnosis = {side: _diagnosis(plan, found) for side, found in judgement.findings.items()}
     worst = {
-        side: [_decoded(plan, item[-1], decode) for item in items] for side, items in stats.worst.items()
+        side: {
+            "worst_tokens": [_decoded(plan, entry, decode) for _, entry in tokens],
+            "worst_sequences": [
+                entry | plan.place(entry["line"], entry["rollout"])
+                for _, entry in highlights.worst_rollouts[side]
+            ],
+        }
+        for side, tokens in highlights.worst_tokens.items()
     }
-    faults = [entry["summary"] for entry in diagnosis.values() if entry["cause"] != "none"]
     notes = list(plan.notes)
     if plan.model is None and plan.dtype is None:
         notes.append(f"No dtype is stated, so rounding in {stats.noise.dtype} is allowed for.")
     data = {
         "format_version": FORMAT_VERSION,
         "verdict": judgement.verdict,
-        "reason": judgement.reason or faults[0],
+        "reason": judgement.reason,
         "diagnosis": {"trainer": None} | diagnosis,
-        "warnings": judgement.warnings + _kept_warning(stats.all),
+        "warnings": judgement.warnings,
         "model": plan.model,
         "dtype": plan.dtype,
         "engines": plan.engines,
@@ -47,9 +53,9 @@ def summarise(
         **_statistics(stats.all),
         "masked": plan.masked,
         "missing": plan.missing,
-        "worst": worst["sampler"][0],
-        "worst_tokens": worst["sampler"],
-        "trainer": _trainer(plan, stats, worst["trainer"]) if plan.has_trainer else None,
+        "worst": worst["sampler"]["worst_tokens"][0],
+        **worst["sampler"],
+        "trainer": _trainer(plan, stats, highlights) | worst["trainer"] if plan.has_trainer else None,
         "kept_sets": _kept_sets(stats.all),
         "settings": [
             {"setting": label, **_statistics(totals)}
@@ -58,27 +64,31 @@ def summarise(
         ],
         "not_compared": [{"reason": reason, **counts} for reason, counts in plan.not_compared.items()],
         "notes": notes,
+        "versions": _versions(stats),
+        **step_entries(plan, stats.places, judgement.steps),
     }
-    add_steps(data, plan, stats.places, stats.noise.exact)
     strict = json.loads(json.dumps(data), parse_constant=lambda _: None)  # a metric may have overflowed
-    return ParityReport(strict, _pictures(plan, stats))
+    return ParityReport(strict, _pictures(plan, stats, highlights))
 
 
-def _diagnosis(plan: CheckPlan, side: str, findings: list[Finding]) -> dict[str, Any]:
+def _diagnosis(plan: CheckPlan, findings: list[Finding]) -> dict[str, Any]:
     def entry(finding: Finding) -> dict[str, Any]:
-        summary, remedy = advise(plan, side, finding)
+        suspicion, fit = finding.suspicion, finding.suspicion.fit
         return {
             "cause": finding.cause,
-            "fitted": dict(finding.fitted),
-            "declared": {name: finding.declared[name] for name in finding.fitted if name in finding.declared},
-            "summary": summary,
-            "remedy": remedy,
-            "settings": [label for number, label in enumerate(plan.labels) if number in finding.labels],
-            "evidence": finding.evidence,
-            "confirmed": finding.confirmed and not finding.rivalled,
-            "basis": finding.basis,
-            "lines": [plan.place(*place) for place in finding.places],
-            "onset": finding.onset and dict(finding.onset),
+            "fitted": dict(suspicion.fitted),
+            "declared": {name: fit.declared[name] for name in fit.fitted if name in fit.declared}
+            if fit
+            else {},
+            "summary": finding.summary if finding.is_fault else "No fault was found.",
+            "remedy": finding.remedy,
+            "settings": [label for number, label in enumerate(plan.labels) if number in suspicion.labels],
+            "evidence": fit.nats if fit else None,
+            "confirmed": suspicion.standing == Standing.CONFIRMED,
+            "candidates": list(suspicion.candidates),
+            "basis": suspicion.basis,
+            "lines": [plan.place(*place) for place in suspicion.places],
+            "onset": suspicion.onset and dict(suspicion.onset),
         }
 
     return entry(findings[0]) | {"others": [entry(finding) for finding in findings[1:]]}
@@ -100,9 +110,9 @@ def _statistics(totals: Totals) -> dict[str, Any]:
     return {"tokens": ours.tokens, **counts, **_errors(ours), **_errors(unfiltered, "unfiltered_"), **trainer}
 
 
-def _trainer(plan: CheckPlan, stats: RunningStats, worst: list[dict[str, Any]]) -> dict[str, Any]:
+def _trainer(plan: CheckPlan, stats: RunningStats, highlights: Highlights) -> dict[str, Any]:
     count = stats.all.errors["direct"].count
-    metrics = {name: total / count for name, total in stats.metrics.items()}
+    metrics = {name: total / count for name, total in highlights.metrics.items()}
     if count:
         ratio, square = metrics["sampling_importance_ratio"], metrics.pop("square")
         metrics["rollout_is_eff_sample_size"] = ratio * ratio / square if square else math.nan
@@ -111,7 +121,6 @@ def _trainer(plan: CheckPlan, stats: RunningStats, worst: list[dict[str, Any]]) 
         "missing": plan.trainer_missing,
         **_errors(stats.all.errors["trainer"]),
         "metrics": metrics,
-        "worst_tokens": worst,
     }
 
 
@@ -129,15 +138,17 @@ def _kept_sets(totals: Totals) -> dict[str, Any] | None:
     }
 
 
-def _kept_warning(totals: Totals) -> list[str]:
-    """Replaying the sets would hide that the engine had other filters than those stated."""
-    count = totals.errors["replayed"].tokens
-    sizes = totals.sums["kept_size"], totals.sums["recomputed_size"]
-    if not count or abs(sizes[0] - sizes[1]) <= 0.1 * max(sizes) + 10:
-        return []
+def _versions(stats: RunningStats) -> list[dict[str, Any]]:
     return [
-        f"The file's kept sets have {sizes[0] / count:.3g} tokens on average, but the stated filters keep "
-        f"{sizes[1] / count:.3g}. Check that the engine had those filters."
+        {
+            "version": None if version == NO_VERSION else version,
+            "after_update": after_update,
+            "tokens": totals.errors["sampler"].tokens,
+            "stale": totals.sums["excused"],
+            **_errors(totals.errors["sampler"]),
+            **_errors(totals.errors["direct"], "trainer_"),
+        }
+        for (version, after_update), totals in sorted(stats.versions.items())
     ]
 
 
@@ -147,16 +158,16 @@ def _decoded(plan: CheckPlan, entry: dict[str, Any], decode: Decode | None) -> d
     return entry | {"context": spell(entry["context"]), "token": spell([entry["token_id"]])}
 
 
-def _pictures(plan: CheckPlan, stats: RunningStats) -> dict[str, Any]:
+def _pictures(plan: CheckPlan, stats: RunningStats, highlights: Highlights) -> dict[str, Any]:
     starts, positions = [0, *POSITION_EDGES.tolist()], {}
-    for name in stats.histograms:
-        cells = [(starts[at], totals.errors[name]) for at, totals in sorted(stats.positions.items())]
+    for name in highlights.histograms:
+        cells = [(starts[at], totals.errors[name]) for at, totals in sorted(highlights.positions.items())]
         positions[name] = [(start, errors.absolute / errors.count) for start, errors in cells if errors.count]
     return {
         "source": plan.source,
-        "map": error_map(plan, stats.places, stats.noise.exact),
-        "points": stats.points,
+        "map": error_map(plan, stats.places, stats.noise),
+        "points": highlights.points,
         "ratio_range": RATIO_RANGE,
-        "histograms": {name: counts.tolist() for name, counts in stats.histograms.items()},
+        "histograms": {name: counts.tolist() for name, counts in highlights.histograms.items()},
         "positions": positions,
     }

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ...config.text import printable
-from ..inputs.sources import locate
 from ..scoring.noise import TOLERANCE
 
 WIDTH, MAX_SETTINGS, MAX_FAULTS, MAX_NOTES, MAX_STEPS = 110, 9, 3, 2, 12
+MAX_SEQUENCES, MAX_VERSIONS = 3, 8
 
 
 def render(report: dict[str, Any]) -> list[str]:
@@ -22,12 +22,14 @@ def render(report: dict[str, Any]) -> list[str]:
         lines += _wrap(" ".join([heading, *said]), "  ")
         lines += _wrap(evidence(entry), "  ")
         lines += _wrap(f"Remedy: {entry['remedy']}", "  ")
-    if first := report.get("first_bad_step"):
+    if first := report["first_bad_step"]:
         lines += _wrap(f"First bad step: {first['summary']}", "  ")
     for warning in report["warnings"]:
         lines += _wrap(f"Warning: {warning}", "  ")
     lines += ["", printable(provenance(report)), *map(printable, _table(report)), ""]
-    if len(report.get("steps", ())) > 1:
+    if report["versions"]:
+        lines += [*_version_table(report), ""]
+    if len(report["steps"]) > 1:
         lines += [*map(printable, _step_table(report)), ""]
     notes = remarks(report)
     for fact in [*facts(report), *notes[:MAX_NOTES]]:
@@ -45,8 +47,8 @@ def faults(report: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
 
 
 def evidence(entry: dict[str, Any]) -> str:
-    """Whether an experiment confirmed the cause, and what shows it. An older report has neither."""
-    if not (basis := entry.get("basis")) or entry["cause"] == "unexplained":
+    """Whether an experiment confirmed the cause, and what shows it."""
+    if not (basis := entry["basis"]) or entry["cause"] == "unexplained":
         return basis or ""
     return f"{'Confirmed' if entry['confirmed'] else 'Suggested'}: {basis}"
 
@@ -93,15 +95,18 @@ def facts(report: dict[str, Any]) -> Iterator[str]:
             f"Recomputed: {kept['recomputed_mean_abs_error']:.2g}, with {kept['recomputed_other_size']:,} "
             f"sets of another size and {kept['recomputed_outside']:,} tokens outside."
         )
-    side, (first, *_) = worst(report)
+    side, (first, *_) = worst(report, "worst_tokens")
     if abs(first["computed"] - first["recorded"]) > TOLERANCE:
         text = f", {first['token']!r} after {first['context'][-20:]!r}" if report["model"] else ""
         yield (
-            f"Worst: {where(first)}, "
+            f"Worst: {first['where']}, "
             f"token_ids[{first['index']}] = {first['token_id']}{text}: "
             f"{side} {first['recorded']:.5f}, "
             f"{'ours' if report['model'] else 'trainer'} {first['computed']:.5f}."
         )
+        sequences = worst(report, "worst_sequences")[1][:MAX_SEQUENCES]
+        listed = "; ".join(f"{one['where']} ({one['mean_abs_error']:.2g})" for one in sequences)
+        yield f"Worst sequences, by mean |error|: {listed}."
     counts = {
         "Tokens that matched under a neighbouring kept set": report["neighbouring"],
         "Tokens without a logprob": report["missing"],
@@ -117,17 +122,29 @@ def remarks(report: dict[str, Any]) -> list[str]:
     return [left_out.format(**entry) for entry in report["not_compared"]] + notes
 
 
-def worst(report: dict[str, Any]) -> tuple[str, list[dict[str, Any]]]:
-    """The worst tokens of the side that is at fault, or else of the sampler."""
+def worst(report: dict[str, Any], key: str) -> tuple[str, list[dict[str, Any]]]:
+    """The "worst_tokens" or "worst_sequences" of the side that is at fault, or else of the sampler."""
     sides = {side for side, _ in faults(report)}
-    if sides == {"trainer"} and report["trainer"]["worst_tokens"]:
-        return "trainer", report["trainer"]["worst_tokens"]
-    return "sampler", report["worst_tokens"]
+    if sides == {"trainer"} and report["trainer"][key]:
+        return "trainer", report["trainer"][key]
+    return "sampler", report[key]
 
 
-def where(token: dict[str, Any]) -> str:
-    """A report from before there were several files has no `where`."""
-    return token.get("where") or f"line {locate(token['line'], token['rollout'])}"
+def version_name(row: dict[str, Any]) -> str:
+    name = "not stated" if row["version"] is None else str(row["version"])
+    return f"{name}, after an update" if row["after_update"] else name
+
+
+def _version_table(report: dict[str, Any]) -> Iterator[str]:
+    rows, shown = report["versions"][-MAX_VERSIONS:], step_columns(report)
+    width = max(len("weights' version"), *(len(version_name(row)) for row in rows))
+    yield " " * (width + 18) + "".join(f"{heading:>19}" for heading in shown.values())
+    heading = "weights' version".ljust(width)
+    yield f"{heading} {'tokens':>8} {'stale':>8}" + f"{'mean |e|':>10}{'max':>9}" * len(shown)
+    if len(report["versions"]) > len(rows):
+        yield f"... {len(report['versions']) - len(rows):,} more"
+    for row in rows:
+        yield f"{version_name(row):{width}} {row['tokens']:8} {row['stale']:8}" + _sizes(row, shown)
 
 
 def step_columns(report: dict[str, Any]) -> dict[str, str]:

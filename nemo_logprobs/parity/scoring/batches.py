@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...edits import History
 from ...policy.sequence import align
-from ..inputs.plan import Claim, Comparison
+from ..inputs.plan import NO_VERSION, Comparison, Distributions
 from .table import SIDES, Table, cat
 
 BATCH_TOKENS = 1024
@@ -33,13 +33,13 @@ class Batch:
     rows: Table
     history: History
 
-    def runs(self, start: int, stop: int) -> Iterator[tuple[Claim, slice]]:
+    def runs(self, start: int, stop: int) -> Iterator[tuple[Distributions, slice]]:
         """The rows from `start` to `stop`, cut where the setting changes."""
         end = 0
-        for claim, alike in itertools.groupby(self.comparisons, lambda one: one.claim):
+        for stated, alike in itertools.groupby(self.comparisons, lambda one: one.stated):
             begin, end = end, end + sum(len(one.compared) for one in alike)
             if max(begin, start) < min(end, stop):
-                yield claim, slice(max(begin, start), min(end, stop))
+                yield stated, slice(max(begin, start), min(end, stop))
 
     def kept(self, rows: slice) -> list[list[int]]:
         sets = (one.kept or [[]] * len(one.compared) for one in self.comparisons)
@@ -51,7 +51,7 @@ def batches(comparisons: Iterable[Comparison], device: torch.device) -> Iterator
         window.sort(key=lambda one: -len(one.ids))
         while window:
             size = max(BATCH_TOKENS // len(window[0].ids), 1)
-            yield collate(sorted(window[:size], key=lambda one: one.claim.label), device)
+            yield collate(sorted(window[:size], key=lambda one: one.stated.label), device)
             del window[:size]
 
 
@@ -79,7 +79,7 @@ def collate(comparisons: list[Comparison], device: torch.device) -> Batch:
 
 def _rows(one: Comparison) -> Table:
     """What the file says of each token."""
-    positions, claim = torch.tensor(one.compared), one.claim
+    positions, stated = torch.tensor(one.compared), one.stated
     near = positions[:, None] + torch.arange(-1, 2)
 
     def constant(value: float) -> Tensor:
@@ -88,19 +88,23 @@ def _rows(one: Comparison) -> Table:
     logprobs = {side: torch.full((len(one.ids) + 1,), math.nan, dtype=torch.float64) for side in SIDES}
     for side, values in logprobs.items():
         values[positions] = values.new_tensor([math.nan if x is None else x for x in getattr(one, side)])
+    versions = torch.tensor(one.versions) if one.versions else constant(NO_VERSION)
     return Table(
         line=constant(one.line),
         rollout=constant(one.rollout),
-        label=constant(claim.label),
+        label=constant(stated.label),
         repeated=constant(one.repeated),
         copied=constant(one.copied),
         index=positions - one.prompt_length,
+        version=versions,
+        after_update=(versions != versions[0]).cumsum(0) > 0,
+        excused=torch.tensor(one.excused) if one.excused else constant(False),
         tokens_near=torch.tensor([*one.ids, 0])[near],
         sampler=logprobs["sampler"][positions],
         trainer=logprobs["trainer"][positions],
         logprobs_near={side: values[near] for side, values in logprobs.items()},
-        stated={name: constant(value) for name, value in claim.stated().items()},
-        sglang_edits=constant(claim.edits.order == "sglang"),
-        reports_drawn=constant(claim.reports_drawn),
-        reported_temperature=constant(float(claim.reported.temperature or 1)),
+        stated={name: constant(value) for name, value in stated.settings().items()},
+        sglang_edits=constant(stated.edits.order == "sglang"),
+        reports_drawn=constant(stated.reports_drawn),
+        reported_temperature=constant(float(stated.reported.temperature or 1)),
     )

@@ -19,6 +19,8 @@ from ...config.checkpoint import Checkpoint
 from ...config.values import Setting
 from ...rollouts.pretrained import load_model
 
+_CACHE_NAMES = ("cache", "past_key_values")  # transformers renamed it
+
 
 def load(name: str, dtype: torch.dtype, device: torch.device, trust_remote_code: bool = False) -> Any:
     """The whole model on the host, to run on `device`."""
@@ -121,8 +123,13 @@ class ShardedModel:
             shard = distribute_tensor(whole.detach(), self.mesh, [Shard(0)], src_data_rank=None)
             setattr(self.head, name, nn.Parameter(shard, requires_grad=False))
 
-    def logits(self, ids: Tensor, wanted: Tensor, max_rows: int) -> Iterator[Tensor]:
-        """This rank's columns at the `wanted` places of ids padded with -1, `max_rows` rows at a time."""
+    def logits(
+        self, ids: Tensor, wanted: Tensor, max_rows: int, cache: dict[str, Any] | None = None
+    ) -> Iterator[Tensor]:
+        """This rank's columns at the `wanted` places of ids padded with -1, `max_rows` rows at a time.
+
+        `cache` is for one sequence: it starts empty, and carries the KV cache from each call to the next.
+        """
         chunks: list[Tensor] = []
 
         def next_chunk(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -131,15 +138,22 @@ class ShardedModel:
             chunk = chunks.pop(0)[None]
             return chunk if self.mesh is None else DTensor.from_local(chunk, self.mesh, [Replicate()])
 
-        def forward(ids: Tensor) -> Tensor:
+        def forward(ids: Tensor, cache: dict[str, Any] | None = None) -> Tensor:
             with self.head.register_forward_pre_hook(next_chunk):
-                mask = (ids >= 0).long()
-                out = self.model(input_ids=ids.clamp(min=0), attention_mask=mask, use_cache=False)
+                if cache is None:
+                    mask = (ids >= 0).long()
+                    out = self.model(input_ids=ids.clamp(min=0), attention_mask=mask, use_cache=False)
+                else:
+                    out = self.model(input_ids=ids, use_cache=True, **cache)
+                    name = next((name for name in _CACHE_NAMES if name in out), None)
+                    if name is None:
+                        raise NotImplementedError("the model returns no KV cache")
+                    cache[name] = out[name]
             if self.mesh is None:
                 return out.logits[0].to(self.device)
             return out.logits.redistribute(self.mesh, [Shard(2)]).to_local()[0]
 
-        yield forward(ids)
+        yield forward(ids, cache)
         while chunks:  # run one dummy token: the hook swaps in the next chunk's hidden states at the head
             yield forward(ids[:1, :1])
 

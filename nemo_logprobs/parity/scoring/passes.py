@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -22,17 +22,23 @@ CHUNK_LOGITS = 2**26
 _SKETCH_ROWS = 128
 
 
+def logit_chunks(
+    model: ShardedModel, ids: Tensor, wanted: Tensor, cache: dict[str, Any] | None = None
+) -> Iterator[Tensor]:
+    """As `ShardedModel.logits`, in chunks of a bounded size."""
+    return model.logits(ids, wanted, max(CHUNK_LOGITS // model.vocab_size, 1), cache)
+
+
 def scored(
-    batch: Batch, model: ShardedModel, noise: Noise, inputs: tuple[Tensor, Tensor] | None = None
+    batch: Batch, model: ShardedModel, noise: Noise, chunks: Iterable[Tensor] | None = None
 ) -> Iterator[tuple[LogitRows, Table]]:
-    """The batch's rows, in runs that share a setting. `inputs` replaces its `ids` and `wanted`."""
-    ids, wanted = inputs or (batch.ids[:, :-1], batch.wanted)
+    """The batch's rows, in runs that share a setting. `chunks` are their logits, if not the usual ones."""
     start = 0
-    for logits in model.logits(ids, wanted, max(CHUNK_LOGITS // model.vocab_size, 1)):
-        for claim, span in batch.runs(start, start + len(logits)):
+    for logits in chunks or logit_chunks(model, batch.ids[:, :-1], batch.wanted):
+        for stated, span in batch.runs(start, start + len(logits)):
             table, own = batch.rows.take(span), logits[span.start - start : span.stop - start]
             targets = table.tokens_near[:, 1].to(own.device)
-            rows = LogitRows(own, model.place, claim, batch.history.select(span), targets)
+            rows = LogitRows(own, model.place, stated, batch.history.select(span), targets)
             yield rows, score(rows, table, batch.kept(span), noise)
         start += len(logits)
 

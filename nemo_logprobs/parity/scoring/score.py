@@ -16,28 +16,30 @@ from ...edits import Edits, History
 from ...ops.processors import edited_rows
 from ...result import TokenLogprobs
 from ...sampling import IGNORE_INDEX, Sampling, setting
-from ..inputs.plan import Claim
-from .noise import MASS_MARGIN, MIN_P_MARGIN, Noise
+from ..inputs.plan import Distributions
+from .noise import FLOAT32, MASS_MARGIN, MIN_P_MARGIN, Noise
 from .table import SIDES, Table, map_columns
 
 RIVALS = {"colder": 0.7, "hotter": 1.3}
 """Multiples of the stated temperature. A likelihood ratio tests whether the tokens were drawn at one."""
 
+_REACH = 4  # units of noise: the most that rounding lifts a logit over a filter's edge
+
 
 @dataclass(frozen=True)
 class LogitRows:
-    """This rank's vocabulary shard of the logits, for rows that share a claim."""
+    """This rank's vocabulary shard of the logits, for rows that share a setting."""
 
     logits: Tensor
     place: dict[str, Any]  # `group`, `vocab_start` and `vocab_size`
-    claim: Claim
+    stated: Distributions
     history: History
     targets: Tensor
 
     def select(self, rows: Tensor) -> LogitRows:
         rows = rows.to(self.logits.device)
         history = self.history.select(rows)
-        return LogitRows(self.logits[rows], self.place, self.claim, history, self.targets[rows])
+        return LogitRows(self.logits[rows], self.place, self.stated, history, self.targets[rows])
 
     def edit(self, edits: Edits) -> Tensor:
         if not edits:
@@ -60,34 +62,37 @@ class LogitRows:
 
 def score(rows: LogitRows, table: Table, kept: list[list[int]], noise: Noise) -> Table:
     """`table` with our columns added. The ranks get the same bits, so they take the same branches."""
-    claim, edited = rows.claim, rows.edit(rows.claim.edits)
-    temperature = float(claim.drawn.temperature)
-    plain = claim.reports_drawn and not claim.edits
-    recomputed = drawn = rows.score(edited, claim.drawn, unfiltered=plain)
+    stated, edited = rows.stated, rows.edit(rows.stated.edits)
+    temperature = float(stated.drawn.temperature)
+    plain = stated.reports_drawn and not stated.edits
+    recomputed = drawn = rows.score(edited, stated.drawn, unfiltered=plain)
+    replay = {}
     if any(kept):
-        drawn = rows.score(edited, claim.drawn, kept=KeptSets.from_lists(kept).to(edited.device))
-    reported_logits = edited if claim.reports_edits else rows.logits
-    reported = drawn if claim.reports_drawn else rows.score(reported_logits, claim.reported)
+        replay["kept"] = KeptSets.from_lists(kept).to(edited.device)
+        drawn = rows.score(edited, stated.drawn, **replay)
+    reported_logits = edited if stated.reports_edits else rows.logits
+    reported = drawn if stated.reports_drawn else rows.score(reported_logits, stated.reported)
 
     unfiltered = recomputed.unfiltered_logprobs
     if unfiltered is None:
-        unfiltered = rows.score(rows.logits, Sampling(temperature=claim.reported.temperature)).logprobs
+        unfiltered = rows.score(rows.logits, Sampling(temperature=stated.reported.temperature)).logprobs
 
+    # The draws are judged within the file's kept sets, if it has them: a grammar may have shaped those.
     log_ratio = {}
     for name, factor in RIVALS.items():
-        sampling = replace(claim.drawn, temperature=temperature * factor)
-        rival = rows.score(edited, sampling) if temperature else recomputed
-        ratio = (rival.logprobs - recomputed.logprobs).where(rival.in_support, -math.inf)
-        log_ratio[name] = ratio.where(recomputed.in_support, 0)
+        sampling = replace(stated.drawn, temperature=temperature * factor)
+        rival = rows.score(edited, sampling, **replay) if temperature else drawn
+        ratio = (rival.logprobs - drawn.logprobs).where(rival.in_support, -math.inf)
+        log_ratio[name] = ratio.where(drawn.in_support, 0)
     max_logit = rows.max_logit(rows.logits)
-    doubtful = ~recomputed.in_support | (temperature == 0)  # greedy is scored as if it kept every token
+    doubtful = ~drawn.in_support | (temperature == 0)  # greedy is scored as if it kept every token
     table = replace(
         table,
         reported_temperature=table.reported_temperature.float(),
         max_logit=max_logit,
         drawn=drawn.logprobs,
         reported=reported.logprobs,
-        recomputed=(recomputed if claim.reports_drawn else reported).logprobs,
+        recomputed=(recomputed if stated.reports_drawn else reported).logprobs,
         unfiltered=unfiltered,
         outside=~reported.in_support,
         impossible=_far_outside(rows, edited, doubtful, noise.of_logits(max_logit)),
@@ -96,17 +101,17 @@ def score(rows: LogitRows, table: Table, kept: list[list[int]], noise: Noise) ->
         recomputed_outside=~recomputed.in_support,
         log_ratio=log_ratio,
     )
-    return _with_errors(rows, reported_logits, map_columns(Tensor.cpu, table), noise.exact)
+    return _with_errors(rows, reported_logits, map_columns(Tensor.cpu, table), noise.is_float32)
 
 
 def _far_outside(rows: LogitRows, edited: Tensor, outside: Tensor, unit: Tensor) -> Tensor:
     """Which of the `outside` targets stay so when their logits gain more than rounding could give."""
     if not outside.any():
         return outside
-    logits, targets, drawn = edited[outside].float(), rows.targets[outside], rows.claim.drawn
+    logits, targets, drawn = edited[outside].float(), rows.targets[outside], rows.stated.drawn
     column = targets - rows.place["vocab_start"]
     mine = (column >= 0) & (column < logits.shape[1])
-    logits[mine, column[mine]] += 4 * unit[outside][mine]
+    logits[mine, column[mine]] += _REACH * unit[outside][mine]
     out = token_logprobs(logits, targets, drawn if drawn.temperature else Sampling(top_k=1), **rows.place)
     return outside.masked_scatter(outside, ~out.in_support)
 
@@ -114,14 +119,14 @@ def _far_outside(rows: LogitRows, edited: Tensor, outside: Tensor, unit: Tensor)
 def _with_errors(rows: LogitRows, logits: Tensor, table: Table, try_neighbours: bool) -> Table:
     """Rounding can move a token across a filter's edge. A side that agrees with such a neighbouring kept set
     has its error measured from that set."""
-    tolerance = Noise("float32").of_logits(table.max_logit)
+    tolerance = FLOAT32.unit(table)
     errors = {side: table.reported - table[side] for side in SIDES}
     off = {side: errors[side].abs() > tolerance for side in SIDES}
     retry = off["sampler"] | off["trainer"]
     targets = rows.targets.where(retry.to(logits.device), IGNORE_INDEX)
 
     alternatives = [table.recomputed] if try_neighbours else []
-    for sampling in _neighbours(rows.claim.reported) if try_neighbours and retry.any() else ():
+    for sampling in _neighbours(rows.stated.reported) if try_neighbours and retry.any() else ():
         out = token_logprobs(logits, targets, sampling, **rows.place)
         alternatives.append(out.logprobs.where(out.in_support, math.nan).cpu())
     foreign = table.kept_size > 0  # the file's kept sets that no rounding of the stated filters gives

@@ -33,8 +33,8 @@ _BLOCK = 32  # rows, so that the passes over them stay in the cache
 
 def sketch(rows: LogitRows, scored: Table) -> Table:
     """`scored` with the sketch's columns added. Every rank runs this."""
-    claim, tokens = rows.claim, scored.tokens_near.to(rows.logits.device)
-    logits = rows.edit(dataclasses.replace(claim.edits, **PENALTIES))  # type: ignore[arg-type]
+    stated, tokens = rows.stated, scored.tokens_near.to(rows.logits.device)
+    logits = rows.edit(dataclasses.replace(stated.edits, **PENALTIES))  # type: ignore[arg-type]
     top = top_logprobs(logits, min(LIKELIEST, rows.place["vocab_size"]), **rows.place)
     logsumexp = rows.max_logit(logits)[:, None] - top.logprobs[:, :1]  # turns logprobs back into logits
     floor = top.logprobs[:, -1:].maximum(top.logprobs[:, :1] - 1e4)
@@ -47,10 +47,10 @@ def sketch(rows: LogitRows, scored: Table) -> Table:
     means, counts = _tail(rows, logits, listed, floor + logsumexp)
     seen, repeats = _occurrences(rows.history, ids, rows.place["vocab_size"])
     late_bias = torch.zeros_like(repeats)
-    if claim.edits.order == "sglang":  # its repetition penalty leaves out the prompt, and precedes the bias
+    if stated.edits.order == "sglang":  # its repetition penalty leaves out the prompt, and precedes the bias
         seen = repeats > 0
-        if claim.edits.logit_bias:
-            biased, biases = zip(*claim.edits.logit_bias, strict=True)
+        if stated.edits.logit_bias:
+            biased, biases = zip(*stated.edits.logit_bias, strict=True)
             by_id = late_bias.new_zeros(rows.place["vocab_size"])
             by_id[list(biased)] = by_id.new_tensor(biases)
             late_bias = by_id[ids]
@@ -58,17 +58,17 @@ def sketch(rows: LogitRows, scored: Table) -> Table:
     tail_mass = (counts * (means - floor - logsumexp).exp()).sum(1)
 
     def logprobs(sampling: Sampling) -> Tensor:
-        if sampling == claim.drawn and claim.reports_drawn and not claim.edits:
+        if sampling == stated.drawn and stated.reports_drawn and not stated.edits:
             return scored.recomputed
-        if sampling == Sampling(temperature=claim.reported.temperature or 1.0):
+        if sampling == Sampling(temperature=stated.reported.temperature or 1.0):
             return scored.unfiltered
         return rows.score(rows.logits, sampling).logprobs
 
     table = dataclasses.replace(
         scored,
         raw=logprobs(Sampling()),
-        tempered=logprobs(Sampling(temperature=claim.drawn.temperature or 1.0)),
-        unedited=logprobs(claim.drawn),
+        tempered=logprobs(Sampling(temperature=stated.drawn.temperature or 1.0)),
+        unedited=logprobs(stated.drawn),
         logits=torch.cat([listed, means], 1),
         counts=torch.cat([listed.isfinite().float(), counts], 1),
         floor=floor + logsumexp,

@@ -4,32 +4,26 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import heapq
 import math
-from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...metrics import mismatch_metrics
 from ...rollouts.record import NO_LOGPROB
-from ..inputs.plan import CheckPlan, Comparison
-from .noise import ABSURD, ALARM, FLOAT32_NOISE, GROSS, NEAR_GREEDY, Noise, chernoff
+from ..inputs.plan import NO_VERSION, CheckPlan
+from .noise import ALARM, FLOAT32, GROSS, NEAR_GREEDY, NEVER, OUTLIER_RATE, UNCERTAIN, Noise, chernoff
 from .places import Places
 from .table import SIDES, Table, cat
 
 SAMPLE_ROWS = 8192
 """About how many rows the diagnosis sees, shared equally among the settings."""
 
-WORST, POINTS = 8, 1500  # the worst tokens that are listed, and about how many the scatter plot has
-_CHARTED = ("sampler", "unfiltered", "direct")  # "direct" is the trainer's logprob minus the sampler's
-RATIO_RANGE, RATIO_BINS = 0.41, 41
-"""The histograms are of the log ratio. Their end bins take whatever lies beyond."""
-
-POSITION_EDGES = torch.tensor([round(2 ** (step / 2)) for step in range(4, 48)])
+MAX_VERSIONS = 256  # further ones are pooled with the tokens that state none
 _STEPS = 64  # the draws are also summed by their index in the completion, modulo this
-_CONTEXT = 12  # the tokens shown before each of the worst
+_MILD = (
+    1.0  # nats: the selection bias is half the variance only for errors below this, so larger ones are cut
+)
+_ZERO = -1e-6  # a logprob above this is 0, but for float32's rounding
 
 
 @dataclasses.dataclass
@@ -68,6 +62,10 @@ class Errors:
         return self.total / self.count
 
     @property
+    def mean_absolute(self) -> float:
+        return self.absolute / self.count if self.count else 0.0
+
+    @property
     def variance(self) -> float:
         return max(self.square / self.count - self.mean**2, 0)
 
@@ -76,6 +74,13 @@ class Errors:
         """Of the mean: the larger of the plain and the cluster-robust estimate."""
         by_rollout = self.clustered @ self.clustered.new_tensor([1, -2 * self.mean, self.mean**2])
         return math.sqrt(max(self.variance * self.count, by_rollout.item())) / self.count
+
+    def bias(self, side: str) -> float:
+        """The mean without its selection bias: a token whose logit is rounded up is drawn more often.
+        A trainer has as much of that bias as it has of the sampler's rounding: anything from none to all."""
+        if side == "trainer" and self.mean > -self.variance / 2:
+            return max(self.mean, 0)
+        return self.mean + self.variance / 2
 
 
 @dataclasses.dataclass
@@ -97,8 +102,8 @@ def _certainties(rows: Table) -> dict[str, Tensor]:
     """Top-p and min-p give a near-certain token a logprob of exactly 0. Almost 0 suggests no filter."""
     reach = ((1 - rows.stated["top_p"]) / 20).maximum(rows.stated["min_p"] / 2) * rows.reports_drawn
     almost = rows.sampler > -reach
-    sums = {"certain": almost & (rows.sampler > -1e-6), "almost": almost & (rows.sampler <= -1e-6)}
-    return sums | {"positive": rows.sampler > 1e-3, "negative": rows.sampler < 0}
+    sums = {"certain": almost & (rows.sampler > _ZERO), "almost": almost & (rows.sampler <= _ZERO)}
+    return sums | {"positive": rows.sampler > -UNCERTAIN, "negative": rows.sampler < 0}
 
 
 def _draws(rows: Table, used: Tensor) -> dict[str, Tensor]:
@@ -116,27 +121,26 @@ class RunningStats:
         self.noise, self.sizes = noise, list(plan.labels.values())
         self._distinct = [size - plan.copies[label] for label, size in enumerate(self.sizes)]
         self.all, self.settings = Totals(), [Totals() for _ in self.sizes]
-        self.positions: dict[int, Totals] = collections.defaultdict(Totals)
         self.places = Places(plan)
-        self.histograms: dict[str, Tensor] = {}
-        self.points: list[list[float]] = []
-        self.worst: dict[str, list[tuple[float, int, int, dict[str, Any]]]] = {side: [] for side in SIDES}
-        self.metrics: collections.Counter = collections.Counter()
+        self.versions: dict[tuple[int, bool], Totals] = {}  # by the columns `version` and `after_update`
+        self._has_versions = plan.has_versions
         self._sample: list[Table] = []
         self._random = torch.Generator().manual_seed(0)
 
-    def add(self, rows: Table, comparisons: Iterable[Comparison]) -> Table:
+    def add(self, rows: Table) -> Table:
         """Count rows that share a setting. Returns them with their `group`."""
         label, errors = int(rows.label[0]), rows.error
         suspects = {side: self._suspects(rows, error) for side, error in errors.items()}
-        tight = Noise("float32").of_logits(rows.max_logit)
+        tight = FLOAT32.unit(rows)
         sums = {f"{side}_suspect": suspect for side, suspect in suspects.items()}
         sums |= {f"{side}_inexact": error.abs() > tight for side, error in errors.items()}
         units = self.noise.unit(rows) * ~rows.copied
         sums |= {f"{side}_unit": units * ~error.isnan() for side, error in errors.items()}
         curves = errors | {"direct": rows.trainer - rows.sampler}
         mild = self.noise.unit(rows) <= NEAR_GREEDY
-        curves |= {f"{side}_mild": error.where(mild, math.nan) for side, error in errors.items()}
+        curves |= {
+            f"{side}_mild": error.clamp(-_MILD, _MILD).where(mild, math.nan) for side, error in errors.items()
+        }
         by_step = {}
         if rows.drawn is not None:
             sums |= self._model_sums(rows)
@@ -152,13 +156,14 @@ class RunningStats:
             totals.by_step |= {name: totals.by_step.get(name, 0) + x for name, x in by_step.items()}
             for name, curve in curves.items():
                 totals.errors[name].add(curve, rows.rollout, rows.copied)
-        self._add_pictures(rows, curves)
         self.places.add(rows, self.noise.unit(rows))
-        self._add_metrics(rows)
-        by_number = {one.rollout: one for one in comparisons}
-        for side, error in errors.items():
-            self._add_worst(rows, side, error, by_number)
+        if self._has_versions:
+            self._add_versions(rows, curves)
         return dataclasses.replace(rows, group=self._choose(rows, label, suspects))
+
+    def mean_size(self, series: str) -> float:
+        """The mean absolute error, in units of noise."""
+        return self.all.errors[series].absolute / max(self.all.sums[f"{series}_unit"], NEVER)
 
     def keep(self, rows: Table) -> None:
         self._sample.append(rows)
@@ -174,9 +179,10 @@ class RunningStats:
     def _suspects(self, rows: Table, errors: Tensor) -> Tensor:
         """The rows of each rollout whose errors, taken alone, are too large for rounding."""
         size, rollouts = errors.abs() / self.noise.unit(rows), rows.rollout
-        suspect = _group_sums(rollouts, size > (FLOAT32_NOISE if self.noise.exact else ABSURD)) > 0
-        if not self.noise.exact:
-            gross = chernoff(_group_sums(rollouts, size > GROSS), _group_sums(rollouts, ~size.isnan()), 0.01)
+        suspect = _group_sums(rollouts, size > self.noise.impossible) > 0
+        if not self.noise.is_float32:
+            counts = _group_sums(rollouts, size > GROSS), _group_sums(rollouts, ~size.isnan())
+            gross = chernoff(*counts, OUTLIER_RATE)
             suspect |= gross > ALARM + math.log(sum(self.sizes))
         return suspect & ~errors.isnan() & ~rows.copied
 
@@ -184,7 +190,7 @@ class RunningStats:
         fresh, replayed = ~rows.repeated, rows.kept_size > 0
         sums = {name: rows[name] for name in ("outside", "neighbouring", "kept_size")}
         sums |= {f"{side}_recomputes": rows.recomputes[side] for side in SIDES}
-        sums |= {"draws": fresh, "impossible": rows.impossible & fresh}
+        sums |= {"replayed": replayed, "draws": fresh, "impossible": rows.impossible & fresh}
         sums |= {name: rows[name] * replayed for name in ("recomputed_size", "recomputed_outside")}
         return sums | {"other_size": replayed & (rows.kept_size != rows.recomputed_size)}
 
@@ -197,43 +203,17 @@ class RunningStats:
         for side, suspect in suspects.items():
             before = sums[f"{side}_suspect"] - suspect.sum()
             early = suspect & (before + suspect.cumsum(0) <= min(quota, SAMPLE_ROWS // 4))
-            plain = picked & ~suspect & ~rows.error[side].isnan() & (not self.noise.exact)
+            plain = picked & ~suspect & ~rows.error[side].isnan() & (not self.noise.is_float32)
             groups[side] = (2 * label + suspect).where(early | plain, -1)
         return groups
 
-    def _add_pictures(self, rows: Table, curves: dict[str, Tensor]) -> None:
-        place = torch.bucketize(rows.index, POSITION_EDGES, right=True)
-        for name, curve in ((name, curves[name]) for name in _CHARTED if name in curves):
-            known = curve[~curve.isnan()].clamp(-RATIO_RANGE, RATIO_RANGE)
-            counts = known.histc(RATIO_BINS, -RATIO_RANGE, RATIO_RANGE)
-            self.histograms[name] = self.histograms.get(name, 0) + counts
-            for at in place.unique().tolist():
-                parts = (column[place == at] for column in (curve, rows.rollout, rows.copied))
-                self.positions[at].errors[name].add(*parts)
-        picked = torch.rand(len(place), generator=self._random) * sum(self.sizes) < POINTS
-        columns = [rows.sampler, rows.trainer, rows.sampler + rows.error["sampler"]]
-        self.points += torch.stack(columns, 1)[picked].tolist()
-
-    def _add_metrics(self, rows: Table) -> None:
-        if (known := ~rows.trainer.isnan() & ~rows.copied).any():
-            found = mismatch_metrics(rows.trainer[known], rows.sampler[known])
-            count, ratio = found.pop("tokens"), found["sampling_importance_ratio"]
-            share = found.pop("rollout_is_eff_sample_size")
-            found["square"] = (
-                ratio * ratio / share if share else math.inf
-            )  # the mean square adds up; ESS doesn't
-            del found["max_abs_error"], found["non_finite_rate"]
-            self.metrics.update({name: count * mean for name, mean in found.items()})
-
-    def _add_worst(self, rows: Table, side: str, errors: Tensor, by_number: dict[int, Comparison]) -> None:
-        errors = errors.clamp(min=NO_LOGPROB)
-        sizes, places = errors.abs().nan_to_num(-1).topk(min(WORST, len(errors)))
-        found = []
-        for size, row in zip(sizes[sizes >= 0].tolist(), places.tolist(), strict=False):
-            one, index = by_number[int(rows.rollout[row])], int(rows.index[row])
-            ids, at, recorded = one.ids, one.prompt_length + index, rows[side][row].item()
-            entry: dict[str, Any] = {"line": one.line, "rollout": one.rollout, "index": index}
-            entry |= {"token_id": ids[at], "recorded": recorded}
-            entry |= {"computed": recorded + errors[row].item(), "context": ids[max(at - _CONTEXT, 0) : at]}
-            found.append((size, -one.rollout, -index, entry))
-        self.worst[side] = heapq.nlargest(WORST, self.worst[side] + found, key=lambda item: item[:3])
+    def _add_versions(self, rows: Table, curves: dict[str, Tensor]) -> None:
+        for version, updated in torch.stack([rows.version, rows.after_update], 1).unique(dim=0).tolist():
+            chosen = (rows.version == version) & (rows.after_update == updated)
+            key = version, bool(updated)
+            if key not in self.versions and len(self.versions) >= MAX_VERSIONS:
+                key = NO_VERSION, False
+            totals = self.versions.setdefault(key, Totals())
+            totals.sums["excused"] += int(rows.excused[chosen].sum())
+            for name in ("sampler", "direct"):
+                totals.errors[name].add(curves[name][chosen], rows.rollout[chosen], rows.copied[chosen])

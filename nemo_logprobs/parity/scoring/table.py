@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,13 +18,16 @@ _LATER: Any = None
 class Table:
     """Each stage fills in more columns. "Stated" is what the file claims, and "ours" what the model gives."""
 
-    # From the file, by `batches`. The first five are as in `Comparison` and `Claim`.
+    # From the file, by `batches`. The first five are as in `Comparison` and `Distributions`.
     line: Tensor
     rollout: Tensor
     label: Tensor
     repeated: Tensor
     copied: Tensor
     index: Tensor  # in the completion
+    version: Tensor  # of the sampler's weights, or -1
+    after_update: Tensor  # an earlier token of the rollout has another version
+    excused: Tensor  # the sampler is expected to be off here, as the versions show
     tokens_near: Tensor  # [rows, 3]: the token before, the row's own, and the one after
     sampler: Tensor  # logprobs, NaN where there is none
     trainer: Tensor
@@ -74,6 +78,21 @@ class Table:
 
     def take(self, rows: Tensor | slice) -> Table:
         return map_columns(lambda column: column[rows], self)
+
+    def judged(self) -> Table:
+        """As if the sampler had given no logprob where it is excused. The trainer's are left as they are."""
+        excused = self.excused
+        if not excused.any():
+            return self
+        near = self.logprobs_near["sampler"].masked_fill(excused[:, None], math.nan)
+        return dataclasses.replace(
+            self,
+            sampler=self.sampler.masked_fill(excused, math.nan),
+            logprobs_near=self.logprobs_near | {"sampler": near},
+            error=self.error
+            and self.error | {"sampler": self.error["sampler"].masked_fill(excused, math.nan)},
+            repeated=self.repeated | excused,  # they are no draws from our distribution
+        )
 
 
 def cat(tables: Sequence[Table]) -> Table:

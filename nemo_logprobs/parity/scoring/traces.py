@@ -10,19 +10,17 @@ import itertools
 import math
 import pickle
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import IO
 
 import torch
 from torch import Tensor
 
 from ..inputs.plan import NO_ROOM, Comparison
-from .noise import Noise
+from .noise import UNCERTAIN, Noise
 from .table import SIDES, Table
 
-UNCERTAIN = -1e-3
-"""Rounding can move a logprob below this. The tokens above it would make any error look small."""
-
+_GOLDEN = (math.sqrt(5) - 1) / 2
 _REMEMBERED = 2**17  # recent contexts, among which those that rollouts share are found
 
 
@@ -84,13 +82,15 @@ class Trace:
             sampler=one.sampler[:count],
             trainer=one.trainer[:count],
             kept=one.kept and one.kept[:count],
+            versions=one.versions and one.versions[:count],
+            excused=one.excused and one.excused[:count],
         )
         columns = {name: getattr(self, name)[:count] for name in ("ours", "theirs", "unfiltered", "unit")}
         return dataclasses.replace(self, one=short, **columns)
 
 
 @dataclasses.dataclass(frozen=True)
-class Scores:
+class ScoredRollout:
     """What scoring gave for one rollout, in lists, which pickle quickly."""
 
     one: Comparison
@@ -101,6 +101,8 @@ class Scores:
     def trace(self, side: str) -> Trace:
         *ours, unfiltered, unit = torch.tensor(self.columns, dtype=torch.float64)
         theirs = unit.new_tensor([math.nan if x is None else x for x in getattr(self.one, side)])
+        if side == "sampler" and self.one.excused:
+            theirs = theirs.masked_fill(torch.tensor(self.one.excused), math.nan)
         return Trace(self.one, self.noise, ours[SIDES.index(side)], theirs, unfiltered, unit, self.shared)
 
 
@@ -138,15 +140,25 @@ class Traces:
         """`parts` are the `columns` of a batch's rows, in order."""
         each = torch.cat(list(parts), 1).split([len(one.compared) for one in comparisons], 1)
         for one, values in zip(comparisons, each, strict=True):
-            pickle.dump(Scores(one, self.noise, values.tolist(), self._shared(one)), self._file)
+            pickle.dump(ScoredRollout(one, self.noise, values.tolist(), self._shared(one)), self._file)
             self.count, self.ids = self.count + 1, self.ids + len(one.ids)
 
-    def of(self, side: str, every: int = 1) -> Iterator[Trace]:
-        """The side's traces, or one in `every` of them. Only one such iterator may be in use."""
+    def of(self, side: str, count: int | None = None) -> Iterator[Trace]:
+        """The side's traces, or `count` of them, evenly spread. Only one such iterator may be in use.
+
+        They are picked by the golden ratio's multiples, so that a larger sample holds each smaller one.
+        """
+        chosen: Container[int] = range(self.count)
+        if count is not None and count < self.count:
+            chosen = set()
+            for step in itertools.count():
+                if len(chosen) == count:
+                    break
+                chosen.add(int((0.5 + step * _GOLDEN) % 1 * self.count))
         self._file.seek(0)
         for number in range(self.count):
             scores = pickle.load(self._file)
-            if number % every == every // 2:
+            if number in chosen:
                 yield scores.trace(side)
 
     def _shared(self, one: Comparison) -> int:

@@ -15,9 +15,9 @@ from tiny_models import PARAMS, changed, draw, rescored, tiny_model, write
 import nemo_logprobs
 from nemo_logprobs.cli import main
 from nemo_logprobs.parity import check
-from nemo_logprobs.parity.inputs.read import make_plan
+from nemo_logprobs.parity.inputs.files import open_inputs
+from nemo_logprobs.parity.inputs.read import plan_files
 from nemo_logprobs.parity.scoring import passes
-from nemo_logprobs.rollouts.reader import numbered
 
 V0 = Path(nemo_logprobs.__file__).parent / "data" / "v0_float32.jsonl"
 
@@ -91,7 +91,7 @@ def reports(group, paths, shard_body, also_models=()):
         with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
             patch.setattr(passes, "CHUNK_LOGITS", 101 * 17)  # chunks that split a rollout
             try:
-                plan = make_plan(path, numbered(path), Path(folder, "plan"), {})
+                plan = plan_files(*open_inputs(path)[:2], Path(folder, "plan"), {})
                 plan.also_models = list(also_models)
                 report = check._check(torch.device("cpu"), plan, False, None, group, shard_body)
                 results[name] = report and report.to_dict()

@@ -2,36 +2,28 @@
 
 import copy
 import functools
-import importlib
 import math
 import random
-from pathlib import Path
 
 import pytest
 import torch
+from parity_suites import causes, clean, scenes
+from parity_suites.staged import Stage, Staged
 
-from nemo_logprobs.parity import check_parity
-from nemo_logprobs.parity.diagnosis import examine
-from nemo_logprobs.parity.experiments import lab, variants
+from nemo_logprobs.parity import check_parity, examine
+from nemo_logprobs.parity.experiments import rescore, variants
 
 COOL = {"temperature": 0.7, "top_p": 0.9}
 PLAIN = {"temperature": 1.0}
 
 
 @pytest.fixture(scope="module")
-def scripts():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(Path(__file__).parents[3] / "scripts")
-        yield lambda name: importlib.import_module(f"parity_{name}")
-
-
-@pytest.fixture(scope="module")
-def staging(scripts, tmp_path_factory):
+def staging(tmp_path_factory):
     @functools.cache
     def made(name, dtype, count, length, turn, cool):
         layout = {"params": COOL if cool else PLAIN, "lengths": [length] * count, "turn": turn}
-        scene = scripts("scenes").scene(name, dtype, 0)
-        return scripts("staged").Stage(scene, random.Random(0), tmp_path_factory.mktemp("stage"), **layout)
+        scene = scenes.scene(name, dtype, 0)
+        return Stage(scene, random.Random(0), tmp_path_factory.mktemp("stage"), **layout)
 
     def stage(dtype, name="llama", count=None, length=40, turn=0, cool=True):
         found = made(name, dtype, count or (6 if dtype == "float32" else 16), length, turn, cool)
@@ -117,6 +109,17 @@ def test_one_far_token_in_16_bits_is_a_fault_only_without_routers(staging, name,
     assert check_parity(rows, model=stage.scene.model).verdict == verdict
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("number", "verdicts"), [(4, ["match", "inconclusive"]), (26, ["match"]), (9, ["match"])]
+)
+@pytest.mark.sample(0, total=1)
+def test_a_routers_flip_in_a_large_clean_file(number, verdicts):
+    """Near-greedy decoding magnifies the first two to many nats. Rounding anew repeats the third."""
+    _, model, rows = clean.draw(32, number, clean.LARGER)
+    assert check_parity(rows, model=model).verdict in verdicts
+
+
 def test_a_trainer_that_is_unfiltered_in_two_rollouts(staging):
     stage = staging("bfloat16")
     staged = stage.filter_missing_in_some_rollouts()
@@ -157,13 +160,13 @@ def test_an_onset_at_the_models_own_window(staging, monkeypatch):
 
 
 @pytest.mark.slow
-def test_an_onset_at_the_second_turn(staging, scripts):
+def test_an_onset_at_the_second_turn(staging):
     stage = staging("float32", turn=17, cool=False)
     values = []
     for row in stage.rows:  # the trainer's template has another token between the turns
         edited = row | {"token_ids": [*row["token_ids"][:18], 3, *row["token_ids"][19:]]}
-        values.append(scripts("scenes").score(stage.scene.engine, edited))
-    report = stage.check(scripts("staged").Staged("position", values), "trainer")
+        values.append(scenes.score(stage.scene.engine, edited))
+    report = stage.check(Staged("position", values), "trainer")
     assert only(report, "trainer", "position", False)["onset"] == {"turn": 2}
 
 
@@ -191,16 +194,16 @@ def test_one_flip_at_top_ps_edge_without_a_model():
     assert report(*many, count=4) == ("mismatch", 0)
 
 
-def test_rollouts_that_share_a_seed(scripts, monkeypatch):
+def test_rollouts_that_share_a_seed(monkeypatch):
     """Similar prompts and one seed give every rollout the same luck, which looks like another temperature."""
-    scene, ratios, findings = scripts("scenes").scene("llama", "float32", 0), [], examine._findings
+    scene, ratios, findings = scenes.scene("llama", "float32", 0), [], examine._gather
     scene.prompt = lambda rng: [rng.randrange(3, 512), *range(3, 30)]
 
     def watched(lab, stats, *rest):
         ratios.append(max(stats.all.by_step[name].sum() for name in ("colder", "hotter")))
         return findings(lab, stats, *rest)
 
-    monkeypatch.setattr(examine, "_findings", watched)
+    monkeypatch.setattr(examine, "_gather", watched)
     rows = scene.draw(random.Random(6), PLAIN, [8] * 256, one_seed=True)
     assert check_parity(rows, model=scene.model).verdict == "match"
     assert ratios[0] > math.log(1e6)  # independent draws would be at fault
@@ -252,10 +255,10 @@ def test_an_adapter_that_never_reached_the_sampler(staging):
 
 @pytest.mark.parametrize("checked_in", ["bfloat16", "float32"])
 @pytest.mark.sample(1)
-def test_the_side_that_agrees_with_the_model_is_cleared(staging, scripts, checked_in):
+def test_the_side_that_agrees_with_the_model_is_cleared(staging, checked_in):
     stage = staging("bfloat16", cool=False)
     model = stage.updated(stage.scene.model, 0.025).to(getattr(torch, checked_in))
-    report = check_parity(scripts("scenes").written(stage.rows, "trainer", stage.each(model)), model=model)
+    report = check_parity(scenes.written(stage.rows, "trainer", stage.each(model)), model=model)
     assert report.to_dict()["mean_abs_error"] == pytest.approx(0.11, abs=0.04)
     only(report.to_dict(), "sampler", "weights", False)
 
@@ -270,20 +273,18 @@ def test_another_checkpoint(staging, dtype):
     )
 
 
-def test_an_engine_that_saw_two_bos_tokens(staging, scripts):
+def test_an_engine_that_saw_two_bos_tokens(staging):
     stage = staging("float32")
-    staged = scripts("staged").Staged(
-        "prompt", [scripts("scenes").score(stage.scene.engine, row, [1]) for row in stage.rows]
-    )
+    staged = Staged("prompt", [scenes.score(stage.scene.engine, row, [1]) for row in stage.rows])
     assert "BOS" in only(stage.check(staged, "sampler"), "sampler", "prompt", True)["summary"]
 
 
 @pytest.mark.slow
-def test_padding_beyond_the_longest_prompt_with_learned_positions(staging, scripts):
+def test_padding_beyond_the_longest_prompt_with_learned_positions(staging):
     stage = staging("float32", "gpt2", count=3, length=12, cool=False)
-    score, engine = scripts("scenes").score, stage.scene.engine
+    score, engine = scenes.score, stage.scene.engine
     values = [score(engine, row, [0] * (32 - len(row["prompt_token_ids"]))) for row in stage.rows]
-    report = stage.check(scripts("staged").Staged("prompt", values), "trainer")
+    report = stage.check(Staged("prompt", values), "trainer")
     assert "padding" in only(report, "trainer", "prompt", True)["summary"]
 
 
@@ -336,9 +337,7 @@ def test_a_few_tokens_with_other_experts(staging):
     only(stage.check(staged, "trainer"), "trainer", "routing", True)
 
 
-@pytest.mark.parametrize(
-    ("name", "words"), [("granite", "logits_scaling of 6"), ("gemma2", "softcapping of 20")]
-)
+@pytest.mark.parametrize(("name", "words"), [("granite", "scale of 0.167"), ("gemma2", "soft cap of 20")])
 @pytest.mark.sample(1)
 def test_a_trainer_that_drops_the_scale_or_the_cap(staging, name, words):
     stage = staging("float32", name, count=3)
@@ -367,8 +366,8 @@ def test_an_experiment_that_fails_leaves_the_model_as_it_was(staging):
 
 @pytest.mark.slow
 def test_experiments_do_not_grow_with_the_file(staging, monkeypatch):
-    stage, passes, score = staging("float32"), [], lab.Lab._score
-    monkeypatch.setattr(lab.Lab, "_score", lambda *args: passes.append(1) or score(*args))
+    stage, passes, score = staging("float32"), [], rescore.Rescorer._score
+    monkeypatch.setattr(rescore.Rescorer, "_score", lambda *args: passes.append(1) or score(*args))
     rows = [
         row | {"logprobs": x}
         for row, x in zip(stage.rows, stage.each(stage.updated(stage.scene.engine, 0.01)), strict=True)
@@ -392,8 +391,8 @@ def test_experiments_do_not_grow_with_the_file(staging, monkeypatch):
     ],
 )
 @pytest.mark.sample(0, total=1)
-def test_a_slice_of_the_suite(scripts, dtype, name, fault):
-    (result,) = scripts("causes").run(name, dtype, 0, [fault])
+def test_a_slice_of_the_suite(dtype, name, fault):
+    (result,) = causes.run(name, dtype, 0, [fault])
     assert result["right"] and not result["wrongly_confirmed"]
 
 
@@ -404,6 +403,6 @@ def test_a_slice_of_the_suite(scripts, dtype, name, fault):
     [(11, 10, False), (11, 22, False), (21, 134, True), (12, 34, True), (13, 84, True), (13, 157, True)],
 )
 @pytest.mark.sample(0, total=1)
-def test_a_slice_of_the_clean_files(scripts, seed, number, smaller):
-    (result,) = scripts("clean").run(seed, [number], smaller)
-    assert not result["alarms"]
+def test_a_slice_of_the_clean_files(seed, number, smaller):
+    file = clean.draw(seed, number, clean.SMALLER if smaller else clean.SHAPES)
+    assert "mismatch" not in clean.check(*file)["verdicts"].values()

@@ -9,9 +9,9 @@ import torch
 from tiny_models import PARAMS, changed, distribution, draw, rescored, tiny_model
 
 from nemo_logprobs import Sampling, reference
-from nemo_logprobs.parity import check_parity
-from nemo_logprobs.parity.diagnosis import examine
-from nemo_logprobs.parity.scoring import stats
+from nemo_logprobs.parity import check_parity, examine
+from nemo_logprobs.parity.evidence.fit import AS_STATED
+from nemo_logprobs.parity.scoring import highlights, stats
 
 COOL = {"temperature": 0.75, "top_p": 0.875}
 ALL = COOL | {"top_k": 20, "min_p": 0.1}
@@ -444,12 +444,12 @@ def test_the_interval_allows_for_errors_that_a_rollout_shares():
 @pytest.mark.slow
 def test_what_is_remembered_does_not_grow_with_the_file(model, half, monkeypatch):
     monkeypatch.setattr(stats, "SAMPLE_ROWS", 300)
-    monkeypatch.setattr(stats, "POINTS", 100)
+    monkeypatch.setattr(highlights, "POINTS", 100)
     sizes = []
     monkeypatch.setattr(
         examine,
-        "diagnose",
-        lambda table, **_: sizes.append(len(table)) or [examine.Finding(cause="none")],
+        "fit_settings",
+        lambda table, **_: sizes.append(len(table)) or [AS_STATED],
     )
     reports = [check_parity(iter(half * copies), model=model) for copies in (1, 10)]
     assert all(250 < size < 350 for size in sizes) and len(sizes) == 2

@@ -1,10 +1,10 @@
 """A seeded slice of the fault suite, on real models and real recordings."""
 
 import dataclasses
-import importlib
 from pathlib import Path
 
 import pytest
+from parity_suites import faults as suite
 
 from nemo_logprobs.parity import check_parity
 from nemo_logprobs.rollouts import read_rollouts
@@ -12,16 +12,10 @@ from nemo_logprobs.rollouts import read_rollouts
 ROOT = Path(__file__).parents[3]
 
 
-@pytest.fixture
-def suite(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "scripts")
-    return importlib.import_module("parity_faults")
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("first_of_each", [True, False], ids=["first-side", "other-sides"])
 @pytest.mark.sample(0, total=1)
-def test_every_fault_in_float32(suite, first_of_each):
+def test_every_fault_in_float32(first_of_each):
     recording, seen = suite.from_transformers("distilgpt2", "float32", 2, seed=1), set()
 
     def wanted(case):
@@ -34,7 +28,7 @@ def test_every_fault_in_float32(suite, first_of_each):
 
 
 @pytest.mark.slow
-def test_vllm_in_bfloat16(suite):
+def test_vllm_in_bfloat16():
     recording = suite.from_vllm("v1-bfloat16", setting="t07_p09")
     faults = ("clean", "raw logprobs", "filter missing", "temperature twice", "another top-p", "shift by one")
     results = list(suite.run(recording, 1, lambda case: case.fault in faults))

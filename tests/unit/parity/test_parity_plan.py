@@ -6,17 +6,17 @@ from records import FILTERS, RECORD
 
 from nemo_logprobs import Sampling
 from nemo_logprobs.parity.inputs.engine import TrainerConfig
+from nemo_logprobs.parity.inputs.files import open_inputs
 from nemo_logprobs.parity.inputs.plan import MAX_LABELS, MAX_NOTES
-from nemo_logprobs.parity.inputs.read import make_plan
+from nemo_logprobs.parity.inputs.read import plan_files
 from nemo_logprobs.parity.scoring.batches import BATCH_TOKENS, WINDOW_TOKENS, batches
-from nemo_logprobs.rollouts.record import from_json
 
 
 @pytest.fixture
 def planned(tmp_path):
     def planned(*changes, **overrides):
-        rollouts = (from_json(RECORD | change) for change in changes)
-        return make_plan("rollouts", enumerate(rollouts, 1), tmp_path / "plan", overrides)
+        rollouts = (RECORD | change for change in changes)
+        return plan_files(*open_inputs(rollouts)[:2], tmp_path / "plan", overrides)
 
     return planned
 
@@ -56,7 +56,7 @@ PROCESSED = {"engine_kind": "v1", "logprobs_mode": "processed_logprobs"}
 def test_the_distribution_that_each_engine_reports(planned, monkeypatch, change, expected, note):
     monkeypatch.setenv("NRL_VLLM_USE_V1", "0")  # It says nothing about a file.
     plan = planned(change)
-    assert next(plan.comparisons()).claim.reported == expected
+    assert next(plan.comparisons()).stated.reported == expected
     assert (plan.declared_gap == "raw_logprobs") == (expected == RAW)
     assert any(note in text for text in plan.notes) if note else not plan.notes
 
@@ -72,7 +72,7 @@ def test_the_distribution_that_each_engine_reports(planned, monkeypatch, change,
 )
 def test_sglang_reports_its_filters_only_under_slimes_top_p(planned, kind, params, gap, label):
     plan = planned({"engine_kind": kind, "sampling_params": params})
-    claim = next(plan.comparisons()).claim
+    claim = next(plan.comparisons()).stated
     assert (plan.declared_gap, claim.reports_drawn, list(plan.labels)) == (gap, gap is None, [label])
     assert claim.drawn.top_p_first and "return_sampling_mask" in plan.mode_remedies["unfiltered"]
 

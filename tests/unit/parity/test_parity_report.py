@@ -2,7 +2,6 @@
 
 import html.parser
 import http.server
-import inspect
 import json
 import re
 import shlex
@@ -13,34 +12,12 @@ from pathlib import Path
 import pytest
 from tiny_models import PARAMS, changed, draw, rescored, tiny_model, write
 
-from nemo_logprobs import parity
 from nemo_logprobs.cli import main
 from nemo_logprobs.config import checkpoint
-from nemo_logprobs.parity import ParityReport, assert_parity, check_parity
+from nemo_logprobs.parity import assert_parity, check_parity
 
 DOCS = Path(__file__).parents[3] / "docs"
 MARKUP = '</code><script>alert(1)</script><img src="x">\x1b[2J\u202e'
-
-
-def test_public_names():
-    def signature(function):
-        parameters = inspect.signature(function).parameters.values()
-        return str(inspect.Signature([one.replace(annotation=one.empty) for one in parameters]))
-
-    assert parity.__all__ == ["ParityReport", "assert_parity", "check_parity"]
-    assert signature(check_parity) == (
-        "(rollouts, *, model=None, dtype=None, engine_kind=None, engine_version=None, logprobs_mode=None, "
-        "config=None, use_model=True, tp=None, device=None, progress=False, sampling_params=None, "
-        "also_model=(), "
-        "trust_remote_code=False)"
-    )
-    assert signature(assert_parity) == "(rollouts, *, allow_inconclusive=False, **options)"
-    assert {name for name in dir(ParityReport) if name[0] != "_"} == {
-        "verdict",
-        "diagnosis",
-        "to_dict",
-        "to_html",
-    }
 
 
 @pytest.fixture(scope="module")

@@ -29,7 +29,7 @@ SIGNATURES = {
     "logprobs_mode='processed_logprobs', trust_remote_code=False)",
     "VLLMEngine": "(model, *, fallback=False, **options)",
     "dump_batch": "(path, input_ids, mask, logprobs, trainer_logprobs=None, *, kept=None, "
-    "attention_mask=None, sampling=None, **origin)",
+    "attention_mask=None, sampling=None, token_versions=None, trainer_version=None, **origin)",
     "read_rollouts": "(path)",
     "write_rollouts": "(path, rollouts, *, mode='x')",
     "from_vllm": "(output)",
@@ -43,9 +43,10 @@ SIGNATURES = {
 }
 FIELDS = (
     "prompt_token_ids token_ids logprobs trainer_logprobs loss_mask sampling_mask sampling_mask_logprobs "
+    "token_versions "
     "ranks decoded_tokens "
     "top_logprobs prompt_logprobs prompt_ranks prompt_decoded_tokens prompt_top_logprobs text finish_reason "
-    "sampling_params model dtype engine_kind engine_version logprobs_mode eos_token_id extra"
+    "sampling_params model dtype engine_kind engine_version logprobs_mode eos_token_id trainer_version extra"
 )
 
 

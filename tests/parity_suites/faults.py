@@ -1,6 +1,6 @@
 """Inject seeded faults into real recordings, and count how often the parity checker names them.
 
-    python scripts/parity_faults.py --seed 1 --only v1 distilgpt2-float32
+    PYTHONPATH=tests python -m parity_suites.faults --seed 1 --only v1 distilgpt2-float32
 
 The model runs once for each recording, and its logits serve every fault. Each case is a line of JSON on
 stderr. The exit status is 1 if a target is missed.
@@ -22,20 +22,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from parity_recordings import MODELS, SETTINGS, TOKENS, VLLM, Recording, from_transformers, from_vllm
 from torch import Tensor
 
 from nemo_logprobs import token_logprobs
 from nemo_logprobs.config.values import PENALTIES
 from nemo_logprobs.edits import History
 from nemo_logprobs.ops.processors import edited_rows
-from nemo_logprobs.parity.diagnosis.examine import examine
-from nemo_logprobs.parity.diagnosis.hypotheses import CAUSES
+from nemo_logprobs.parity.evidence.hypotheses import SIMPLEST_FIRST
+from nemo_logprobs.parity.examine import examine
 from nemo_logprobs.parity.inputs.engine import read_engine
-from nemo_logprobs.parity.inputs.read import make_plan
+from nemo_logprobs.parity.inputs.files import open_inputs
+from nemo_logprobs.parity.inputs.read import plan_files
 from nemo_logprobs.parity.report.summary import summarise
 from nemo_logprobs.parity.scoring.model import ShardedModel, load
 from nemo_logprobs.rollouts import Rollout
+
+from .recordings import MODELS, SETTINGS, TOKENS, VLLM, Recording, from_transformers, from_vllm
 
 MIN_MOVED, MOVE = 10, 1e-3
 """A fault counts if it moves this many tokens' logprobs by this much."""
@@ -52,10 +54,10 @@ class CachingModel(ShardedModel):
         self.known: dict[tuple[object, ...], Tensor] = {}
         super().__init__(load(name, getattr(torch, dtype), CPU), CPU)
 
-    def logits(self, ids: Tensor, wanted: Tensor, max_rows: int) -> Iterator[Tensor]:
+    def logits(self, ids: Tensor, wanted: Tensor, max_rows: int, cache: Any = None) -> Iterator[Tensor]:
         # Experiments change the model with hooks. The one on the embedding always makes the same change.
-        if self.model._forward_pre_hooks or self.head._forward_hooks:
-            return super().logits(ids, wanted, max_rows)
+        if self.model._forward_pre_hooks or self.head._forward_hooks or self.model.training:
+            return super().logits(ids, wanted, max_rows, cache)
         dithered = bool(self.model.get_input_embeddings()._forward_hooks)
         rows = zip(ids, wanted, strict=True)
         keys = [(dithered, *row[: int(on.nonzero()[-1]) + 1].tolist()) for row, on in rows]
@@ -171,7 +173,7 @@ class Injector:
         """The side computes its logprobs with other settings than the stated, true ones."""
         values = self.scores(change)
         same = {other for other, scores in self.simple_scores.items() if not _moved(values, scores, 1e-4)}
-        cause = min({cause} | same, key=CAUSES.index)
+        cause = min({cause} | same, key=SIMPLEST_FIRST.index)
         temperatures = _temperatures((one, change(one)) for one in self.rollouts)
         return Case(fault, side, cause, self.written(side, values), _moved(values, self.sound), temperatures)
 
@@ -190,7 +192,7 @@ class Injector:
             for other, simple in self.simple.items()
             if all(sampled_by(simple(new)) == sampled_by(old) for new, old in changed)
         }
-        cause, moved = min({cause} | same, key=CAUSES.index), _moved(self.scores(change), self.sound)
+        cause, moved = min({cause} | same, key=SIMPLEST_FIRST.index), _moved(self.scores(change), self.sound)
         return Case(fault, "sampler", cause, stated, moved, _temperatures(changed))
 
 
@@ -206,7 +208,7 @@ def _moved(first: Iterable[Tensor], second: Iterable[Tensor], by: float = MOVE) 
 
 def check(rollouts: list[Rollout], model: ShardedModel) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        plan = make_plan("rollouts", enumerate(rollouts, 1), Path(folder, "plan"), {})
+        plan = plan_files(*open_inputs(rollouts)[:2], Path(folder, "plan"), {})
         outcome = examine(plan, model)
         assert outcome is not None
         return summarise(plan, outcome, 1, "cpu", None).to_dict()

@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 import transformers
-from parity_recordings import MODELS, PROMPTS
 from torch import Tensor
 
 from nemo_logprobs import Sampling, token_logprobs
 from nemo_logprobs.parity.scoring.model import load
+
+from .recordings import MODELS, PROMPTS
 
 TINY: dict[str, dict[str, Any]] = {
     "llama": {},
@@ -144,6 +145,16 @@ def score(model: Any, row: Row, before: Sequence[int] = (), **inputs: Any) -> li
     ids = torch.tensor([[*before, *row["prompt_token_ids"], *row["token_ids"][:-1]]])
     inputs = {"attention_mask": torch.ones_like(ids), "logits_to_keep": len(row["token_ids"])} | inputs
     logits = model(input_ids=ids, use_cache=False, **inputs).logits[0]
+    out = token_logprobs(logits, torch.tensor(row["token_ids"]), Sampling(**row["sampling_params"]))
+    return out.logprobs.tolist()
+
+
+def across(first: Any, second: Any, row: Row, at: int) -> list[float]:
+    """The completion's logprobs if `first` reads `at` ids, and `second` goes on from its KV cache."""
+    ids = torch.tensor([row["prompt_token_ids"] + row["token_ids"][:-1]])
+    before = first(input_ids=ids[:, :at], use_cache=True)
+    after = second(input_ids=ids[:, at:], cache=before.cache, use_cache=True)
+    logits = torch.cat([before.logits, after.logits], 1)[0, -len(row["token_ids"]) :]
     out = token_logprobs(logits, torch.tensor(row["token_ids"]), Sampling(**row["sampling_params"]))
     return out.logprobs.tolist()
 

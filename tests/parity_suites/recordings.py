@@ -14,7 +14,7 @@ from torch import Tensor
 from nemo_logprobs.parity.scoring.model import load
 from nemo_logprobs.rollouts import Rollout, read_rollouts
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "distilgpt2": "distilbert/distilgpt2"}
 TOKENS = {"float32": 200, "bfloat16": 2000}
 

@@ -1,7 +1,7 @@
 """What the parity checker costs, as a multiple of the model's forward pass, and its memory on a longer file.
 
-    python scripts/parity_cost.py time tests/data/v1_bfloat16.jsonl.gz
-    python scripts/parity_cost.py memory tests/data/v1_raw_float32.jsonl
+    PYTHONPATH=tests python -m parity_suites.cost time tests/data/v1_bfloat16.jsonl.gz
+    PYTHONPATH=tests python -m parity_suites.cost memory tests/data/v1_raw_float32.jsonl
 
 The exit status is 1 if a target is missed.
 """
@@ -20,8 +20,7 @@ from unittest import mock
 
 import torch
 
-from nemo_logprobs.parity import check_parity
-from nemo_logprobs.parity.diagnosis import examine
+from nemo_logprobs.parity import check_parity, examine
 from nemo_logprobs.parity.scoring.model import load
 from nemo_logprobs.rollouts import Rollout, read_rollouts
 
@@ -44,7 +43,7 @@ def timed(rollouts: Iterable[Rollout], model: Any) -> tuple[dict[str, Any], floa
     """The report, the CPU time of the check, the part of it that the file's own forward passes take, and the
     number of further passes: those that measure rounding, and the experiments."""
     marks: list[float] = []  # of each pass, the negated start and the end
-    own, findings = [], examine._findings
+    own, findings = [], examine._gather
 
     def after_scoring(*args: Any) -> Any:
         own.extend(marks)
@@ -53,7 +52,7 @@ def timed(rollouts: Iterable[Rollout], model: Any) -> tuple[dict[str, Any], floa
     with (
         model.register_forward_pre_hook(lambda *_: marks.append(-time.process_time())),
         model.register_forward_hook(lambda *_: marks.append(time.process_time())),
-        mock.patch.object(examine, "_findings", after_scoring),
+        mock.patch.object(examine, "_gather", after_scoring),
     ):
         start = time.process_time()
         report = check_parity(rollouts, model=model).to_dict()

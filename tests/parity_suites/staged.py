@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from parity_scenes import Row, Scene, score, written
 from torch import Tensor
 
 from nemo_logprobs.parity import check_parity
+
+from .scenes import Row, Scene, across, score, written
 
 SETTINGS = [
     {"temperature": 1.0},
@@ -35,6 +36,8 @@ class Staged:
     model: Any = None  # if it is not the scene's
     rows: list[Row] | None = None  # then the sampler is at fault, and drew its tokens under the fault
     also_model: tuple[Path, ...] = ()
+    side: str | None = None  # "sampler", "trainer" or "both", if it cannot be either
+    with_versions: list[Row] | None = None  # the sound rows, with the sampler's token_versions
 
 
 class Stage:
@@ -222,6 +225,49 @@ class Stage:
             values[number] = score(self.scene.engine, self.rows[number] | {"sampling_params": bare})
         return Staged("raw_logprobs" if params["temperature"] == 1 else "unfiltered", values)
 
+    def _old_weights(self, size: float | None, given: bool) -> tuple[Any, tuple[Path, ...]]:
+        old = self.updated(self.scene.engine, size or self.size((2e-3, 0.05), (0.02, 0.08)))
+        if given:
+            old.save_pretrained(self.folder / "old")
+        return old, (self.folder / "old",) * given
+
+    def updated_in_flight(
+        self, given: bool = False, keeps_cache: bool | None = None, size: float | None = None
+    ) -> Staged:
+        """The old weights draw each rollout up to a token of its own, and the checker's model the rest."""
+        old, paths = self._old_weights(size, given)
+        keeps_cache = self.rng.random() < 0.5 if keeps_cache is None else keeps_cache
+        values, rows = [], []
+        for row in self.rows:
+            count = self.rng.randint(3, len(row["token_ids"]) - 3)  # of the tokens that the old weights draw
+            if keeps_cache:
+                values.append(across(old, self.scene.engine, row, len(row["prompt_token_ids"]) + count - 1))
+            else:
+                values.append(score(old, row)[:count] + row["trainer_logprobs"][count:])
+            rows.append(row | {"token_versions": [0] * count + [1] * (len(row["token_ids"]) - count)})
+        return Staged("weights", values, also_model=paths, side="sampler", with_versions=rows)
+
+    def stale_prefix_cache(self, given: bool = False, size: float | None = None) -> Staged:
+        """The old weights made the keys and values of each prompt's first ids."""
+        old, paths = self._old_weights(size, given)
+        cached = min(len(row["prompt_token_ids"]) for row in self.rows) - 1
+        values = [across(old, self.scene.engine, row, cached) for row in self.rows]
+        return Staged("weights", values, also_model=paths, side="sampler")
+
+    def padding_in_the_file(self) -> Staged:
+        width = max(len(row["prompt_token_ids"]) for row in self.rows) + self.rng.choice([0, 0, 5])
+        prompts = (
+            ([self.config.pad_token_id] * width + row["prompt_token_ids"])[-width:] for row in self.rows
+        )
+        rows = [row | {"prompt_token_ids": ids} for row, ids in zip(self.rows, prompts, strict=True)]
+        return Staged("padding", [row["logprobs"] for row in rows], rows=rows, side="both")
+
+    def dropout_left_on(self) -> Staged | None:
+        if self.scene.name != "gpt2":  # the others have no dropout
+            return None
+        torch.manual_seed(self.rng.getrandbits(32))
+        return Staged("dropout", self.each(copy.deepcopy(self.scene.engine).train()), side="trainer")
+
     @contextlib.contextmanager
     def _hooked(self, endings: tuple[str, ...], hook: Callable[..., Any]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
@@ -238,6 +284,8 @@ class Stage:
     def counts(self, staged: Staged, plain: Values) -> bool:
         """Whether the fault moves a token by 0.01 in float32, or in 16 bits doubles the error where it
         strikes. `plain` is what the checker's model gives for the sound file."""
+        if staged.side == "both":
+            return True
         on = torch.tensor([x for row in self.rows for x in row["loss_mask"]])
         sound, stated = (
             [row["trainer_logprobs"] for row in rows] for rows in (self.rows, staged.rows or self.rows)
@@ -267,4 +315,10 @@ FAULTS: dict[str, Callable[[Stage], Staged | None]] = {
     "scale or soft cap dropped": Stage.scale_or_soft_cap_dropped,
     "zeros at the ends": Stage.zeros_at_the_ends,
     "filter missing in two rollouts": Stage.filter_missing_in_some_rollouts,
+    "an update in flight": Stage.updated_in_flight,
+    "an update in flight, with --also-model": lambda stage: stage.updated_in_flight(given=True),
+    "a stale prefix cache": Stage.stale_prefix_cache,
+    "a stale prefix cache, with --also-model": lambda stage: stage.stale_prefix_cache(given=True),
+    "padding in the file": Stage.padding_in_the_file,
+    "dropout left on": Stage.dropout_left_on,
 }

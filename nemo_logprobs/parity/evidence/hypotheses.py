@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Mapping
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from ...config.values import PENALTIES
 from ..inputs.plan import NEUTRAL
-from ..scoring.noise import ALARM, FLOAT32_NOISE, NEAR_GREEDY, Noise, chernoff
+from ..scoring.noise import (
+    ALARM,
+    FLOAT32,
+    FLOAT32_NOISE,
+    NEAR_GREEDY,
+    OUTLIER_RATE,
+    UNCERTAIN,
+    Noise,
+    chernoff,
+)
 from ..scoring.sketch import Prediction, Sketches
 from ..scoring.table import Table
 
-CAUSES = (
+SIMPLEST_FIRST = (
     "none",
     "raw_logprobs",
     "unfiltered",
@@ -40,6 +51,8 @@ PARAMETER_COST = 5.0
 MAX_NOISE, OUTLIER = 2.0, 8.0
 """In units of 16-bit noise: the largest median error that rounding explains, and an outlier's size."""
 
+_LEFT_WRONG = 1 / 20  # in float32, the share of wrong rows that a sketch's error may leave wrong
+_SLIGHT = 0.01  # in 16 bits, an engine's rounding of a temperature or a penalty changes it by less
 _MIN_NOISE = 0.4  # rounding both sides' logits alone gives this
 _EDGE_PRIOR = torch.tensor([0.15, 0.7, 0.15])  # that rounding narrows, leaves or widens a kept set
 
@@ -58,7 +71,9 @@ class Hypothesis:
     def fit(self, values: Mapping[str, float]) -> Hypothesis:
         change = {**self.change, **values} | ({"recompute": 1} if values.keys() & FILTERS else {})
         fitted = tuple(dict.fromkeys((*self.fitted, *values)))
-        return Hypothesis(min((CAUSE_OF[name] for name in fitted), key=CAUSES.index), change, fitted=fitted)
+        return Hypothesis(
+            min((CAUSE_OF[name] for name in fitted), key=SIMPLEST_FIRST.index), change, fitted=fitted
+        )
 
     def without(self, name: str) -> Hypothesis:
         change = {key: value for key, value in self.change.items() if key not in self.fitted}
@@ -110,13 +125,19 @@ def unfitted(table: Table, defaults: Mapping[str, float]) -> Iterator[Hypothesis
             yield Hypothesis("shifted", change, shift=shift, wrong_logits=True)
 
 
-class Evidence:
-    """One side's logprobs for some sketched rows, under one dtype's noise."""
+class Likelihood(abc.ABC):
+    """One side's logprobs for some sketched rows, under one dtype's noise. `likelihood` makes one."""
+
+    edge_margin: ClassVar[float]  # units of noise by which rounding may move a logit over a filter's edge
+    selection_shares: ClassVar[tuple[float, ...]]  # of the sampler's selection bias, that a side may have
+    miss: ClassVar[float]  # a row is wrong if it `misses` by more
+    grid_rounds: ClassVar[int]  # how often a filter's grid is refined
+    precision: ClassVar[float]  # to which the other settings are fitted
 
     def __init__(self, table: Table, side: str, noise: Noise) -> None:
         self.table, self.side, self.noise = table, side, noise
         self.unit = noise.unit(table).float()
-        self.sketches = Sketches(table, noise.of_logits(table.max_logit) * (1 if noise.exact else 1.5))
+        self.sketches = Sketches(table, noise.of_logits(table.max_logit) * self.edge_margin)
         self.recorded = noise.stabilise(table.logprobs_near[side]).float()
         self._losses: dict[str, float] = {}
         self._latest: tuple[Hypothesis, Tensor] | None = None  # a search often asks twice in a row
@@ -135,21 +156,34 @@ class Evidence:
     def residuals(self, hypothesis: Hypothesis) -> Tensor:
         """[rows, 3], in units of noise. NaN where a shift leaves nothing to compare."""
         if self._latest is None or self._latest[0] != hypothesis:
-            logprobs, slack = self.predict(hypothesis)
-            if self._ceiling is not None and not hypothesis.shift:
-                logprobs = logprobs.minimum(self._ceiling)
+            logprobs, unit = self._expected(hypothesis)
             recorded = self.recorded[:, 1 + hypothesis.shift, None]
-            unit = self.unit + slack / FLOAT32_NOISE if self.noise.exact else self.unit
             self._latest = hypothesis, (self.noise.stabilise(logprobs) - recorded) / unit[:, None]
         return self._latest[1]
 
-    @functools.cached_property
-    def _ceiling(self) -> Tensor | None:
-        """Where rounding chooses the token, a sound sampler has nearly 0 for whichever it chose, just as a
-        greedy one would. So in those rows no hypothesis gains by giving more than the stated settings do."""
-        if self.noise.exact or not (chosen := self.unit > 2 * NEAR_GREEDY).any():
-            return None
-        return self.predict(DECLARED).logprobs.where(chosen[:, None], math.inf)
+    @abc.abstractmethod
+    def _expected(self, hypothesis: Hypothesis) -> tuple[Tensor, Tensor]:
+        """The logprobs, [rows, 3], and each row's unit of noise."""
+
+    @abc.abstractmethod
+    def fits(self, hypothesis: Hypothesis) -> bool:
+        """A goodness-of-fit test: whether rounding accounts for the residuals."""
+
+    @abc.abstractmethod
+    def proves(self, hypothesis: Hypothesis) -> bool:
+        """Whether it fits so closely that no other need be tried."""
+
+    @abc.abstractmethod
+    def weigh(self, null: Hypothesis, rival: Hypothesis, alarm: float) -> tuple[float, bool]:
+        """The rival's lead over the null in nats, and whether the null stands."""
+
+    @abc.abstractmethod
+    def promises(self, step: Hypothesis, start: Hypothesis) -> bool:
+        """Whether a coarse value of one more setting is worth refining."""
+
+    @abc.abstractmethod
+    def is_slight(self, name: str, value: float) -> bool:
+        """Whether the value is the stated one, but for an engine's rounding of the parameter."""
 
     def loss(self, hypothesis: Hypothesis) -> float:
         """The negative log-likelihood, under a heavy-tailed mixture: Student's t (4 d.o.f.) and a Cauchy."""
@@ -164,14 +198,14 @@ class Evidence:
 
     @functools.cached_property
     def _scale(self) -> float:
-        """The noise's scale, in units. It is estimated under the null, which can only overstate it."""
-        return 1.0 if self.noise.exact else min(max(self.spread(DECLARED), _MIN_NOISE), 1.0)
+        """The noise's scale, in units."""
+        return 1.0
 
     @functools.cached_property
     def _selection_bias(self) -> Tensor:
         """A token whose logit was rounded up is drawn more often, so the sampler's logprobs of its own draws
         exceed ours by up to the noise's variance. `loss` takes the best of none, half or all of that."""
-        shares = torch.tensor([0.0] if self.noise.exact else [0.0, 0.5, 1.0])
+        shares = torch.tensor(self.selection_shares)
         most = self._scale**2 * self.unit * -self.table[self.side].clamp(max=0).expm1().float()
         return shares[:, None, None] * most[:, None]
 
@@ -181,7 +215,7 @@ class Evidence:
     @functools.cached_property
     def uncertain(self) -> Tensor:
         """The rows whose logprobs rounding can move. The others would make any noise look small."""
-        return self.table[self.side] < -1e-3
+        return self.table[self.side] < UNCERTAIN
 
     def misses(self, hypothesis: Hypothesis) -> Tensor:
         """How many units each row lies beyond what any neighbouring kept set gives."""
@@ -196,17 +230,6 @@ class Evidence:
     def mean_error(self, hypothesis: Hypothesis) -> float:
         """The mean absolute residual in nats, up to 1 a row."""
         return (self.residuals(hypothesis)[:, 1] * self.unit).abs().clamp(max=1).nanmean().item()
-
-    def fits(self, hypothesis: Hypothesis) -> bool:
-        """A goodness-of-fit test: whether rounding accounts for the residuals."""
-        misses = self.misses(hypothesis)
-        if self.noise.exact:  # a sketch may put the edge of a few kept sets one token off
-            declared, wrong = ((x > FLOAT32_NOISE).sum() for x in (self.misses(DECLARED), misses))
-            return bool(wrong <= declared // 20) and self.loss(hypothesis) < math.inf
-        errors, colder = self.sizes(hypothesis), self._colder(hypothesis)
-        median_test = chernoff((errors > MAX_NOISE).sum(), len(errors), 0.5)
-        outlier_test = chernoff((misses / colder > OUTLIER).sum(), len(misses), 0.01)
-        return bool(max(median_test, outlier_test) < ALARM) and self.loss(hypothesis) < math.inf
 
     def sizes(self, hypothesis: Hypothesis) -> Tensor:
         """The absolute residuals of the uncertain rows, in units of the noise that the hypothesis implies."""
@@ -224,5 +247,78 @@ class Evidence:
         """The number of rows to which two hypotheses give different logprobs."""
         first, second = self.predict(hypothesis), self.predict(other)
         apart = (first.logprobs - second.logprobs)[:, 1].abs()
-        tolerance = Noise("float32").unit(self.table) + first.slack + second.slack
+        tolerance = FLOAT32.unit(self.table) + first.slack + second.slack
         return int((apart > tolerance).sum()) if hypothesis.shift == other.shift else len(apart)
+
+
+class _Float32Likelihood(Likelihood):
+    edge_margin, selection_shares, miss, grid_rounds, precision = 1.0, (0.0,), FLOAT32_NOISE, 5, 1e-6
+
+    def _expected(self, hypothesis: Hypothesis) -> tuple[Tensor, Tensor]:
+        logprobs, slack = self.predict(hypothesis)
+        return logprobs, self.unit + slack / FLOAT32_NOISE
+
+    def fits(self, hypothesis: Hypothesis) -> bool:
+        wrong, declared = (int((self.misses(h) > FLOAT32_NOISE).sum()) for h in (hypothesis, DECLARED))
+        return wrong <= declared * _LEFT_WRONG and self.loss(hypothesis) < math.inf
+
+    def proves(self, hypothesis: Hypothesis) -> bool:
+        return self.fits(hypothesis)
+
+    def weigh(self, null: Hypothesis, rival: Hypothesis, alarm: float) -> tuple[float, bool]:
+        gain = self.loss(null) - self.description_length(rival)
+        return gain, not (self.misses(null) > FLOAT32_NOISE).any()
+
+    def promises(self, step: Hypothesis, start: Hypothesis) -> bool:
+        return True  # a value that is nearly right is as far from fitting as any other
+
+    def is_slight(self, name: str, value: float) -> bool:
+        return False
+
+
+class _HalfLikelihood(Likelihood):
+    edge_margin, selection_shares, miss, grid_rounds, precision = 1.5, (0.0, 0.5, 1.0), MAX_NOISE, 2, 1e-3
+
+    def _expected(self, hypothesis: Hypothesis) -> tuple[Tensor, Tensor]:
+        logprobs = self.predict(hypothesis).logprobs
+        if self._ceiling is not None and not hypothesis.shift:
+            logprobs = logprobs.minimum(self._ceiling)
+        return logprobs, self.unit
+
+    @functools.cached_property
+    def _ceiling(self) -> Tensor | None:
+        """Where rounding chooses the token, a sound sampler has nearly 0 for whichever it chose, just as a
+        greedy one would. So in those rows no hypothesis gains by giving more than the stated settings do."""
+        chosen = self.unit > 2 * NEAR_GREEDY
+        return self.predict(DECLARED).logprobs.where(chosen[:, None], math.inf) if chosen.any() else None
+
+    @functools.cached_property
+    def _scale(self) -> float:
+        """It is estimated under the null, which can only overstate it."""
+        return min(max(self.spread(DECLARED), _MIN_NOISE), 1.0)
+
+    def fits(self, hypothesis: Hypothesis) -> bool:
+        misses, errors = self.misses(hypothesis) / self._colder(hypothesis), self.sizes(hypothesis)
+        median_test = chernoff((errors > MAX_NOISE).sum(), len(errors), 0.5)
+        outlier_test = chernoff((misses > OUTLIER).sum(), len(misses), OUTLIER_RATE)
+        return bool(max(median_test, outlier_test) < ALARM) and self.loss(hypothesis) < math.inf
+
+    def proves(self, hypothesis: Hypothesis) -> bool:
+        return hypothesis.cause == "shifted" and self.fits(hypothesis)
+
+    def weigh(self, null: Hypothesis, rival: Hypothesis, alarm: float) -> tuple[float, bool]:
+        overdispersion = max(self.spread(rival), 1) ** 2
+        gain = (self.loss(null) - self.description_length(rival)) / overdispersion
+        return gain, gain < alarm and self.fits(null)
+
+    def promises(self, step: Hypothesis, start: Hypothesis) -> bool:
+        return self.loss(step) < self.loss(start) - PARAMETER_COST
+
+    def is_slight(self, name: str, value: float) -> bool:
+        declared = self.table.stated[name]
+        margin = _SLIGHT if name in PENALTIES else _SLIGHT * declared
+        return name not in FILTERS and bool(((declared - value).abs() < margin).all())
+
+
+def likelihood(table: Table, side: str, noise: Noise) -> Likelihood:
+    return (_Float32Likelihood if noise.is_float32 else _HalfLikelihood)(table, side, noise)

@@ -1,6 +1,6 @@
 """Stage faults in how a side runs the model, and count how often the parity checker names them.
 
-    python scripts/parity_causes.py --seeds 1 2 --only llama mixtral
+    PYTHONPATH=tests python -m parity_suites.causes --seeds 1 2 --only llama mixtral
 
 The seed draws the tiny models' weights, each file's size and settings, and each fault's size and side.
 Each case is a line of JSON on stderr. The exit status is 1 if a target is missed.
@@ -20,10 +20,11 @@ from typing import Any
 
 import torch
 import transformers
-from parity_scenes import REAL, TINY, scene
-from parity_staged import FAULTS, Stage
 
-TARGETS = {"float32": 0.95, "bfloat16": 0.8}
+from .scenes import REAL, TINY, scene
+from .staged import FAULTS, Stage
+
+TARGETS = {"float32": 0.95, "bfloat16": 0.95}
 
 
 @torch.no_grad()
@@ -39,20 +40,23 @@ def run(name: str, dtype: str, seed: int, faults: Sequence[str] = tuple(FAULTS))
             staged = FAULTS[fault](stage)
             if staged is None or not stage.counts(staged, plain):
                 continue
-            side = "sampler" if staged.rows else rng.choice(["sampler", "trainer"])
+            side = staged.side or ("sampler" if staged.rows else rng.choice(["sampler", "trainer"]))
             found = stage.check(staged, side)["diagnosis"]
-            expected = {one: staged.cause if one == side else "none" for one in found}
+            expected = {one: staged.cause if side in (one, "both") else "none" for one in found}
+            main = found["sampler" if side == "both" else side]
             entries = [(one, x) for one, entry in found.items() for x in (entry, *entry["others"])]
             yield {
                 "case": f"{name} {dtype} {seed} {side}",
                 "dtype": dtype,
                 "fault": fault,
                 "right": all(found[one]["cause"] == cause for one, cause in expected.items()),
-                "confirmed": found[side]["confirmed"] and found[side]["cause"] == staged.cause,
+                "confirmed": main["confirmed"] and main["cause"] == staged.cause,
                 "wrongly_confirmed": any(
                     x["confirmed"] and x["cause"] != expected[one] for one, x in entries
                 ),
-                "found": {one: [entry["cause"], entry["basis"]] for one, entry in found.items()},
+                "found": {
+                    one: [entry["cause"], entry["summary"], entry["basis"]] for one, entry in found.items()
+                },
             }
 
 

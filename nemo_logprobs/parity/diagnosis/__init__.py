@@ -1,1 +1,0 @@
-"""Find the cause of a mismatch, and give the verdict."""

@@ -1,0 +1,1 @@
+"""What the numbers show about each side: the settings that fit, and where the errors lie."""
