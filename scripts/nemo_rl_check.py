@@ -159,6 +159,12 @@ def run_other_backends(worker: Any, logits: Tensor, ids: Tensor, installed: bool
     found = processor(tempered, batch_for(logits, ids)[0], inputs, BATCH, LENGTH)[:, 1:]
     errors = {"v2's processor: logprobs": error(found, expected(logits, ids).logprobs)}
 
+    processor.enable_seq_packing = True
+    bounds = SimpleNamespace(cu_seqlens_q=torch.arange(BATCH + 1) * LENGTH)
+    inputs = SimpleNamespace(input_ids=ids.view(1, -1), seq_len=ids.numel(), flash_attn_kwargs=bounds)
+    found = processor(tempered.view(1, -1, VOCAB), batch_for(logits, ids)[0], inputs, BATCH, LENGTH)[:, 1:]
+    errors["v2's processor, packed: logprobs"] = error(found, expected(logits, ids).logprobs)
+
     megatron, model = nemo("models.megatron.train"), megatron_model()
     step = megatron.forward_with_post_processing_fn
     flag = next(name for name in inspect.signature(step).parameters if "linear" in name)  # 0.7.0's differs

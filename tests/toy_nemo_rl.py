@@ -97,6 +97,9 @@ class LogprobsPostProcessor:
     def __init__(self, sampling_params):
         self.sampling_params = sampling_params
 
+    def __call__(self, logits, processed_inputs):
+        return self._compute_local_logprobs(logits, processed_inputs.input_ids)
+
     def _compute_local_logprobs(self, logits, input_ids):
         return score_by_sorting(logits, input_ids, self.sampling_params)
 """,

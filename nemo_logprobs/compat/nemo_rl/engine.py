@@ -85,12 +85,13 @@ def _server_defaults(policy: Mapping[str, Any], version: str | None) -> Sampling
                 f"vLLM's server applies {served.origins[name]}. It counts only a request's output, and "
                 f"NeMo RL scores without saying which tokens those are. {_NO_DEFAULTS}"
             )
-    is_packed = all((policy.get(name) or {}).get("enabled") for name in ("dtensor_cfg", "sequence_packing"))
-    if served.edits.repetition_penalty != 1 and is_packed:
+    dtensor, packing = policy.get("dtensor_cfg") or {}, policy.get("sequence_packing") or {}
+    is_v1 = dtensor.get("enabled") and not dtensor.get("_v2")
+    if served.edits.repetition_penalty != 1 and is_v1 and packing.get("enabled"):
         raise ValueError(
             f"vLLM's server applies {served.origins['repetition_penalty']}. It counts a sequence's earlier "
-            f"tokens, and NeMo RL's DTensor workers score a pack without its boundaries. {_NO_DEFAULTS} "
-            "Or set policy.sequence_packing.enabled=false."
+            f"tokens, and NeMo RL's v1 worker scores a pack without its boundaries. {_NO_DEFAULTS} "
+            "Or set policy.dtensor_cfg._v2=true."
         )
     return served
 

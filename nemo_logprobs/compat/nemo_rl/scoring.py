@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,9 +16,29 @@ from ...distributed.dtensor import is_dtensor
 from ...edits import Edits
 from ...policy import SamplingLogprobsMixin
 from ...sampling import Sampling
+from ..seams import arguments
 from .engine import Engine
 
 Words = tuple[tuple[int, ...], ...]
+
+_cu_seqlens: contextvars.ContextVar[Tensor | None] = contextvars.ContextVar("cu_seqlens", default=None)
+
+
+def with_pack_boundaries(process: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Wraps the v2 worker's post-processor, which scores a pack as one sequence. A penalty has to know."""
+
+    @functools.wraps(process)
+    def wrapped(*args: Any, **kwargs: Any) -> Tensor:
+        given = arguments(process, *args, **kwargs).arguments
+        if not given["self"].enable_seq_packing:
+            return process(*args, **kwargs)
+        token = _cu_seqlens.set(given["processed_inputs"].flash_attn_kwargs.cu_seqlens_q)
+        try:
+            return process(*args, **kwargs)
+        finally:
+            _cu_seqlens.reset(token)
+
+    return wrapped
 
 
 def score(
@@ -31,6 +53,8 @@ def score(
 
     if is_dtensor(ids) and layout.get("seq_index") is not None:  # They are in the order of the logits.
         ids = _whole(ids)[:, _whole(layout["seq_index"]).argsort()]
+    if (bounds := _cu_seqlens.get()) is not None:  # Any rows after the last sequence are padding.
+        layout["cu_seqlens"] = F.pad(bounds, (0, 1), value=ids.shape[1])
     edited = functools.partial(_with_edits, logits, _whole(ids), engine, layout)
     if not unfiltered:
         return edited(sampling), None

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ...distributed.dtensor import is_dtensor
 from ..seams import Host, original
-from . import distillation, fused, logprobs
+from . import distillation, fused, logprobs, scoring
 from .common import EngineParams, TrainingSamplingParams, with_engine
 from .engine import Engine, engine_of
 
@@ -109,7 +109,7 @@ def _in_automodel() -> Replacements:
         return found.shape == (1, 1) and abs(found.exp().item() - 0.75) < 1e-4
 
     HOST.probe(f"{path} gives each next token's logprob", scores_next_tokens)
-    return {path: _score_whole}
+    return {path: _score_whole, f"{AUTOMODEL}:LogprobsPostProcessor.__call__": scoring.with_pack_boundaries}
 
 
 def _in_megatron() -> Replacements:
@@ -218,8 +218,8 @@ def _as_dtensor(temper: Callable[..., Tensor]) -> Callable[..., Tensor]:
         from torch.distributed.tensor import DTensor, Shard
 
         logits = temper(self, *args, **kwargs)
-        scoring = self.sampling_params is not None and not torch.is_grad_enabled()
-        if scoring and not is_dtensor(logits) and self.tp_mesh.size() == 1:
+        is_scoring = self.sampling_params is not None and not torch.is_grad_enabled()
+        if is_scoring and not is_dtensor(logits) and self.tp_mesh.size() == 1:
             return DTensor.from_local(logits, self.tp_mesh, [Shard(-1)])
         return logits
 

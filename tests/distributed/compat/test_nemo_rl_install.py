@@ -144,6 +144,10 @@ def test_the_http_server_takes_defaults_from_the_checkpoint(tmp_path, generation
         rolled, layout = torch.tensor([[3, 3, 3, 0, 2, 1]]), (torch.tensor([0, 3, 6]), 3, 0, 4, None)
         found = packed(logits.repeat(1, 2, 1), rolled, *layout, target_is_pre_rolled=True)
         torch.testing.assert_close(found[1:], expected)
+        processor = load("models.automodel.train").LogprobsPostProcessor(params)
+        processor.enable_seq_packing, bounds = True, SimpleNamespace(cu_seqlens_q=layout[0].int())
+        inputs = SimpleNamespace(input_ids=torch.tensor([[3, 3, 3, 1, 0, 2]]), flash_attn_kwargs=bounds)
+        torch.testing.assert_close(processor(logits.repeat(1, 2, 1), inputs)[:, 3:], expected)
 
 
 @pytest.mark.parametrize("name", ["presence_penalty", "repetition_penalty"])
