@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from ..distributed.shard import Shard
-from . import sparse
+from . import gather, sparse
+from .gather import Gathered
 from .keys import FORMATS, Format
 from .state import BLOCK, STATE_COLUMNS, TIES, Plan, Query, Results, Round, Scores, Settings, Upstream
 
@@ -114,6 +115,24 @@ class Kernels(BasicKernels):
         """In place of `find_block_max`, for rows with no cutoff, where no block could be skipped."""
         self.block_max.fill_(self.format.infinity)
 
+    def look_up(self, state: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """For [rows, n] ids: their keys stacked on whether each is kept, and `Gathered.columns`.
+
+        The ranks reduce the first by its maximum. A token that this rank lacks has `Format.missing`.
+        """
+        return gather.look_up(self, state, ids)
+
+    def score_found(self, state: Tensor, ids: Tensor, found: Tensor) -> tuple[Tensor, Tensor]:
+        """After that reduction: the logprobs as results, and in float64 as `Gathered.logprobs`.
+
+        It sets the state's `logprob` to 0. There is no target, but `gradient` needs that to be finite.
+        """
+        return gather.score_found(self, state, ids, found)
+
+    def gather_gradient(self, gathered: Gathered, upstream: Tensor, out: Tensor) -> None:
+        """Every kept token has the normaliser's term. A gathered one has its own gradient too."""
+        gather.gather_gradient(self, gathered, upstream, out)
+
     @staticmethod
     def gather_dot(left: Tensor, right: Tensor, row: Tensor, column: Tensor) -> Tensor:
         """left[row[i]] . right[column[i]] in float32 or better. Indices are int32, and -1 is no column."""
@@ -160,8 +179,11 @@ class Kernels(BasicKernels):
         """The float64 sum of a tensor that is shaped like the logits, over each row's kept tokens."""
 
     @abc.abstractmethod
-    def dense_gradient(self, state: Tensor, upstream: Tensor, total: Tensor, out: Tensor) -> None:
-        """The gradient through `log_softmax` of `upstream`, whose `sum_kept` over all ranks is `total`."""
+    def dense_gradient(self, state: Tensor, upstream: Tensor, total: Tensor | None, out: Tensor) -> None:
+        """The gradient through `log_softmax` of `upstream`, whose `sum_kept` over all ranks is `total`.
+
+        With no other rank that is None, so that a backend may sum each row while it is in the cache.
+        """
 
     @abc.abstractmethod
     def sample(

@@ -9,6 +9,7 @@ import sys
 from torch import Tensor
 
 HUGE_PAGE = 2 << 20
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def prefer_huge_pages(tensor: Tensor) -> Tensor:
@@ -18,6 +19,6 @@ def prefer_huge_pages(tensor: Tensor) -> Tensor:
     """
     first = -(-tensor.data_ptr() // HUGE_PAGE) * HUGE_PAGE
     size = (tensor.data_ptr() + tensor.nbytes - first) // HUGE_PAGE * HUGE_PAGE
-    if sys.platform == "linux" and tensor.is_cpu and size > 0:
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    if _LIBC is not None and tensor.is_cpu and size > 0:
+        _LIBC.madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
     return tensor

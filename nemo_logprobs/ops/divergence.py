@@ -16,8 +16,9 @@ from ..distributed.shard import Shard
 from ..kernels import choose
 from ..kernels.contract import Kernels
 from ..kernels.divergence import FORWARD_KL, JSD, KINDS, REVERSE_KL, Pair, Row
+from ..kernels.indexing import put, take
 from ..kernels.keys import value_of
-from ..kernels.ragged import Listing, put, take
+from ..kernels.ragged import Listing
 from ..kernels.state import BLOCK, BROKEN, Scores, fields
 from ..result import shaped
 from ..sampling import IGNORE_INDEX, MAX_VOCAB, in_range

@@ -16,7 +16,8 @@ from ..distributed.shard import Shard
 from ..kept import KeptSets, rows_of
 from ..kernels import for_logits
 from ..kernels.contract import Kernels
-from ..kernels.ragged import ELSEWHERE, Listing, RaggedKernels, list_columns, put, take
+from ..kernels.indexing import put, take
+from ..kernels.ragged import ELSEWHERE, Listing, RaggedKernels, list_columns
 from ..kernels.state import BROKEN, Query, Scores, Upstream, fields
 from ..sampling import IGNORE_INDEX
 from ..search import search

@@ -51,5 +51,5 @@ class LogSoftmax(Operation):
     def backward(self, logits: Tensor, saved: Searched, upstream: Outputs, out: Tensor) -> None:
         kernels, dense = self.backend(logits, self.shard, saved.block_max), upstream[0]
         assert dense is not None
-        total = self.shard.sum(kernels.sum_kept(saved.state, dense))
+        total = None if self.shard.group is None else self.shard.sum(kernels.sum_kept(saved.state, dense))
         kernels.dense_gradient(saved.state, dense, total, out)

@@ -6,19 +6,15 @@ The ranks exchange only those tokens' ids and logits.
 from __future__ import annotations
 
 import dataclasses
-import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kept import NO_TOKEN, KeptSets, assemble
-from ..kernels import state as s
 from ..kernels.contract import Kernels
-from ..kernels.keys import key_of, z_of
-from ..kernels.ragged import find_kept, put, take
-from ..kernels.state import Settings, Upstream
-from ..sampling import IGNORE_INDEX
+from ..kernels.gather import Gathered
+from ..kernels.ragged import find_kept
+from ..kernels.state import Settings
 from ..search import search
 from .call import Call
 from .operation import Operation, Outputs, kernels_for
@@ -54,56 +50,11 @@ def find_greatest(call: Call, n: int) -> Tensor:
     return ids
 
 
-class Gathered(NamedTuple):
-    """What backward needs of `gather`."""
-
-    state: Tensor
-    columns: Tensor  # [rows, n], with -1 unless this rank holds the token and it is kept
-    logprobs: Tensor  # in float64
-
-
 def gather(kernels: Kernels, state: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Gathered]:
-    """After a search: the logprobs of [rows, n] ids, and their logits' keys."""
-    form, row = kernels.format, s.fields(state)
-    columns = kernels.shard.columns_of(ids)
-    stop = kernels.locate(state)  # tokens tied at the cutoff are kept below this column
-
-    keys = key_of(take(kernels.logits, torch.arange(len(ids), device=ids.device), columns)).to(form.wire)
-    keys.masked_fill_(columns < 0, form.missing)
-    held = (keys > row.key[:, None]) | ((keys == row.key[:, None]) & (columns < stop[:, None]))
-    held &= (row.status == s.SCORED)[:, None]
-    keys, is_kept = kernels.shard.max(torch.stack([keys, held.to(form.wire)]))
-
-    z = z_of(keys.long().T, row.peak, row.temperature, kernels.logits.dtype).T
-    exact = (z - row.log_mass[:, None]).where(is_kept > 0, -math.inf)
-    out = exact.clamp(min=torch.finfo(form.compute).min).where(is_kept > 0, exact).to(form.compute)
-    unknown = (keys == form.missing) & (ids != NO_TOKEN)
-    out.masked_fill_(unknown | (row.status == s.BROKEN)[:, None], math.nan)
-
-    row.logprob.zero_()  # There is no target, and backward gives no gradient unless this is finite.
-    return out.masked_fill_(ids == IGNORE_INDEX, 0), keys, Gathered(state, columns.where(held, -1), exact)
-
-
-def total_gradient(gathered: Gathered, grad: Tensor) -> Tensor:
-    """[rows]: the upstream gradient of each row's normaliser, in float64."""
-    return grad.double().where(gathered.logprobs > -math.inf, 0).sum(1)
-
-
-def own_gradient(gathered: Gathered, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """[rows, n]: the gathered columns in order, their logprobs, and their gradient, summed over repeats."""
-    grad = grad.double().where(gathered.logprobs > -math.inf, 0)
-    columns, order = gathered.columns.sort(dim=1, stable=True)
-    run = (columns.diff(dim=1, prepend=columns[:, :1]) != 0).cumsum(1)
-    summed = torch.zeros_like(grad).scatter_add_(1, run, grad.gather(1, order)).gather(1, run)
-    logprobs, temperature = gathered.logprobs.gather(1, order), s.fields(gathered.state).temperature
-    return columns, logprobs, (summed - grad.sum(1, keepdim=True) * logprobs.exp()) / temperature[:, None]
-
-
-def gather_gradient(kernels: Kernels, gathered: Gathered, grad: Tensor, out: Tensor) -> None:
-    """Every kept token has the normaliser's term. A gathered one has its own gradient too."""
-    kernels.gradient(gathered.state, Upstream(total_gradient(gathered, grad).to(kernels.format.compute)), out)
-    columns, _, values = own_gradient(gathered, grad)
-    put(out, torch.arange(len(columns), device=columns.device), columns, values)
+    """After a search: the logprobs of [rows, n] ids, and their logits' keys. It takes one collective."""
+    found, columns = kernels.look_up(state, ids)
+    logprobs, exact = kernels.score_found(state, ids, kernels.shard.max(found))
+    return logprobs, found[0], Gathered(state, columns, exact)
 
 
 class GatherLogprobs(Operation):
@@ -120,4 +71,4 @@ class GatherLogprobs(Operation):
     ) -> None:
         block_max, gathered = saved
         assert upstream[0] is not None
-        gather_gradient(self.backend(logits, self.shard, block_max), gathered, upstream[0], out)
+        self.backend(logits, self.shard, block_max).gather_gradient(gathered, upstream[0], out)

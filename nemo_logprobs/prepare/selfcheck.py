@@ -33,6 +33,7 @@ CASES = (
     (PLAN._replace(entropy=True, unfiltered=True, token_rank=True), Settings(1.5, 140, 0.91)),  # in rounds
     (PLAN, Settings(0.7, 12, 0.83)),  # in one all-gather, skipping most blocks
     (PLAN._replace(top_k=False), Settings(1.5, 0, 0.91)),  # top-p alone sums the whole row's mass
+    (PLAN.without_filters()._replace(entropy=True), Settings(0.7)),  # has a kernel of its own
 )
 GPU_WIDTH, CPU_WIDTH = 140_003, 2_501  # on a GPU, wide enough to give every warp work
 

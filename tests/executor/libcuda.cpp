@@ -99,6 +99,8 @@ int cuCtxGetCurrent(void** context) { return *context = &checker, SUCCESS; }
 int cuFuncGetAttribute(int* value, int attribute, void*) { return *value = attribute == 0 ? 1024 : 0, SUCCESS; }
 int cuDeviceGetAttribute(int* value, int, int) { return *value = 232448, SUCCESS; }
 
+int cuCtxGetDevice(int* device) { return *device = 0, SUCCESS; }
+int cuStreamIsCapturing(void*, int* status) { return *status = 0, SUCCESS; }
 int cuCtxGetLimit() { return SUCCESS; }
 int cuCtxSetCurrent() { return SUCCESS; }
 int cuCtxSetLimit() { return SUCCESS; }

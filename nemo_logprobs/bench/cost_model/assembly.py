@@ -84,9 +84,11 @@ def _loops(code: list[_Instruction]) -> Iterator[Loop]:
     """The innermost loops that load logits: each pass over a row, but not the loop over radix rounds."""
     from ...kernels.triton import tiles
 
-    lines, first = inspect.getsourcelines(tiles.load_raw.fn)  # Every load of a tile comes from here.
-    # Triton 3.9 numbers a load up to four lines late: one for each word that it fills first.
-    origin = {("tiles.py", first + i) for i in range(len(lines) + 4)}
+    origin = set()
+    for loader in (tiles.load_raw, tiles.load_pairs):  # Every load of a tile comes from these.
+        lines, first = inspect.getsourcelines(loader.fn)
+        # Triton 3.9 numbers a load up to four lines late: one for each word that it fills first.
+        origin |= {("tiles.py", first + i) for i in range(len(lines) + 4)}
     loads = {i for i, each in enumerate(code) if each.source in origin and _bits(each.text, "LDG|load")}
     places = {label: i for i, each in enumerate(code) for label in each.labels}
     jumps = ((re.search(r"(?:BRA|branch).*(\.L\w+)", each.text), i) for i, each in enumerate(code))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import state as s
 from ..contract import Counted, FusedKernels
+from ..gather import Gathered
 from ..keys import FORMATS
 from ..pages import prefer_huge_pages
 from ..state import Query, Round, Scores, Upstream
@@ -18,16 +19,17 @@ from . import dense, forward, sample
 from .compiler import Kernel, converts_float16
 from .floats import Span
 from .forward import Search
-from .passes import Grid, Source, grid_of, grid_of_array
+from .passes import FILLS, Source, grid_of
 from .row_ops import KeyFormat, Outputs, Request
 
 __all__: list[str] = []
 
-NO_ROUND, NO_TABLE = Round(False, 0, 0), np.empty((0, 0), np.int64)
+NO_ROUND, NO_TABLE, NO_DOUBLES = Round(False, 0, 0), np.empty((0, 0), np.int64), np.empty(0)
 
 
 class NumbaKernels(FusedKernels):
     dtypes = tuple(dtype for dtype in FORMATS if dtype != torch.float16 or converts_float16())
+    _source: Source | None = None
 
     @classmethod
     def require_device(cls, device_type: str) -> None:
@@ -42,7 +44,8 @@ class NumbaKernels(FusedKernels):
 
     def forward(self, query: Query) -> Scores:
         scores = self.new_scores(query.plan)
-        self._run(forward.forward, self._request(query), _outputs(scores))
+        kernel = forward.forward if query.plan.top_k or query.plan.top_p else forward.forward_no_search
+        self._run(kernel, self._request(query), _outputs(scores))
         return scores
 
     def row_stats(self, query: Query) -> Tensor:
@@ -55,7 +58,7 @@ class NumbaKernels(FusedKernels):
     ) -> Tensor:
         like, so_far = self.new_histogram(step), _search(stats, search, last)._replace(begun=last is not None)
         out = torch.empty_like(like, dtype=torch.int64)  # so that counts and masses share one compilation
-        self._run(forward.histogram, self._request(query), so_far, self._keys(self._reach), step, out)
+        self._run(forward.histogram, self._request(query), so_far, grid_of(self._reach), step, out)
         return out.to(like.dtype)
 
     def sums(self, query: Query, stats: Tensor, search: Tensor | None, last: Counted | None) -> Tensor:
@@ -83,7 +86,7 @@ class NumbaKernels(FusedKernels):
         return stats, scores
 
     def gradient(self, state: Tensor, upstream: Upstream, out: Tensor) -> None:
-        flat: list[Any] = [np.empty(0) if g is None else g.flatten().double().contiguous() for g in upstream]
+        flat: list[Any] = [NO_DOUBLES if grad is None else _doubles(grad).ravel() for grad in upstream]
         self._run(dense.backward, state, Upstream(*flat), grid_of(out))
 
     def locate(self, state: Tensor) -> Tensor:
@@ -104,13 +107,27 @@ class NumbaKernels(FusedKernels):
         self._run(dense.sum_kept, state, grid_of(upstream), out)
         return out
 
-    def dense_gradient(self, state: Tensor, upstream: Tensor, total: Tensor, out: Tensor) -> None:
-        self._run(dense.dense_gradient, state, grid_of(upstream), total, grid_of(out))
+    def dense_gradient(self, state: Tensor, upstream: Tensor, total: Tensor | None, out: Tensor) -> None:
+        totals = NO_DOUBLES if total is None else total
+        self._run(dense.dense_gradient, state, grid_of(upstream), totals, grid_of(out))
+
+    def look_up(self, state: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+        found, columns = ids.new_empty((2, *ids.shape), dtype=self.format.wire), torch.empty_like(ids)
+        self._run(dense.look_up, state, ids, found, columns)
+        return found, columns
+
+    def score_found(self, state: Tensor, ids: Tensor, found: Tensor) -> tuple[Tensor, Tensor]:
+        out, exact = (torch.empty_like(ids, dtype=dtype) for dtype in (self.format.compute, torch.float64))
+        dense.score_found(*ids.shape, _key_format(self.logits.dtype), state, ids, found, out, exact)
+        return out, exact
+
+    def gather_gradient(self, gathered: Gathered, upstream: Tensor, out: Tensor) -> None:
+        self._run(dense.gather_gradient, gathered, _doubles(upstream), grid_of(out))
 
     def sample(
         self, exact: Tensor, noise: Tensor, below: float, least_norm: float, columns: Tensor, values: Tensor
     ) -> None:
-        grid = self._source.logits
+        grid = grid_of(self.logits, self.shard.columns)
         arguments = exact, noise, below, least_norm, columns, values
         sample.sample(self.row_count, grid.width, grid._replace(fill=type(grid.fill)(0)), *arguments)
 
@@ -119,26 +136,27 @@ class NumbaKernels(FusedKernels):
         """A search's own copy of the block maxima, from which it drops the blocks that leave its bracket."""
         return torch.empty_like(self.block_max)
 
-    @functools.cached_property
-    def _source(self) -> Source:
-        logits = grid_of(self.logits)._replace(width=self.shard.columns)
-        return Source(logits, self._keys(self.block_max), self.shard.start)
-
-    def _keys(self, table: Tensor) -> Grid:
-        array = table.numpy()
-        return grid_of_array(array, array.dtype.type(self.format.missing))
-
     def _request(self, query: Query) -> Request:
-        form, table, span = self.format, query.settings.table, Span(0, 1, 0, self._source.logits.fill)
-        lowest = torch.finfo(form.compute).min
-        key_format = KeyFormat(
-            form.bits, form.mantissa, form.compression, form.infinity, form.missing, lowest, span
-        )
+        table = query.settings.table
         settings = np.array([query.settings[:4]], np.float64) if table is None else table
-        return Request(query.targets, settings, query.plan, key_format)
+        return Request(query.targets, settings, query.plan, _key_format(self.logits.dtype))
 
     def _run(self, kernel: Kernel, *arguments: Any) -> None:
-        kernel(self.row_count, self.logits.shape[-1], self._source, *arguments)
+        if self._source is None:
+            logits = grid_of(self.logits, self.shard.columns)
+            self._source = Source(logits, grid_of(self.block_max), self.shard.start)
+        kernel(self.row_count, self.shard.columns, self._source, *arguments)
+
+
+@functools.cache
+def _key_format(dtype: torch.dtype) -> KeyFormat:
+    form, span = FORMATS[dtype], Span(0, 1, 0, FILLS[dtype])
+    lowest = torch.finfo(form.compute).min
+    return KeyFormat(form.bits, form.mantissa, form.compression, form.infinity, form.missing, lowest, span)
+
+
+def _doubles(tensor: Tensor) -> np.ndarray:
+    return np.array(tensor.numpy(force=True), np.float64, order="C")
 
 
 def _search(stats: Tensor, table: Tensor | None, last: Counted | None) -> Search:
@@ -147,9 +165,9 @@ def _search(stats: Tensor, table: Tensor | None, last: Counted | None) -> Search
 
 
 def _outputs(scores: Scores) -> Outputs:
-    real, long = scores.results.logprobs.view(-1)[:0], scores.results.num_kept.view(-1)[:0]
-    absent = [real] * 7 + [long]
-    flat = (
-        empty if each is None else each.view(-1) for each, empty in zip(scores.results, absent, strict=True)
-    )
-    return Outputs._make([*flat, scores.state])
+    results = scores.results
+    flat: list[Any] = [None if each is None else each.numpy().ravel() for each in results]
+    no_floats, no_rank = flat[0][:0], NO_TABLE.ravel()
+    *others, token_rank = flat
+    others = [no_floats if each is None else each for each in others]
+    return Outputs._make([*others, no_rank if token_rank is None else token_rank, scores.state])

@@ -5,10 +5,11 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import functools
+import gc
 import hashlib
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +21,18 @@ from numba.core.errors import NumbaError
 from numba.core.registry import cpu_target
 
 from ..notice import while_compiling
+from ..state import Plan, Round
 
 LOGITS_PER_TASK = 1 << 18  # less work than this isn't worth waking a thread for
 
 _BAD_CACHES: set[str] = set()
 
-inline = numba.njit(forceinline=True, error_model="numpy")
-function = numba.njit(error_model="numpy")  # too large to copy into each caller
+# Only kernels call these, so they need no entry point for Python or C. Nor do they count references to their
+# arrays, and so they can't allocate one. That leaves a third less to compile.
+_CALLED_BY_KERNELS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+inline = numba.njit(forceinline=True, _nrt=False, **_CALLED_BY_KERNELS)
+function = numba.njit(_nrt=False, **_CALLED_BY_KERNELS)  # too large to copy into each caller
+allocates = numba.njit(forceinline=True, **_CALLED_BY_KERNELS)
 
 
 def converts_float16() -> bool:
@@ -49,19 +55,35 @@ def _pool(process: int, threads: int) -> concurrent.futures.ThreadPoolExecutor:
     return concurrent.futures.ThreadPoolExecutor(threads, "nemo_logprobs")
 
 
-def _to_numpy(value: Any) -> Any:
+def _unwrap(value: Any, kinds: list[Any]) -> Any:
+    """With arrays for tensors. `kinds` gains what decides its type, which Numba takes 0.4 ms to find."""
+    kind = type(value)
     if isinstance(value, tuple):
-        return type(value)(*map(_to_numpy, value))
-    return value.detach().numpy() if isinstance(value, torch.Tensor) else value
+        if kind in (Plan, Round):
+            return value
+        if not hasattr(value, "fill"):  # which names the format of a record that holds no tensor
+            return tuple.__new__(kind, [_unwrap(part, kinds) for part in value])
+        kinds.append(type(value.fill))
+        return value
+    if isinstance(value, torch.Tensor):
+        value = value.numpy(force=value.requires_grad)
+    elif kind is not np.ndarray:
+        kinds.append(kind)
+        return value
+    kinds.append((value.dtype, value.ndim, value.flags.c_contiguous))
+    return value
 
 
-def _kind(value: Any) -> Any:
-    """What decides a value's Numba type. Numba takes 0.4 ms a call to work that out for named tuples."""
-    if isinstance(value, tuple):
-        return type(value), *map(_kind, value)
-    return (
-        (value.dtype, value.ndim, value.flags.c_contiguous) if isinstance(value, np.ndarray) else type(value)
-    )
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """The compiler makes millions of objects. Searching them for cycles would add a fifth to its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Kernel:
@@ -74,18 +96,20 @@ class Kernel:
     def __init__(self, body: Callable[..., None]) -> None:
         # Numba's cache only notices changes to the function's own file, and is named after the function.
         body.__qualname__ += f"_{_source_digest()}"
-        self.cached, self.uncached = (numba.njit(nogil=True, error_model="numpy")(body) for _ in range(2))
+        self.cached, self.uncached = (
+            numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(body) for _ in range(2)
+        )
         self.entry_points: dict[Any, Callable[..., None]] = {}
         with contextlib.suppress(RuntimeError):  # nowhere to write: then each process compiles for itself
             self.cached.enable_caching()
 
     def __call__(self, rows: int, width: int, *arguments: Any) -> None:
-        arguments = tuple(map(_to_numpy, arguments))
-        kinds = _kind(arguments)
-        if kinds not in self.entry_points:
-            with while_compiling("Numba"):
-                self.entry_points[kinds] = self._compile(arguments)
-        run = self.entry_points[kinds]
+        kinds: list[Any] = []
+        arguments = _unwrap(arguments, kinds)
+        run = self.entry_points.get(tuple(kinds))
+        if run is None:
+            with while_compiling("Numba"), _without_collecting():
+                run = self.entry_points[tuple(kinds)] = self._compile(arguments)
 
         threads = torch.get_num_threads()
         tasks = min(rows, rows * width // LOGITS_PER_TASK, 4 * threads)

@@ -6,13 +6,28 @@ import math
 
 import numpy as np
 
+from ...kept import NO_TOKEN
+from ...sampling import IGNORE_INDEX
 from .. import state as s
 from ..state import BLOCK, RowState
 from .compiler import Kernel, function, inline
-from .floats import LN2, Span, doubles, load, round_like, store, values
-from .lanes import bits, lowest_one, ramp, repeat, save, where
-from .passes import Grid, Source, Vector, list_blocks, locate_stop, mass_of, row_of, value_at, visit
-from .row_ops import Array, grad_coeffs, load_state
+from .floats import LN2, Span, clear, doubles, keys, load, round_like, store, values
+from .lanes import bits, lane, lowest_one, ramp, repeat, save, where
+from .passes import (
+    Grid,
+    Source,
+    Vector,
+    fetch_next_row,
+    list_blocks,
+    locate_stop,
+    mass_of,
+    row_of,
+    value_at,
+    visit,
+)
+from .row_ops import LOWEST_DOUBLE, Array, KeyFormat, grad_coeffs, load_state, value_of
+
+LOGPROB = RowState._fields.index("logprob")
 
 
 @inline
@@ -25,6 +40,9 @@ def _is_kept(x: Vector, start: int, edge: Vector, stop: int, target: int) -> Vec
 
 @inline
 def _fill(row: Span, start: int, stop: int, value: float) -> None:
+    if value == 0 and row.stride == 1 and start < stop:
+        clear(row, start, stop)
+        return
     lanes, part = values(repeat(row.fill, BLOCK)), Span(row.address, row.stride, stop, row.fill)
     for column in range(start, stop, BLOCK):
         store(part, column, where(lanes > lanes, lanes, value))
@@ -45,6 +63,33 @@ def _rest(state: RowState, dropped: float) -> float:
 
 
 @inline
+def _write_gradient(
+    row: Span, state: RowState, starts: Array, live: int, stop: int, coeffs: tuple[float, ...], out: Span
+) -> None:
+    """Each token gets exp(z) (c + d z), and a kept one exp(z) (a + b z) too. `out` may be the row."""
+    a, b, c, d = coeffs
+    if state.status == s.SCORED and state.key == lane(keys(repeat(row.fill, 1)), 0):  # every token is kept
+        c, d, live = a + c, b + d, 0
+    edge, scale, done = value_at(row, state.key), 1 / (LN2 * state.temperature), 0
+    for i in range(live + 1):
+        start = starts[i] if i < live else row.width
+        if state.status == s.SCORED and (c != 0 or d != 0):  # the blocks since the last live one
+            for dropped in range(done, start, BLOCK):
+                x = values(load(row, dropped, BLOCK))
+                t, mass = mass_of(where(x < state.peak, x, state.peak), state.peak, scale)
+                store(out, dropped, mass * (t * (d * LN2) + c))
+        else:
+            _fill(out, done, start, _rest(state, 0.0))
+        if i < live:
+            x = values(visit(row, starts, i, live))
+            t, mass = mass_of(where(x < state.peak, x, state.peak), state.peak, scale)
+            grad = where(_is_kept(x, start, edge, stop, -1), mass * (t * (b * LN2) + a), 0.0)
+            store(out, start, grad + mass * (t * (d * LN2) + c))
+            done = start + BLOCK
+    _fill(out, row.width, out.width, _rest(state, 0.0))
+
+
+@inline
 def _upstream(given: Array, r: int, state: RowState) -> float:
     return given[r] / state.temperature if len(given) else 0.0
 
@@ -57,7 +102,7 @@ def backward(
     starts = np.empty(source.block_max.width, np.int64)
     unfiltered = len(upstream[2]) + len(upstream[3]) + len(upstream[4]) > 0
     for r in range(first, last):
-        (row, state, live, stop), out, done = _open(source, states, r, starts), row_of(output, r), 0
+        (row, state, live, stop), out = _open(source, states, r, starts), row_of(output, r)
         g, h = _upstream(upstream[0], r, state), _upstream(upstream[1], r, state)
         a, b, at_target = grad_coeffs(state.logprob, state.log_mass, state.entropy, g, h)
         c, d = 0.0, 0.0
@@ -67,36 +112,82 @@ def backward(
             of_logsumexp = _upstream(upstream[4], r, state)
             c += of_logsumexp * np.exp(-state.all_log_mass)
             at_target += more + of_logsumexp * np.exp(state.all_logprob)
-            live = list_blocks(row, row_of(source.block_max, r), source.block_max.fill + 1, starts)
-        edge, scale = value_at(row, state.key), 1 / (LN2 * state.temperature)
-        for i in range(live):
-            start, x = starts[i], values(visit(row, starts, i, live))
-            t, mass = mass_of(where(x < state.peak, x, state.peak), state.peak, scale)
-            grad = where(_is_kept(x, start, edge, stop, -1), mass * (t * (b * LN2) + a), 0.0)
-            if unfiltered:
-                grad = grad + mass * (t * (d * LN2) + c)
-            _fill(out, done, start, 0.0)
-            store(out, start, grad)
-            done = start + BLOCK
-        _fill(out, min(done, row.width), out.width, _rest(state, 0.0))
+        _write_gradient(row, state, starts, live, stop, (a, b, c, d), out)
         if state.status == s.SCORED and state.target >= 0:
             _fill(out, state.target, state.target + 1, at_target)
+
+
+@Kernel
+def gather_gradient(
+    first: int, last: int, source: Source, gathered: tuple[Array, ...], upstream: Array, output: Grid
+) -> None:
+    states, columns, logprobs = gathered
+    starts, sums = np.empty(source.block_max.width, np.int64), np.empty(source.logits.width, np.float64)
+    for r in range(first, last):
+        (row, state, live, stop), out, total = _open(source, states, r, starts), row_of(output, r), 0.0
+        for i, column in enumerate(columns[r]):
+            total += upstream[r, i] if logprobs[r, i] > -math.inf else 0.0
+            if column >= 0:
+                sums[column] = 0.0
+        a = -total / state.temperature * np.exp(-state.log_mass)
+        _write_gradient(row, state, starts, live, stop, (a, 0.0, 0.0, 0.0), out)
+        for i, column in enumerate(columns[r]):  # A repeated token's last write has the sum of its gradients.
+            if column >= 0:
+                sums[column] += upstream[r, i]
+                _fill(
+                    out,
+                    column,
+                    column + 1,
+                    (sums[column] - total * np.exp(logprobs[r, i])) / state.temperature,
+                )
+
+
+@inline
+def _sum_kept(
+    row: Span, state: RowState, starts: Array, live: int, stop: int, dense: Span, parts: Array
+) -> float:
+    edge, lanes = value_at(row, state.key), repeat(0.0, BLOCK)
+    for i in range(live):
+        x, terms = values(visit(row, starts, i, live)), values(visit(dense, starts, i, live))
+        lanes = lanes + doubles(where(_is_kept(x, starts[i], edge, stop, state.tied_target), terms, 0.0))
+    save(parts, lanes)
+    return parts.sum()
+
+
+@Kernel
+def sum_kept(first: int, last: int, source: Source, states: Array, dense: Grid, out: Array) -> None:
+    starts, parts = np.empty(source.block_max.width, np.int64), np.empty(BLOCK, np.float64)
+    for r in range(first, last):
+        row, state, live, stop = _open(source, states, r, starts)
+        out[r] = _sum_kept(row, state, starts, live, stop, row_of(dense, r), parts)
 
 
 @Kernel
 def dense_gradient(
     first: int, last: int, source: Source, states: Array, dense: Grid, totals: Array, output: Grid
 ) -> None:
-    starts = np.empty(source.block_max.width, np.int64)
+    """`totals` is empty if there is no other rank."""
+    starts, parts = np.empty(source.block_max.width, np.int64), np.empty(BLOCK, np.float64)
     for r in range(first, last):
-        (row, state, live, stop), out = _open(source, states, r, starts), row_of(output, r)
-        edge, scale = value_at(row, state.key), 1 / (LN2 * state.temperature)
-        per_mass = -totals[r] / (np.exp(state.log_mass) * state.temperature)
-        _fill(out, 0, out.width, _rest(state, 0.0))
+        (row, state, live, stop), out, upstream = (
+            _open(source, states, r, starts),
+            row_of(output, r),
+            row_of(dense, r),
+        )
+        total = totals[r] if len(totals) else _sum_kept(row, state, starts, live, stop, upstream, parts)
+        edge, scale, done = value_at(row, state.key), 1 / (LN2 * state.temperature), 0
+        per_mass = -total / (np.exp(state.log_mass) * state.temperature)
         for i in range(live):
-            x, given = values(visit(row, starts, i, live)), values(load(row_of(dense, r), starts[i], BLOCK))
-            grad = mass_of(x, state.peak, scale)[1] * per_mass + given * (scale * LN2)
-            store(out, starts[i], where(_is_kept(x, starts[i], edge, stop, state.tied_target), grad, 0.0))
+            start, x = starts[i], values(visit(row, starts, i, live))
+            grad = mass_of(x, state.peak, scale)[1] * per_mass + values(load(upstream, start, BLOCK)) * (
+                scale * LN2
+            )
+            fetch_next_row(row, start)
+            fetch_next_row(upstream, start)
+            _fill(out, done, start, 0.0)
+            store(out, start, where(_is_kept(x, start, edge, stop, state.tied_target), grad, 0.0))
+            done = start + BLOCK
+        _fill(out, done, out.width, _rest(state, 0.0))
 
 
 @Kernel
@@ -104,29 +195,48 @@ def log_softmax(first: int, last: int, source: Source, states: Array, output: Gr
     starts = np.empty(source.block_max.width, np.int64)
     for r in range(first, last):
         (row, state, live, stop), out = _open(source, states, r, starts), row_of(output, r)
-        edge, scale = value_at(row, state.key), 1 / state.temperature
-        _fill(out, 0, out.width, _rest(state, -math.inf))
+        edge, scale, done = value_at(row, state.key), 1 / state.temperature, 0
         for i in range(live):
-            x = values(visit(row, starts, i, live))
+            start, x = starts[i], values(visit(row, starts, i, live))
             logprobs = round_like((doubles(x) - state.peak) * scale - state.log_mass, x)
-            store(
-                out,
-                starts[i],
-                where(_is_kept(x, starts[i], edge, stop, state.tied_target), logprobs, -math.inf),
-            )
+            _fill(out, done, start, -math.inf)
+            store(out, start, where(_is_kept(x, start, edge, stop, state.tied_target), logprobs, -math.inf))
+            done = start + BLOCK
+        _fill(out, done, out.width, _rest(state, -math.inf))
 
 
 @Kernel
-def sum_kept(first: int, last: int, source: Source, states: Array, dense: Grid, out: Array) -> None:
-    starts, parts = np.empty(source.block_max.width, np.int64), np.empty(BLOCK, np.float64)
+def look_up(
+    first: int, last: int, source: Source, states: Array, ids: Array, found: Array, columns: Array
+) -> None:
+    starts = np.empty(source.block_max.width, np.int64)
     for r in range(first, last):
-        (row, state, live, stop), lanes = _open(source, states, r, starts), repeat(0.0, BLOCK)
-        for i in range(live):
-            x, terms = values(visit(row, starts, i, live)), values(load(row_of(dense, r), starts[i], BLOCK))
-            kept = _is_kept(x, starts[i], value_at(row, state.key), stop, state.tied_target)
-            lanes = lanes + doubles(where(kept, terms, 0.0))
-        save(parts, lanes)
-        out[r] = parts.sum()
+        row, state, _, stop = _open(source, states, r, starts)
+        for i, token in enumerate(ids[r]):
+            column, key = token - source.first_id, np.int64(source.block_max.fill)
+            if source.first_id <= token < source.first_id + row.width:
+                key = np.int64(lane(keys(load(row, column, 1)), 0))
+            is_kept = state.status == s.SCORED and (key > state.key or (key == state.key and column < stop))
+            found[0, r, i], found[1, r, i], columns[r, i] = key, is_kept, column if is_kept else -1
+
+
+@Kernel
+def score_found(
+    first: int, last: int, form: KeyFormat, states: Array, ids: Array, found: Array, out: Array, exact: Array
+) -> None:
+    for r in range(first, last):
+        state = load_state(states, r)
+        for i, token in enumerate(ids[r]):
+            key, result = np.int64(found[0, r, i]), -math.inf
+            exact[r, i] = result
+            if found[1, r, i]:
+                z = max((value_of(form, key) - state.peak) / state.temperature, LOWEST_DOUBLE)
+                exact[r, i] = z - state.log_mass
+                result = max(exact[r, i], form.lowest)
+            if state.status == s.BROKEN or (key == form.missing and token != NO_TOKEN):
+                result = math.nan
+            out[r, i] = 0.0 if token == IGNORE_INDEX else result
+        states[r, LOGPROB] = 0  # the bits of 0.0
 
 
 @Kernel

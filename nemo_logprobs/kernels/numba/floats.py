@@ -34,6 +34,7 @@ EXP2 = (0.00132647272, 0.00967151281, 0.0555073374, 0.240222421, 0.693146978, 1.
 # Adding this to a double in [-1, 1] rounds it to a multiple of 1 / ONE, and leaves that in the low bits.
 ROUNDER = 1.5 * 2**52 / ONE
 
+HALF = math.isqrt(int(ONE))
 LIGHT = 2**21 / ONE  # a mass up to this fits a float32's digits
 
 
@@ -96,6 +97,19 @@ def store(typing: Any, row: Any, start: Any, lanes: Lanes) -> Lowered:
         _access(builder, args[0], args[1], vector, writes=True)
 
     return types.none(row, types.int64, lanes), generate
+
+
+@intrinsic
+def clear(typing: Any, row: Any, start: Any, stop: Any) -> Lowered:
+    """Zeros in adjacent columns. The C library's routine can write memory without first reading it."""
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
+        size = I64(row[3].bitwidth // 8)
+        first = builder.add(builder.extract_value(args[0], 0), builder.mul(args[1], size))
+        count = builder.mul(builder.sub(args[2], args[1]), size)
+        cgutils.memset(builder, builder.inttoptr(first, cgutils.voidptr_t), count, 0)
+
+    return types.none(row, types.int64, types.int64), generate
 
 
 def _encode(builder: ir.IRBuilder, x: ir.Value, dtype: torch.dtype) -> ir.Value:
@@ -264,25 +278,40 @@ def fixed(typing: Any, lanes: Lanes) -> Lowered:
     return Lanes(types.int64, lanes.count)(lanes), lambda _, builder, __, args: _fixed(builder, args[0])
 
 
+def _parts(builder: ir.IRBuilder, x: ir.Value, second_limb: ir.Value) -> list[ir.Value]:
+    if x.type.element == ir.FloatType():  # two halves of 20 bits, which saves widening every lane
+        upper, left = _digits(builder, x, float(HALF))
+        return [upper, _digits(builder, left, float(HALF))[0]]
+    rounder = constant(x.type, ROUNDER)
+    left = builder.fmul(
+        builder.fsub(x, builder.fsub(builder.fadd(x, rounder), rounder)), constant(x.type, ONE)
+    )
+    return [constant(like(x, I64), 0), _fixed(builder, builder.select(second_limb, left, x))]
+
+
+@intrinsic
+def fixed_parts(typing: Any, lanes: Lanes, second_limb: Any) -> Lowered:
+    """`fixed` as upper * HALF + lower, or for doubles on request, what that rounding leaves."""
+    parts = types.UniTuple(
+        Lanes(types.int64 if lanes.dtype == types.float64 else types.int32, lanes.count), 2
+    )
+    return parts(lanes, types.boolean), lambda context, builder, _, args: context.make_tuple(
+        builder, parts, _parts(builder, *args)
+    )
+
+
 @intrinsic
 def fixed_sum(typing: Any, lanes: Lanes, second_limb: Any) -> Lowered:
-    """The sum of `fixed` over the lanes, or for doubles on request, of what that rounding leaves."""
+    """The sum of those over the lanes."""
 
-    def in_doubles(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        x, rounder = args[0], constant(args[0].type, ROUNDER)
-        left = builder.fmul(
-            builder.fsub(x, builder.fsub(builder.fadd(x, rounder), rounder)), constant(x.type, ONE)
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        upper, lower = (
+            builder.sext(call(builder, "vector.reduce.add", part.type.element, part), I64)
+            for part in _parts(builder, *args)
         )
-        return call(builder, "vector.reduce.add", I64, _fixed(builder, builder.select(args[1], left, x)))
+        return builder.add(builder.mul(upper, I64(HALF)), lower)
 
-    def in_halves(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        # The same integers as two halves of 20 bits, which saves widening every lane.
-        upper, left = _digits(builder, args[0], math.sqrt(ONE))
-        halves = upper, _digits(builder, left, math.sqrt(ONE))[0]
-        high, low = (builder.sext(call(builder, "vector.reduce.add", I32, half), I64) for half in halves)
-        return builder.add(builder.mul(high, I64(math.isqrt(int(ONE)))), low)
-
-    return types.int64(lanes, types.boolean), in_doubles if lanes.dtype == types.float64 else in_halves
+    return types.int64(lanes, types.boolean), generate
 
 
 @intrinsic

@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import state as s
 from ..state import Bracket, Cutoff, Round, Stats
-from .compiler import Kernel, function, inline
+from .compiler import Kernel, allocates, function, inline
 from .floats import Span, keys, load
 from .lanes import lane
 from .passes import (
@@ -35,6 +35,7 @@ from .row_ops import (
     compress,
     finish_row,
     first_cutoff,
+    measured,
     open_search,
     select_bin,
     set_top_p_target,
@@ -56,22 +57,41 @@ class Search(NamedTuple):
 @function
 def _close_bracket(
     row: Span, block_max: Span, task: Task, bracket: Bracket, cutoff: Cutoff, by_mass: bool, scratch: Scratch
-) -> Cutoff:
-    """One filter's rounds, on this rank's tokens alone, for as long as they take."""
+) -> tuple[Cutoff, int]:
+    """One filter's rounds, on this rank's tokens alone. Also gives the mass that top-p measured."""
     reach, weights, with_total = span_of(scratch.reach, block_max.fill), scratch.histogram, by_mass
     copy_maxima(block_max, reach)
+    total = 0
     while with_total or bracket.remaining > 0:
         above = fill_histogram(row, reach, task, bracket, cutoff, by_mass, with_total, scratch, weights)
         if with_total:
+            total = above
             bracket, cutoff = set_top_p_target(task, bracket, cutoff, above)
         bracket, cutoff = select_bin(task, bracket, cutoff, weights, by_mass)
         with_total = False
-    return cutoff
+    return cutoff, total
+
+
+@allocates
+def _new_sums(request: Request, ranks: int) -> Array:
+    return np.zeros((2 if request.format.bits == 64 else 1, s.TIES + ranks), np.int64)
 
 
 @inline
-def _new_sums(request: Request, ranks: int) -> Array:
-    return np.zeros((2 if request.format.bits == 64 else 1, s.TIES + ranks), np.int64)
+def _score_row(
+    source: Source,
+    task: Task,
+    cutoff: Cutoff,
+    known_mass: int,
+    r: int,
+    starts: Array,
+    sums: Array,
+    out: Outputs,
+) -> None:
+    row = row_of(source.logits, r)
+    tied = sum_row(row, row_of(source.block_max, r), task, cutoff.key, known_mass, starts, sums)
+    sums[0, s.TIES] = (source.first_id << 32) + tied
+    finish_row(task, cutoff, sums, source.first_id, row.width, r, out)
 
 
 @Kernel
@@ -81,15 +101,24 @@ def forward(first: int, last: int, source: Source, request: Request, out: Output
     for r in range(first, last):
         row, block_max = row_of(source.logits, r), row_of(source.block_max, r)
         task = start(request, r, local_stats(row, block_max, request, r, source.first_id))
-        cutoff = first_cutoff(task)
+        cutoff, row_mass = first_cutoff(task), 0
         for by_mass in (False, True):
             if plan.top_p if by_mass else plan.top_k:
-                cutoff = _close_bracket(
-                    row, block_max, task, open_search(task, cutoff, by_mass), cutoff, by_mass, scratch
-                )
-        tied = sum_row(row, block_max, task, cutoff.key, scratch.starts, sums)
-        sums[0, s.TIES] = (source.first_id << 32) + tied
-        finish_row(task, cutoff, sums, source.first_id, row.width, r, out)
+                bracket = open_search(task, cutoff, by_mass)
+                measures_all = measured(task, cutoff).key == -task.format.infinity
+                cutoff, total = _close_bracket(row, block_max, task, bracket, cutoff, by_mass, scratch)
+                row_mass = total if measures_all else 0
+        _score_row(source, task, cutoff, row_mass, r, scratch.starts, sums, out)
+
+
+@Kernel
+def forward_no_search(first: int, last: int, source: Source, request: Request, out: Outputs) -> None:
+    """The same without top-k and top-p, which are most of the code to compile."""
+    starts, sums = np.empty(source.block_max.width, np.int64), _new_sums(request, 1)
+    for r in range(first, last):
+        row, block_max = row_of(source.logits, r), row_of(source.block_max, r)
+        task = start(request, r, local_stats(row, block_max, request, r, source.first_id))
+        _score_row(source, task, first_cutoff(task), 0, r, starts, sums, out)
 
 
 @inline
@@ -166,7 +195,9 @@ def sums(
         task, bracket, cutoff = _resume(request, search, r)
         if search.begun:
             _save(search.table[r], bracket, cutoff)
-        tied = sum_row(row_of(source.logits, r), row_of(source.block_max, r), task, cutoff.key, starts, own)
+        tied = sum_row(
+            row_of(source.logits, r), row_of(source.block_max, r), task, cutoff.key, 0, starts, own
+        )
         own[0, s.TIES + rank] = (source.first_id << 32) + tied
         for limb, column in np.ndindex(own.shape):
             out[limb, r, column] = own[limb, column]
@@ -192,7 +223,7 @@ def candidates(first: int, last: int, source: Source, request: Request, out: Arr
         cutoff, out[r, :] = first_cutoff(task), form.missing
         if task.filtered:
             bracket = Bracket(max(bound, 1 - form.infinity), top, 0, k)
-            cutoff = _close_bracket(row, block_max, task, bracket, cutoff, False, scratch)
+            cutoff = _close_bracket(row, block_max, task, bracket, cutoff, False, scratch)[0]
             for i in range(collect(row, block_max, cutoff.key + 1, top, scratch)):  # each live block stays
                 out[r, s.CANDIDATES + i] = lane(keys(load(span_of(scratch.tokens, row.fill), i, 1)), 0)
         _store(out[r], (top, target_key, cutoff.key, end, source.first_id, cutoff.limit))

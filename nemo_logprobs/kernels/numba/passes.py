@@ -12,12 +12,14 @@ from ...sampling import IGNORE_INDEX
 from .. import state as s
 from ..keys import FORMATS
 from ..state import BLOCK, Bracket, Cutoff, RowState, Stats
-from .compiler import function, inline
+from .compiler import allocates, function, inline
 from .floats import (
+    HALF,
     LIGHT,
     LN2,
     Span,
     fixed,
+    fixed_parts,
     fixed_sum,
     keys,
     light_fixed,
@@ -34,7 +36,7 @@ from .row_ops import Array, Request, Task, bin_shift, compress, key_below, measu
 
 Vector = Any  # Lanes, a block wide unless it says otherwise
 AHEAD = 12  # live blocks that are on their way to the cache
-LIGHT_RUN = 512 * BLOCK  # columns whose light masses add up within a block of int32
+LIGHT_RUN = 512 * BLOCK  # columns whose light masses, or `fixed_parts`, add up within a block of int32
 
 
 class Grid(NamedTuple):
@@ -46,20 +48,32 @@ class Grid(NamedTuple):
     fill: Any  # as in Span
 
 
-def grid_of(tensor: Tensor) -> Grid:
-    form = FORMATS[tensor.dtype]
-    array = tensor.detach().view(form.integer).numpy()
-    minus_infinity = array.dtype.type(form.missing + form.infinity)
-    return grid_of_array(
-        array, minus_infinity.view(np.uint16) if tensor.dtype == torch.float16 else minus_infinity
-    )
+def _raw_minus_infinity(dtype: torch.dtype) -> Any:
+    form = FORMATS[dtype]
+    raw = np.dtype(f"int{form.bits}").type(form.missing + form.infinity)
+    return raw.view(np.uint16) if dtype == torch.float16 else raw
 
 
-def grid_of_array(array: np.ndarray, fill: Any) -> Grid:
-    addresses = np.array([array.ctypes.data], np.int64)
-    for size, stride in zip(array.shape[:-1], array.strides[:-1], strict=True):
-        addresses = (addresses[:, None] + np.arange(size) * stride).ravel()
-    return Grid(addresses, array.strides[-1] // array.itemsize, array.shape[-1], fill)
+FILLS = {dtype: _raw_minus_infinity(dtype) for dtype in FORMATS}
+"""Logits read as -inf past their width, and keys as `Format.missing`."""
+FILLS |= {form.integer: np.dtype(f"int{form.bits}").type(form.missing) for form in FORMATS.values()}
+
+
+def grid_of(tensor: Tensor, width: int | None = None) -> Grid:
+    """Of logits or keys, or of their first `width` columns. The caller must keep the tensor alive."""
+    fill, shape, strides = FILLS[tensor.dtype], tensor.shape, tensor.stride()
+    if type(tensor) is Tensor:
+        first = tensor.data_ptr()
+    else:  # A subclass may have no memory of its own, and then NumPy gets that of what it wraps.
+        first = tensor.detach().view(FORMATS[tensor.dtype].integer).numpy().ctypes.data
+    addresses = np.array([first])
+    for size, stride in zip(shape[:-1], strides[:-1], strict=True):
+        step = stride * fill.itemsize
+        if len(addresses) == 1 and step:
+            addresses = np.arange(first, first + size * step, step)
+        else:
+            addresses = (addresses[:, None] + np.arange(size) * step).ravel()
+    return Grid(addresses, strides[-1], shape[-1] if width is None else width, fill)
 
 
 class Source(NamedTuple):
@@ -82,7 +96,7 @@ class Scratch(NamedTuple):
     histogram: Array
 
 
-@inline
+@allocates
 def new_scratch(source: Source) -> Scratch:
     tokens = np.full(source.logits.width + 3 * BLOCK, source.logits.fill)
     starts, bins = np.empty(source.block_max.width, np.int64), np.empty(4 * s.MAX_BINS, np.int64)
@@ -130,8 +144,15 @@ def list_blocks(row: Span, block_max: Span, key: int, starts: Array) -> int:
 @inline
 def visit(row: Span, starts: Array, i: int, live: int) -> Vector:
     """Load a listed block. Waiting for memory one block at a time would cost more than the arithmetic."""
-    prefetch(row, starts[np.uint64(min(i + AHEAD, live - 1))])
+    if 2 * live * BLOCK < row.width:  # or else the CPU sees a stream, and fetches ahead by itself
+        prefetch(row, starts[np.uint64(min(i + AHEAD, live - 1))])
     return load(row, starts[np.uint64(i)], BLOCK)
+
+
+@inline
+def fetch_next_row(row: Span, start: int) -> None:
+    """For a pass over a row that is in the cache, and so leaves memory idle. A wrong guess does no harm."""
+    prefetch(row, row.width + start)
 
 
 @function
@@ -168,6 +189,7 @@ def _mass_between(
         for first in range(0, row.width, LIGHT_RUN):
             lanes = light_fixed(where(under < under, under, 0))
             for start in range(first, min(first + LIGHT_RUN, row.width), BLOCK):
+                fetch_next_row(row, start)
                 x = values(load(Span(row.address, 1, row.width, row.fill), start, BLOCK))
                 lanes = lanes + light_fixed(where(x < under, mass_of(x, peak, scale)[1], 0))
             total += lane_sum(lanes)
@@ -262,29 +284,59 @@ def set_ties(task: Task, key: int, tied: int, out: Array) -> None:
 
 
 @function
-def sum_row(row: Span, block_max: Span, task: Task, key: int, starts: Array, out: Array) -> int:
-    """Fill the row's [limbs, columns] sums for a cutoff at `key`, and give its number of ties."""
+def _sum_every_token(row: Span, task: Task, second_limb: bool) -> tuple[int, int, int]:
+    """How many logits are finite, their mass, and if the plan has entropy their moment."""
+    count, mass, moment = 0, 0, 0
+    for first in range(0, row.width, LIGHT_RUN):
+        upper, lower = fixed_parts(value_at(row, 0), False)  # zeros
+        upper_moment, lower_moment = upper, lower
+        for start in range(first, min(first + LIGHT_RUN, row.width), BLOCK):
+            fetch_next_row(row, start)
+            x = values(load(row, start, BLOCK))
+            count += count_ones(bits(x > -np.inf))
+            t, weight = mass_of(x, task.peak, task.scale)
+            parts = fixed_parts(weight, second_limb)
+            upper, lower = upper + parts[0], lower + parts[1]
+            if task.plan.entropy:
+                parts = fixed_parts(weight * t * -LN2, second_limb)
+                upper_moment, lower_moment = upper_moment + parts[0], lower_moment + parts[1]
+        mass += lane_sum(upper) * HALF + lane_sum(lower)
+        moment += lane_sum(upper_moment) * HALF + lane_sum(lower_moment)
+    return count, mass, moment
+
+
+@function
+def sum_row(
+    row: Span, block_max: Span, task: Task, key: int, known_mass: int, starts: Array, out: Array
+) -> int:
+    """Fill the row's [limbs, columns] sums for a cutoff at `key`, and give its number of ties.
+
+    `known_mass` is the whole row's if top-p has already summed it, and otherwise 0.
+    """
     out[:] = 0
     if task.status != s.SCORED:
         return 0
-    edge, entropy, unfiltered, tied = value_at(row, key), task.plan.entropy, task.plan.unfiltered, 0
-    live = list_blocks(row, block_max, block_max.fill + 1 if unfiltered else key, starts)
+    edge, has_cutoff, tied = value_at(row, key), key > -task.format.infinity, 0
+    live = list_blocks(row, block_max, key, starts) if has_cutoff else 0
     for limb in range(len(out)):
-        fine, count, tied, mass, moment, all_mass, all_moment = limb > 0, 0, 0, 0, 0, 0, 0
+        fine, count, tied, mass, moment = limb > 0, 0, 0, 0, 0
         for i in range(live):
             raw = visit(row, starts, i, live)
             count += count_ones(bits(keys(raw) > key))
             tied += count_ones(bits(keys(raw) == key))
             t, weight = mass_of(values(raw), task.peak, task.scale)
-            if unfiltered:
-                all_mass += fixed_sum(weight, fine)
-                all_moment += fixed_sum(weight * t * -LN2, fine) if entropy else 0
             weight = where(values(raw) > edge, weight, 0)
             mass += fixed_sum(weight, fine)
-            moment += fixed_sum(weight * t * -LN2, fine) if entropy else 0
+            moment += fixed_sum(weight * t * -LN2, fine) if task.plan.entropy else 0
+        if known_mass and has_cutoff and not (fine or task.plan.entropy):
+            out[limb, s.ALL_MASS] = known_mass
+        elif task.plan.unfiltered or not has_cutoff:
+            every = _sum_every_token(row, task, fine)
+            if task.plan.unfiltered:
+                out[limb, s.ALL_MASS], out[limb, s.ALL_MOMENT] = every[1], every[2]
+            if not has_cutoff:
+                count, mass, moment = every
         out[limb, s.COUNT], out[limb, s.MASS], out[limb, s.MOMENT] = 0 if fine else count, mass, moment
-        out[limb, s.ALL_MASS], out[limb, s.ALL_MOMENT] = all_mass, all_moment
-    tied = tied if key > -task.format.infinity else 0  # -inf is no token
     set_ties(task, key, tied, out)
     if task.plan.token_rank:
         live = list_blocks(row, block_max, task.stats.target_key + 1, starts)

@@ -184,7 +184,8 @@ class TorchKernels(Kernels):
     def gradient(self, state: Tensor, upstream: Upstream, out: Tensor) -> None:
         self._gradient(state, grad_coeffs(s.fields(state), upstream), upstream.unfiltered, None, out)
 
-    def dense_gradient(self, state: Tensor, upstream: Tensor, total: Tensor, out: Tensor) -> None:
+    def dense_gradient(self, state: Tensor, upstream: Tensor, total: Tensor | None, out: Tensor) -> None:
+        total = self.sum_kept(state, upstream) if total is None else total
         rows, zero = s.fields(state), torch.zeros_like(total)
         coeffs = GradCoeffs(-total / (rows.log_mass.exp() * rows.temperature), zero, zero, zero, zero)
         self._gradient(state, coeffs, False, upstream, out)

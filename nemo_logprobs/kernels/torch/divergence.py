@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..divergence import FORWARD_KL, JSD, NEAR, REVERSE_KL, Pair, Row
-from ..ragged import unravel
+from ..indexing import unravel
 from . import CPU_CHUNK, DEVICE_CHUNK
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..edits import END, FIRST, LAST, OUTPUT, SPANS, Processors
-from ..ragged import unravel
+from ..indexing import unravel
 from . import CPU_CHUNK, DEVICE_CHUNK
 
 

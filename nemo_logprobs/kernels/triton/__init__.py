@@ -50,10 +50,12 @@ class TritonKernels(FusedKernels):
 
     def forward(self, query: Query) -> Scores:
         scores = self.new_scores(query.plan)
-        shortlist = s.MAX_CANDIDATES * self.format.bits // 8  # which a histogram may take over
-        self._run(
-            whole.forward, _request(query), Outputs(*scores.results, scores.state), spare_bytes=shortlist
-        )
+        arguments = _request(query), Outputs(*scores.results, scores.state)
+        if any(getattr(query.plan, name) for name in whole.NEED_GENERAL_KERNEL):
+            shortlist = s.MAX_CANDIDATES * self.format.bits // 8  # which a histogram may take over
+            self._run(whole.forward, *arguments, spare_bytes=shortlist)
+        else:
+            self._run(whole.forward_no_filter, *arguments)
         return scores
 
     def row_stats(self, query: Query) -> Tensor:
@@ -122,7 +124,8 @@ class TritonKernels(FusedKernels):
         self._run(dense.sum_kept, state, grid_of(upstream), out)
         return out
 
-    def dense_gradient(self, state: Tensor, upstream: Tensor, total: Tensor, out: Tensor) -> None:
+    def dense_gradient(self, state: Tensor, upstream: Tensor, total: Tensor | None, out: Tensor) -> None:
+        total = self.sum_kept(state, upstream) if total is None else total
         self._run(dense.dense_gradient, state, grid_of(upstream), total, grid_of(out), out.shape[-1])
 
     def sample(

@@ -34,6 +34,31 @@ def key_of(raw: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
 
 
 @inline
+def _greater_bfloat16s(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise("max.NaN.bf16x2 $0, $1, $2;", "=r,r,r", [a, b], tl.int32, True, 1)
+
+
+@inline
+def _greater_float16s(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise("max.NaN.f16x2 $0, $1, $2;", "=r,r,r", [a, b], tl.int32, True, 1)
+
+
+@inline
+def greatest_keys(pairs: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
+    """Of each row of a tile whose words hold two 16-bit floats. For a NaN it may give another NaN's key.
+
+    Ampere and later compare two pairs in one instruction, where forming their keys would take ten.
+    """
+    if MANTISSA == BFLOAT16:
+        pair = tl.reduce(pairs, 1, _greater_bfloat16s)
+        greatest = _greater_bfloat16s(pair, pair << 16)
+    else:
+        pair = tl.reduce(pairs, 1, _greater_float16s)
+        greatest = _greater_float16s(pair, pair << 16)
+    return key_of(greatest >> 16, MANTISSA)
+
+
+@inline
 def decode(raw: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
     if MANTISSA == BFLOAT16:
         x = (raw.to(tl.int32) << 16).to(tl.float32, bitcast=True)

@@ -24,7 +24,7 @@ if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
     raise ImportError(f"it needs Triton 3.6, which comes with torch 2.11, and this is {triton.__version__}")
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-THREADS = 128  # of a program: the smallest tile has one 128-bit vector for each
+THREADS = 128  # of most programs: the smallest tile has one 128-bit vector for each
 MAX_REGISTERS = 255  # of a thread
 
 _FUNCTIONS: list[Any] = []  # in the order of their definitions
@@ -70,8 +70,8 @@ def inline(function: Callable[..., Any]) -> Any:
 class Kernel:
     """A kernel whose parameters are declared types, named tuples of those, or `tl.constexpr`."""
 
-    def __init__(self, function: Callable[..., None], registers: int = 128) -> None:
-        self.registers = registers
+    def __init__(self, function: Callable[..., None], registers: int = 128, threads: int = THREADS) -> None:
+        self.registers, self.threads = registers, threads
         self.jitted, self.parameters = triton.jit(function), inspect.signature(function).parameters
         self.compiled: dict[Any, Any] = {}
         _FUNCTIONS.append(self.jitted)
@@ -118,7 +118,7 @@ class Kernel:
         }
         target = driver.active.get_current_target()
         # Without contraction, a function that several kernels inline rounds alike in all of them.
-        options = {"num_warps": THREADS // target.warp_size, "enable_fp_fusion": False}
+        options = {"num_warps": self.threads // target.warp_size, "enable_fp_fusion": False}
         if target.backend == "cuda":  # single loads take registers for their addresses
             contiguous = dict(zip(self.parameters, arguments, strict=True)).get("CONTIGUOUS", True)
             options["maxnreg"] = self.registers if contiguous else MAX_REGISTERS
@@ -142,12 +142,12 @@ class Kernel:
             self.jitted[(programs,)](*map(as_declared, annotations, arguments))
 
 
-def with_registers(registers: int) -> Callable[[Callable[..., None]], Kernel]:
+def with_registers(registers: int, threads: int = THREADS) -> Callable[[Callable[..., None]], Kernel]:
     """A Kernel that may use so many registers in each thread, on NVIDIA.
 
     Fewer let more rows run at once. Given no limit, ptxas either takes more than it needs, or spills a few.
     """
-    return functools.partial(Kernel, registers=registers)
+    return functools.partial(Kernel, registers=registers, threads=threads)
 
 
 def _parts(annotation: Any, value: tuple[Any, ...]) -> list[tuple[Any, Any]]:

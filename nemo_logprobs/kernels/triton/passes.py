@@ -16,6 +16,7 @@ from .floats import (
     decode,
     double,
     fixed,
+    greatest_keys,
     infinity,
     key_below,
     key_of,
@@ -25,7 +26,7 @@ from .floats import (
     scale_of,
     value_of,
 )
-from .launch import inline
+from .launch import INTERPRETED, inline
 from .names import IGNORE_INDEX, MASSLESS, MAX_BINS, SCORED
 from .row_ops import LOWEST, Asked, Task, bin_shift, measured
 from .tiles import (
@@ -37,6 +38,7 @@ from .tiles import (
     flat,
     list_blocks,
     load,
+    load_pairs,
     load_raw,
     per_vector,
     stamps_of,
@@ -65,7 +67,12 @@ def is_kept(x: tl.tensor, offset: tl.tensor, edge: Edge) -> tl.tensor:
 
 @inline
 def find_block_max(
-    row: Logits, asked: Asked, WEIGH: tl.constexpr, MANTISSA: tl.constexpr, CONTIGUOUS: tl.constexpr
+    row: Logits,
+    asked: Asked,
+    WEIGH: tl.constexpr,
+    MANTISSA: tl.constexpr,
+    CONTIGUOUS: tl.constexpr,
+    BLOCKS: tl.constexpr = TILE,
 ) -> tl.tuple:
     """Fill `row.block_max`, and give the greatest key. With WEIGH, also an estimate of the row's mass.
 
@@ -75,14 +82,19 @@ def find_block_max(
     blocks, scale = tl.where(read, row.blocks, 0), scale_of(asked.temperature)
     ends, used = ends_of(row, read)
     raw_ends = load_raw(row, ends, used, MANTISSA, False)
-    tops = tl.full([2 * TILE], 0, tl.int32) + tl.max(key_of(raw_ends, MANTISSA))
+    tops = tl.full([2 * BLOCKS], 0, tl.int32) + tl.max(key_of(raw_ends, MANTISSA))
     # Each lane has its mass relative to its own peak so far, which is finite even if all it has met is -inf.
-    peaks, masses, first = tl.full([2 * TILE], LOWEST, tl.float32), tl.zeros([2 * TILE], tl.float32), 0
+    peaks, masses, first = tl.full([2 * BLOCKS], LOWEST, tl.float32), tl.zeros([2 * BLOCKS], tl.float32), 0
     while first < table_size(row.columns):
-        block = first + tl.arange(0, 2 * TILE)
-        within = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
-        raw = load_raw(row, within, block[:, None] < blocks, MANTISSA, CONTIGUOUS)
-        entry = tl.max(key_of(raw, MANTISSA), 1)
+        block = first + tl.arange(0, 2 * BLOCKS)
+        if CONTIGUOUS and MANTISSA != FLOAT32 and not INTERPRETED and tl.target_info.cuda_capability_geq(8):
+            pairs = load_pairs(row, block, block < blocks, MANTISSA)
+            entry = greatest_keys(pairs, MANTISSA)
+            raw = tl.reshape(tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)), [2 * BLOCKS, BLOCK])
+        else:
+            within = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+            raw = load_raw(row, within, block[:, None] < blocks, MANTISSA, CONTIGUOUS)
+            entry = tl.max(key_of(raw, MANTISSA), 1)
         # The last entry records the row's alignment, which backward checks before it trusts the maxima.
         stored = tl.where(block == table_size(row.columns) - 1, row.head, entry)
         tl.store(row.block_max + block, stored, mask=block < table_size(row.columns))
@@ -91,7 +103,7 @@ def find_block_max(
             higher = tl.maximum(peaks, value_of(entry, MANTISSA))
             more = tl.sum(tl.exp2((decode(raw, MANTISSA) - higher[:, None]) * scale), 1)
             peaks, masses = higher, tl.fma(masses, tl.exp2((peaks - higher) * scale), more)
-        first += 2 * TILE
+        first += 2 * BLOCKS
     top, mass = tl.max(tops), double(0)
     if WEIGH:
         peak = value_of(top, MANTISSA)
@@ -255,9 +267,9 @@ def _sum_blocks(
     TERMS: tl.constexpr,
     MANTISSA: tl.constexpr,
     CONTIGUOUS: tl.constexpr,
+    BLOCKS: tl.constexpr,
 ) -> tl.tuple:
     """The first so many of `_terms`, over the listed blocks. The rest are 0."""
-    BLOCKS: tl.constexpr = TILE if TERMS < 5 else TILE // 2
     counts, zero, first = per_vector(tl.int64, MANTISSA, BLOCKS), tl.zeros([], tl.int64), 0
     mass, all_mass, moment, all_moment = counts, counts, counts, counts
     while first < count:
@@ -277,7 +289,12 @@ def _sum_blocks(
 
 @inline
 def sum_row(
-    row: Logits, task: Task, key: tl.tensor, MANTISSA: tl.constexpr, CONTIGUOUS: tl.constexpr
+    row: Logits,
+    task: Task,
+    key: tl.tensor,
+    MANTISSA: tl.constexpr,
+    CONTIGUOUS: tl.constexpr,
+    BLOCKS: tl.constexpr = TILE,
 ) -> Sums:
     """For a cutoff at `key`. A sum that the plan doesn't ask for holds nothing of use."""
     plan, scored, edge = task.asked.plan, task.status == SCORED, value_of(key, MANTISSA)
@@ -285,11 +302,11 @@ def sum_row(
     if scored & ~plan.unfiltered & (key > -infinity(MANTISSA)):
         count = list_blocks(row, key, infinity(MANTISSA))
     if plan.entropy:
-        blocks = _sum_blocks(row, count, edge, task, 5, MANTISSA, CONTIGUOUS)
+        blocks = _sum_blocks(row, count, edge, task, 5, MANTISSA, CONTIGUOUS, BLOCKS // 2)
     elif plan.unfiltered:
-        blocks = _sum_blocks(row, count, edge, task, 3, MANTISSA, CONTIGUOUS)
+        blocks = _sum_blocks(row, count, edge, task, 3, MANTISSA, CONTIGUOUS, BLOCKS)
     else:
-        blocks = _sum_blocks(row, count, edge, task, 2, MANTISSA, CONTIGUOUS)
+        blocks = _sum_blocks(row, count, edge, task, 2, MANTISSA, CONTIGUOUS, BLOCKS)
     offsets, ends_used = ends_of(row, scored)
     ends = load(row, offsets, ends_used, MANTISSA, False)
     last = _terms(ends, edge, task)

@@ -100,8 +100,9 @@ def _float64(bits: tl.tensor) -> tl.tensor:
 
 
 @inline
-def read_request(request: Request) -> Asked:
-    r, options = row_number(), request.options
+def read_request(request: Request, POSSIBLE: tl.constexpr = -1) -> Asked:
+    """Options whose bits are not in POSSIBLE are known to be off, so their code is left out."""
+    r, options = row_number(), request.options & POSSIBLE
     plan = Plan(
         _bit(options, 0),
         _bit(options, 1),

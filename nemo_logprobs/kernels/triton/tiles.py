@@ -207,6 +207,15 @@ def load_raw(
 
 
 @inline
+def load_pairs(row: Logits, block: tl.tensor, used: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
+    """[blocks, BLOCK / 2]: adjacent 16-bit logits, two to a word, with -inf where nothing is read."""
+    words = (row.first + row.head).to(tl.pointer_type(tl.int32))
+    within = block[:, None] * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]
+    filler = ((missing(MANTISSA) + infinity(MANTISSA)) & 0xFFFF) * 0x10001
+    return tl.load(at(words, 1, 0, within, True), mask=used[:, None], other=filler)
+
+
+@inline
 def load(
     row: Logits, offset: tl.tensor, used: tl.tensor, MANTISSA: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tensor:

@@ -1,8 +1,8 @@
-"""The forward pass of a row that one rank holds whole, as one kernel."""
+"""The forward pass of a row that one rank holds whole, in one kernel: the general one, or a small one."""
 
 import triton.language as tl
 
-from ..state import Bracket, Cutoff
+from ..state import Bracket, Cutoff, Plan
 from .floats import ONE, infinity
 from .launch import inline, with_registers
 from .names import MAX_BINS, MAX_CANDIDATES
@@ -32,7 +32,10 @@ from .row_ops import (
     top_p_share,
 )
 from .shortlist import Shortlist, search_shortlist, sum_shortlist
-from .tiles import Logits, Source, open_logits, spare_of
+from .tiles import TILE, Logits, Source, open_logits, spare_of
+
+NEED_GENERAL_KERNEL = ("top_k", "top_p", "min_p", "token_rank")  # fields of a Plan
+_OTHER_OPTIONS = tl.constexpr(~sum(1 << Plan._fields.index(name) for name in NEED_GENERAL_KERNEL))
 
 
 @inline
@@ -125,3 +128,16 @@ def forward(
     if ~done:
         sums = sum_row(row, task, cutoff.key, MANTISSA, CONTIGUOUS)
         finish_row(task, cutoff, sums, source.first_id, source.columns, out, MANTISSA)
+
+
+@with_registers(80, threads=256)
+def forward_no_filter(
+    source: Source, request: Request, out: Outputs, MANTISSA: tl.constexpr, CONTIGUOUS: tl.constexpr
+) -> None:
+    """The same bits from two plain passes. With half the registers, twice as many loads are in flight."""
+    row, asked = open_logits(source, MANTISSA), read_request(request, _OTHER_OPTIONS)
+    top = find_block_max(row, asked, False, MANTISSA, CONTIGUOUS, 2 * TILE)[0]
+    task = start(asked, local_stats(row, asked, top, source.first_id, MANTISSA), MANTISSA)
+    cutoff = first_cutoff(task)
+    sums = sum_row(row, task, cutoff.key, MANTISSA, CONTIGUOUS, 2 * TILE)
+    finish_row(task, cutoff, sums, source.first_id, source.columns, out, MANTISSA)

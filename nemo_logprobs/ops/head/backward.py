@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ...kept import KeptSets, gather
-from ...kernels.ragged import put
+from ...kernels.indexing import put
 from ..call import Head
 from .forward import Saved
 from .gradients import Gradients

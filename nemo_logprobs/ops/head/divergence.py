@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ...kernels.divergence import Pair, Row
-from ...kernels.ragged import Listing, list_columns, take
+from ...kernels.indexing import take
+from ...kernels.ragged import Listing, list_columns
 from ...kernels.state import BLOCK
 from ...kernels.torch.divergence import token_gradient
 from ...search import search

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ...distributed.shard import Shard
+from ...kernels.gather import Gathered, own_gradient, total_gradient
+from ...kernels.indexing import put
 from ...kernels.keys import FORMATS
-from ...kernels.ragged import put
 from ...kernels.state import STATE_COLUMNS, Upstream, fields
 from ...search import search
 from .. import selection
 from ..call import Call
-from ..selection import Gathered
 from .listed import Listed
 from .projection import Logits
 from .scorer import PerOutput, PerRow, Rows, Scored, Scorer
@@ -50,13 +50,13 @@ class GatherScorer(Scorer):
     def coefficient(self, state: PerRow, upstream: PerOutput, term: int) -> Tensor | None:
         if upstream[0] is None:
             return None
-        return selection.total_gradient(Gathered(*state), upstream[0]).to(self.compute)
+        return total_gradient(Gathered(*state), upstream[0]).to(self.compute)
 
     def gradient(self, rows: Rows, upstream: PerOutput, out: Tensor) -> None:
         assert upstream[0] is not None
         kernels = self.backend(rows.logits[0].dense, self.shard)
         kernels.find_block_max()
-        selection.gather_gradient(kernels, Gathered(*rows.state), upstream[0], out)
+        kernels.gather_gradient(Gathered(*rows.state), upstream[0], out)
 
     def term_gradient(self, rows: Rows, term: int, coefficient: Tensor, out: Tensor) -> None:
         state, columns, _ = rows.state
@@ -79,7 +79,7 @@ class GatherScorer(Scorer):
         if upstream[0] is None:
             return None
         gathered = Gathered(*state)
-        columns, logprobs, grad = selection.own_gradient(gathered, upstream[0])
+        columns, logprobs, grad = own_gradient(gathered, upstream[0])
         is_repeat = columns.diff(dim=1, prepend=columns[:, :1] - 1) == 0
         row = fields(gathered.state)
         logits = (logprobs + row.log_mass[:, None]) * row.temperature[:, None] + row.peak[:, None]

@@ -102,7 +102,8 @@ class Gradients:
 def times_weight(projection: Projection, grad: Tensor, first: int = 0, total: Tensor | None = None) -> Tensor:
     """`total` plus `grad` times the weight's rows from `first` on. It may overwrite `total`."""
     dtype = projection.product_dtype
-    for piece in _pieces(projection, grad):
+    is_ready = grad.dtype == projection.weight.dtype == dtype
+    for piece in [slice(0, grad.shape[1])] if is_ready else _pieces(projection, grad):
         left, right = grad[:, piece].to(dtype), projection.weight[first:][piece].to(dtype)
         if total is None:
             total = left @ right

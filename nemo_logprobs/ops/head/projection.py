@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ...kernels.contract import Kernels
+from ...kernels.indexing import unravel
 from ...kernels.keys import FORMATS
 from ...kernels.pages import prefer_huge_pages
-from ...kernels.ragged import unravel
 from ..call import Head
 
 ALIGNMENT = 8  # of a row of logits, in elements. cuBLAS's fast kernels need it
@@ -79,7 +79,7 @@ class Projection:
             else:
                 dtype = torch.promote_types(self.product_dtype, out.dtype)
                 hidden = hidden.to(dtype)
-                for piece in self.pieces(len(hidden), len(weight)):
+                for piece in self.pieces(len(hidden), len(weight), copies_weight=dtype != weight.dtype):
                     some_bias = None if bias is None else bias[piece].to(dtype)
                     out[:, piece] = _linear(hidden, weight[piece].to(dtype), some_bias)
         return self._cap_and_scale(out)
@@ -108,10 +108,10 @@ class Projection:
             torch.ops.aten.tanh_backward.grad_input(grad, tanh.to(grad.dtype), grad_input=grad)
         return grad
 
-    def pieces(self, rows: int, columns: int) -> Iterator[slice]:
-        """Ranges of columns that are narrow enough to copy, of both the logits and the weight."""
+    def pieces(self, rows: int, columns: int, copies_weight: bool = True) -> Iterator[slice]:
+        """Ranges of columns that are narrow enough to copy, of the logits and perhaps of the weight."""
         most = CPU_PIECE if self.weight.is_cpu else DEVICE_PIECE
-        size = max(most // max(rows, self.weight.shape[1]), 128)
+        size = max(most // max(rows, self.weight.shape[1] if copies_weight else 1), 128)
         return (slice(start, min(start + size, columns)) for start in range(0, columns, size))
 
     def _copies_its_result(self, out: Tensor) -> bool:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ...distributed.shard import Shard
 from ...kernels.edits import Processors
+from ...kernels.indexing import take
 from ...kernels.keys import FORMATS
-from ...kernels.ragged import take
 from ...kernels.state import STATE_COLUMNS, Upstream, fields, without_cutoff
 from ...kernels.torch.row_ops import listed_gradient
 from ...search import search

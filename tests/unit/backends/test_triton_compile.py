@@ -23,7 +23,8 @@ from nemo_logprobs.search import by_gathering, by_rounds
 WIDTH = 50_257  # No multiple of 16, so most rows start off a vector's boundary.
 # Kernels that don't read logits by `load_raw`.
 DIVERGENCE = {"normalise_rows", "sum_terms", "write_gradient"}
-NO_TILES = {"finish", "merge", "edit_rows", "backward_rows"} | DIVERGENCE
+SPARSE = {"dot_rows", "sum_groups", "sum_segments"}
+NO_TILES = {"finish", "merge", "edit_rows", "backward_rows"} | DIVERGENCE | SPARSE
 WRITERS = {"backward", "log_softmax", "dense_gradient"}
 
 LAYOUTS = {
@@ -69,6 +70,12 @@ def run_every_kernel(logits, turn):
     by_gathering(bound, query, bound.candidates(query))
     state = by_rounds(bound, query, bound.row_stats(query)).state
     bound.list_kept(state, bound.locate(state), torch.empty(turn, dtype=torch.int32))
+
+    token_logprobs(logits, targets, entropy=on, unfiltered=on, **options)
+    columns = torch.empty(len(query.targets), 1 + turn, dtype=torch.int32)
+    bound.sample(query.targets, query.targets.float(), 0.5, float(on), columns, columns.float())
+    matrix, index = logits.new_empty(3, 8 * (1 + turn)), torch.zeros(300, dtype=torch.int32)
+    bound.segment_sums(matrix, index, bound.gather_dot(matrix, matrix, index, index), index)
 
     divergence(logits, logits.detach(), kind="jsd" if on else "forward_kl", **options).sum().backward()
 
@@ -138,8 +145,8 @@ def test_logits_are_loaded_128_bits_at_a_time(compiled):
         assert {bits for loop in code.loops for bits in loop.load_bits} == {expected}, code.kernel
 
 
-def test_a_divergence_loads_both_sides_128_bits_at_a_time(compiled):
-    assert all(compiled.vector_loads[name] >= 4 for name in DIVERGENCE)
+def test_so_are_a_divergences_and_the_rows_of_a_sparse_product(compiled):
+    assert all(compiled.vector_loads[name] >= 4 for name in DIVERGENCE | SPARSE)
 
 
 def test_results_are_stored_128_bits_at_a_time(compiled):
