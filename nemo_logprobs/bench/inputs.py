@@ -74,6 +74,22 @@ def generate(kind: str, rows: int, vocab_size: int, device: torch.device) -> Ite
         yield logits, top.indices.gather(1, top.values.softmax(1).multinomial(1, generator=generator))[:, 0]
 
 
+def synthetic_head(rows: int, plan: BenchPlan, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """Hidden states, a weight and targets. The logits are normal, and peaked by a spread of 4 to 10."""
+    assert plan.hidden_size is not None
+    generator, size = torch.Generator(device).manual_seed(0), plan.hidden_size
+    hidden, weight = (
+        torch.randn(count, size, device=device, generator=generator)
+        for count in (rows, plan.vocab_size or VOCAB_SIZES["synthetic"])
+    )
+    hidden *= 4 + 6 * torch.rand(rows, 1, device=device, generator=generator)
+    weight /= math.sqrt(size)
+    targets = [
+        (part @ weight.T).softmax(1).multinomial(1, generator=generator) for part in hidden.split(CHUNK_ROWS)
+    ]
+    return hidden, weight, torch.cat(targets)[:, 0]
+
+
 def _from_rank_zero(team: Team, rows: int, cache: str | None) -> list[Tensor]:
     """The model runs on one rank. If that fails, every rank raises."""
     tensors: list[Tensor] = []

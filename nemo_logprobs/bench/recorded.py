@@ -41,19 +41,34 @@ def read_cache(cache: str | Path | None) -> Tensor | None:
 
 
 @torch.no_grad()
-def head_and_targets(rows: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The last hidden states at the first `rows` positions or all that there are, the weight, and the ids."""
-    from transformers import AutoModelForCausalLM
+def head_and_targets(rows: int, name: str | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """The last hidden states at the first `rows` positions or all that there are, the weight, and the ids.
+
+    Given the `name` of another model, they are that model's on the recording's text.
+    """
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
     rollouts = list(read_rollouts(RECORDING))
-    model = AutoModelForCausalLM.from_pretrained(rollouts[0].model, dtype=torch.float32)
-    parts: list[Tensor] = []
-    for rollout in rollouts:
-        ids = torch.tensor([[*rollout.prompt_token_ids, *rollout.token_ids[:-1]]])
-        parts.append(model.model(ids, use_cache=False).last_hidden_state[0, -len(rollout.token_ids) :])
-        if sum(map(len, parts)) >= rows:
+    sequences = [(list(each.prompt_token_ids), list(each.token_ids)) for each in rollouts]
+    if name is not None:
+        recorded, own = (AutoTokenizer.from_pretrained(each) for each in (rollouts[0].model, name))
+        texts = [[recorded.decode(ids, skip_special_tokens=True) for ids in each] for each in sequences]
+        sequences = [
+            (own.encode(prompt), own.encode(rest, add_special_tokens=False)) for prompt, rest in texts
+        ]
+    model = AutoModelForCausalLM.from_pretrained(name or rollouts[0].model, dtype=torch.float32)
+    parts, targets = [], []
+    for prompt, completion in sequences:
+        states = model.base_model(torch.tensor([prompt + completion[:-1]]), use_cache=False).last_hidden_state
+        parts.append(states[0, len(prompt) - 1 :][: len(completion)])
+        targets += completion
+        if len(targets) >= rows:
             break
-    return torch.cat(parts)[:rows], model.lm_head.weight.detach(), _targets(rows)
+    return (
+        torch.cat(parts)[:rows],
+        model.get_output_embeddings().weight.detach(),
+        torch.tensor(targets[:rows]),
+    )
 
 
 def _targets(rows: int) -> Tensor:

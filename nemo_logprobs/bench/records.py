@@ -34,6 +34,13 @@ class BenchPlan:
     backend: str | None = None
     head: int | None = None  # With --head, the rows at which memory is measured.
     divergence: int | None = None  # The same for --divergence.
+    all: bool = False
+    model: str | None = None  # For those three: another model's head,
+    hidden_size: int | None = None  # or a synthetic one.
+
+    @property
+    def has_suite(self) -> bool:
+        return bool(self.head or self.divergence or self.all)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,7 +53,7 @@ class Case:
     vocab_size: int
     shard_bytes: int
     shard_of: int = 1  # Above 1: rank 0 of so many, alone on its device, with recorded collectives.
-    hidden_size: int | None = None  # With --head.
+    hidden_size: int | None = None  # With --head, --divergence or --all.
 
     def __str__(self) -> str:
         alone = f", rank 0 of {self.shard_of} alone" if self.shard_of > 1 else ""
@@ -100,7 +107,9 @@ class Result:
     """One contender on one case. Memory and collectives are the largest of any rank."""
 
     case: Case
-    setting: str | None  # None for a contender that does not filter. With --divergence, the kind.
+    setting: (
+        str | None
+    )  # None for a contender that does not filter. With --divergence the kind, with --all the call.
     contender: str
     status: str = "ok"  # Or "absent" or "failed", with a reason.
     reason: str | None = None
@@ -113,7 +122,8 @@ class Result:
     host: Host | None = None
     kernels: dict[str, Kernel] = dataclasses.field(default_factory=dict)  # On rank 0, the slowest first.
     device_ms: float | None = None  # Their sum, without the gaps between them.
-    mean_kept: float | None = None  # With --head.
+    mean_kept: float | None = None
+    against: tuple[str, ...] = ()  # Its speed-up is over the fastest of these contenders.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -27,19 +27,10 @@ SHARD_LEGEND = """\
 A rank that runs alone gets each collective's recorded result by a copy. Its kernels do their real work,
 but communication and waiting for the other ranks are left out."""
 
-HEAD_LEGEND = """\
-dense           linear and unfiltered cross_entropy; dense-float32 casts first, as transformers does
-unfused-top-p   linear and token_logprobs. The rest are linear_token_logprobs
-replayed        is given the kept sets of k=20; flat is top-p on noise
-ms              median of forward plus backward; speed-up is over the faster of the two dense heads
-peak            memory beyond the two gradients, in units of the logits' size"""
-
-DIVERGENCE_LEGEND = """\
-divergence      takes both sides' logits, as do eager and compiled, which are the same loss in plain torch
-two-heads       linear for each side, and then the plain loss; liger is its chunked JSD
-fused           linear_divergence with no filter; fused-both has the filters of both
-ms              median of forward plus backward, over n repeats
-peak            in units of one side's logits: on logits with the gradient, and for the heads beyond theirs"""
+CALL_LEGEND = """\
+ms        median of forward plus backward; speed-up is over the fastest way in plain torch, or else Liger's
+peak      extra memory, in units of the logits' size: on logits with the gradient, for a head beyond its own
+docs/benchmark.md describes each contender."""
 
 KERNELS_SHOWN, LONGEST_NAME = 6, 24  # The JSON has them all, in full.
 
@@ -77,11 +68,7 @@ def _head_json(run: Run) -> dict[str, Any]:
 
 
 def as_text(run: Run) -> str:
-    legend, tabulate = LEGEND, _table
-    if run.plan.head or run.plan.divergence:
-        legend, tabulate = (
-            (HEAD_LEGEND, _head_table) if run.plan.head else (DIVERGENCE_LEGEND, _divergence_table)
-        )
+    legend, tabulate = (CALL_LEGEND, _call_table) if run.plan.has_suite else (LEGEND, _table)
     legends = [legend]
     legends += [HOST_LEGEND] * any(result.host for result in run.results)
     legends += [SHARD_LEGEND] * (max(run.plan.shard_of) > 1)
@@ -114,31 +101,19 @@ def _table(results: list[Result], run: Run) -> str:
     return f"{case}; a shard is {case.shard_bytes / 1e6:,.1f} MB\n{rows}"
 
 
-def _head_table(results: list[Result], run: Run) -> str:
-    case, header = results[0].case, ["contender", "mean kept"]
+def _call_table(results: list[Result], run: Run) -> str:
+    case, header = results[0].case, ["setting", "contender", "mean kept"]
     for allocator in run.plan.allocators:
         header += ["ms" if allocator == "default" else f"{allocator} ms", "speed-up"]
     rows = [[*header, "peak"]]
     for result in results:
-        cells = [result.contender, number(result.mean_kept)]
+        cells = [result.setting or "", result.contender, number(result.mean_kept)]
         for allocator in run.plan.allocators:
             ms = result.time[allocator].median_ms if allocator in result.time else None
-            cells += [number(ms), number(targets.head_speed_up(result, results, allocator))]
+            cells += [number(ms), number(targets.speed_up(result, results, allocator))]
         rows.append([*cells, number(targets.ratio(result.peak_bytes, case.shard_bytes), ".3f")])
     title = f"{case.dtype}, {case.rows:,} rows, a weight of {case.vocab_size:,} x {case.hidden_size:,}"
-    return f"{title}\n{table(rows, left=1)}"
-
-
-def _divergence_table(results: list[Result], run: Run) -> str:
-    rows = [
-        ["kind", "contender", *(cell for each in run.plan.allocators for cell in (f"{each} ms", "n")), "peak"]
-    ]
-    for result in results:
-        cells = [str(result.setting), result.contender]
-        for timing in map(result.time.get, run.plan.allocators):
-            cells += [number(timing.median_ms), str(timing.repeats)] if timing else ["-", "-"]
-        rows.append([*cells, number(targets.ratio(result.peak_bytes, result.case.shard_bytes), ".3f")])
-    return f"{results[0].case}\n{table(rows, left=2)}"
+    return f"{title}\n{table(rows, left=2)}"
 
 
 def _host_and_device(results: list[Result]) -> str:
@@ -173,7 +148,7 @@ def _row(result: Result, run: Run) -> list[str]:
 
 
 def _targets(run: Run) -> str:
-    conditions = "" if run.plan.head or run.plan.divergence else f"{targets.CONDITIONS}\n"
+    conditions = "" if run.plan.has_suite else f"{targets.CONDITIONS}\n"
     verdicts = list(targets.evaluate(run.results))
     return conditions + verdict_table(verdicts) if verdicts else ""
 

@@ -11,7 +11,7 @@ from typing import cast
 
 import torch
 
-from . import divergences, environment, head, inputs, malloc, meters
+from . import calls, environment, inputs, malloc, meters, suites
 from .contenders import CONTENDERS, OURS, SORTS
 from .records import Agreement, BenchPlan, Case, Result, Run, Timing
 from .team import Failed, Team
@@ -28,8 +28,7 @@ of p, a sort in float32 can stop one token early or late."""
 def measure(device: torch.device, plan: BenchPlan) -> Run:
     """The default allocator comes first, then the warm one, then memory: malloc cannot be reset."""
     team, unavailable = Team(), dict[str, str]()
-    cases = list(head.trials(team, device, plan, plan.head)) if plan.head else []
-    cases += divergences.trials(team, device, plan, plan.divergence) if plan.divergence else []
+    cases = list(calls.trials(team, device, plan, suites.for_plan(plan))) if plan.has_suite else []
 
     @contextlib.contextmanager
     def optional(name: str) -> Iterator[None]:
@@ -45,7 +44,7 @@ def measure(device: torch.device, plan: BenchPlan) -> Run:
                 yield chosen
 
     def triton_trials(activity: str) -> Iterator[LogitsTrial]:
-        if device.type == "cuda" or plan.backend == "triton":
+        if not plan.has_suite and (device.type == "cuda" or plan.backend == "triton"):
             for trials in each_case(activity, lambda t: t.result.contender in OURS and not t.slow):
                 yield from cast(list[LogitsTrial], trials)
 

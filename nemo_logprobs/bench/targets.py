@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Iterator
 
-from . import divergences
-from .head import DENSE, MEMORY_ROWS
+from .calls import MEMORY_ROWS
 from .records import Case, Result
 
 CONDITIONS = (
     "Host time has its targets on any device. The rest are set for a CPU: 2 ranks of one thread, 1,024 rows."
 )
+
+MANY_ROWS = 256
 
 Target = tuple[str, float | None, str, float]
 """The name, the value found, "<=" or ">=", and the bound."""
@@ -33,13 +34,17 @@ class Verdict:
 
 def evaluate(results: list[Result]) -> Iterator[Verdict]:
     for result in results:
-        if result.setting in divergences.KINDS:
-            yield from judge(result.case, result.setting, _divergence_targets(result, results))
-        elif result.case.hidden_size:
-            case = dataclasses.replace(result.case, logits="flat" if result.contender == "flat" else "real")
-            yield from judge(case, result.contender, _head_targets(result, results))
-        else:
+        if not result.case.hidden_size:
             yield from judge(result.case, result.setting, _targets(result, results))
+        elif result.setting is None:
+            case = (
+                dataclasses.replace(result.case, logits="flat") if "flat" in result.contender else result.case
+            )
+            yield from judge(case, result.contender, _head_targets(result, results))
+        elif result.contender == "ours":
+            yield from judge(result.case, result.setting, _call_targets(result, results))
+        else:
+            yield from judge(result.case, result.setting, _divergence_targets(result, results))
 
 
 def judge(case: Case, setting: str | None, targets: Iterable[Target]) -> Iterator[Verdict]:
@@ -68,22 +73,36 @@ def ratio(a: float | None, b: float | None) -> float | None:
     return a / b if a is not None and b else None
 
 
-def head_speed_up(
-    result: Result, results: list[Result], allocator: str = "default", dense: Iterable[str] = DENSE
-) -> float | None:
-    """Over the faster of the two dense heads."""
-    ratios = [time_ratio(rival(result, name, results), result, allocator) for name in dense]
-    return min(filter(None, ratios)) if all(ratios) else None
+def speed_up(result: Result, results: list[Result], allocator: str | None = None) -> float | None:
+    """Over the fastest contender that it is `against`. By default, with the last allocator that timed it."""
+    allocator = allocator or next(reversed(result.time), "default")
+    ratios = [time_ratio(rival(result, name, results), result, allocator) for name in result.against]
+    return min(filter(None, ratios)) if ratios and all(ratios) else None
 
 
 def _head_targets(result: Result, results: list[Result]) -> Iterator[Target]:
-    if speed_up := head_speed_up(result, results):
-        if least := {"both": 2.5, "top-p": 2, "replayed": 15}.get(result.contender):
-            yield "dense / fused, time", speed_up, ">=", least
-        if result.contender in ("flat", "no-filter"):
-            yield "fused / dense, time", 1 / speed_up, "<=", 1.4
-    if result.peak_bytes is not None and result.case.rows >= MEMORY_ROWS:
-        yield "peak memory / logits", result.peak_bytes / result.case.shard_bytes, "<=", 0.1
+    case, name, found = result.case, result.contender, speed_up(result, results)
+    least = {"both": 2.5, "top-p": 2, "replayed": 15, "frozen": 1, "sampled": 2.3, "top-p-kl-sampled": 2.2}
+    assert case.hidden_size is not None
+    least["no-filter"] = 1 if case.rows <= 2 * case.hidden_size else 0.7
+    if found and name in least:
+        yield "dense / fused, time", found, ">=", least[name]
+    if found and name == "flat-sampled":
+        allocator = next(reversed(result.time))
+        yield "exact / sampled, time", time_ratio(rival(result, "flat", results), result, allocator), ">=", 1
+    if result.peak_bytes is not None and case.rows >= MEMORY_ROWS and name != "liger":
+        yield "peak memory / logits", result.peak_bytes / case.shard_bytes, "<=", 0.1
+
+
+def _call_targets(result: Result, results: list[Result]) -> Iterator[Target]:
+    is_head = any(word in str(result.setting) for word in ("linear", "head", "KL term"))
+    if result.case.rows < MANY_ROWS or not is_head:
+        yield (
+            "plain / ours, time",
+            speed_up(result, results),
+            ">=",
+            0.8 if result.case.rows < MANY_ROWS else 1,
+        )
 
 
 def _divergence_targets(result: Result, results: list[Result]) -> Iterator[Target]:
@@ -97,12 +116,10 @@ def _divergence_targets(result: Result, results: list[Result]) -> Iterator[Targe
                 least,
             )
         yield "divergence, peak memory / logits", peak, "<=", 1.15
-    if name in divergences.FUSED:
-        if speed_up := head_speed_up(result, results, dense=divergences.DENSE):
-            if name == "fused-both":
-                yield "two heads / fused-both, time", speed_up, ">=", 2.5
-            else:
-                yield "fused / two heads, time", 1 / speed_up, "<=", 1.6
+    if name.startswith("fused"):
+        if found := speed_up(result, results):
+            rivals = "two heads" if result.setting == "reverse_kl" else "liger"
+            yield f"{rivals} / {name}, time", found, ">=", 2.5 if name == "fused-both" else 1
         if peak is not None and result.case.rows >= MEMORY_ROWS:
             yield f"{name}, peak memory / logits", peak, "<=", 0.1
 
@@ -116,7 +133,7 @@ def _targets(result: Result, results: list[Result]) -> Iterator[Target]:
         return
     if result.contender == "ours-penalties" and case.logits == "real" and result.setting != "no-filter":
         unedited = rival(result, "ours-mixin", results)
-        yield "ours-penalties / ours-mixin, warm time", time_ratio(result, unedited, "warm"), "<=", 3
+        yield "ours-penalties / ours-mixin, warm time", time_ratio(result, unedited, "warm"), "<=", 2
     if result.contender == "ours-torch" and case.logits == "real" and top_p:
         sort = rival(result, "all-to-all", results)
         yield "all-to-all / ours-torch, time", time_ratio(sort, result), ">=", 5

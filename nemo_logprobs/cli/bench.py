@@ -20,6 +20,7 @@ CONTENDERS = (
     *("ours", "ours-unchecked", "ours-graph", "ours-mixin", "ours-penalties", "ours-torch"),
     *("all-to-all", "all-gather", "megatron", "megatron-fused", "compiled", "liger", "clone"),
 )
+ROWS, DTYPES = [1024], ["bfloat16"]  # the defaults
 ALLOCATORS = ("default", "warm")
 
 
@@ -41,9 +42,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--backend", choices=BACKENDS, help="of ours (default: the one that a call would use)")
     count("--threads", "for each rank (default: 1)", default=1)
-    count("--rows", "tokens in a call (default: 1024)", nargs="+", default=[1024])
+    count("--rows", "tokens in a call (default: 1024, and 8 256 with --all)", nargs="+", default=ROWS)
     count("--vocab-size", "of synthetic and randn logits (default: 151936, 49152)")
-    names("--dtypes", ("bfloat16", "float16", "float32"), "%(choices)s (default: bfloat16)", ["bfloat16"])
+    names(
+        "--dtypes",
+        ("bfloat16", "float16", "float32"),
+        "%(choices)s (default: bfloat16, and float32 too with --all)",
+        DTYPES,
+    )
     names("--logits", LOGITS, "%(choices)s (default: all)", LOGITS)
     names(
         "--settings",
@@ -58,13 +64,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     count(
         "--cost-model",
         "time nothing: count the Triton kernels' bytes, atomics, launches and instructions on a sample "
-        "of N of the --rows (default: 16). It needs no GPU",
+        "of N of the --rows (default: 16). It needs no GPU. With --head, count each of the head's schedules",
         nargs="?",
         const=16,
     )
     count(
         "--head",
-        "measure the fused LM head instead, on one rank: its time at --rows beside a dense head's, and "
+        "measure the fused LM head instead, on one rank: its time at --rows beside other heads', and "
         "its memory at N rows (default: 16384)",
         nargs="?",
         const=16_384,
@@ -75,6 +81,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const=16_384,
     )
+    add(
+        "--all",
+        action="store_true",
+        help="time every public call beside plain torch",
+    )
+    add("--model", metavar="NAME", help="for those three: a transformers model whose head to use")
+    count("--hidden-size", "for those three: use a synthetic head, of --vocab-size tokens (default: 151936)")
     add("--json", metavar="OUT", help="also write the results to this file")
     parser.epilog = (
         "Exits with 1 if filtered contenders disagree or one of ours fails, and with 2 on bad input or when "
@@ -84,7 +97,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from ..bench import report, runner
-    from ..bench.cost_model import model
+    from ..bench.cost_model import head, model
     from ..bench.cost_model import report as cost_report
     from ..distributed import launch
 
@@ -95,6 +108,9 @@ def run(args: argparse.Namespace) -> int:
 
     _check_flags(args)
     plan = _plan(args)
+    if args.cost_model and args.head:
+        write(head, head.build())
+        return 0
     if args.cost_model:
         counted = model.build(plan, args.cost_model)
         write(cost_report, counted)
@@ -107,18 +123,26 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_flags(args: argparse.Namespace) -> None:
-    own = "--head" if args.head else "--divergence" if args.divergence else None
-    if args.head and args.divergence:
-        raise ValueError("--head and --divergence are separate runs. Give one of them.")
+    suites = [flag for flag in ("--head", "--divergence", "--all") if getattr(args, flag[2:])]
+    own = suites[0] if suites else None
+    if len(suites) > 1:
+        raise ValueError(f"{' and '.join(suites)} are separate runs. Give one of them.")
+    if (args.model and args.hidden_size) or (not own and (args.model or args.hidden_size)):
+        raise ValueError(
+            "--model and --hidden-size choose a head. Give one, with --head, --divergence or --all."
+        )
     if (own or args.cost_model) and (args.shard_of or args.backend):
         raise ValueError(f"--shard-of and --backend don't apply to {own or '--cost-model'}. Leave them out.")
     sharded = args.tp not in (None, 1)
-    others = (args.contenders, args.settings, args.vocab_size, args.logits_cache, args.cost_model)
+    resized = args.vocab_size and not args.hidden_size
+    others = (args.contenders, args.settings, resized, args.logits_cache, args.cost_model and not args.head)
     if own and (any(others) or sharded or args.logits != LOGITS):
         raise ValueError(
-            f"{own} has its own contenders and settings, on the real model's head and one rank. Leave out "
-            "--contenders, --settings, --logits, --logits-cache, --vocab-size, --cost-model and --tp."
+            f"{own} has its own contenders and settings, on one rank. Leave out --contenders, --settings, "
+            "--logits, --logits-cache, --cost-model and --tp. --vocab-size needs --hidden-size."
         )
+    if args.cost_model and (args.model or args.hidden_size):
+        raise ValueError("--cost-model counts a small head of its own. Leave out --model and --hidden-size.")
     if args.cost_model and (args.contenders or args.allocators or sharded or args.device != "cpu"):
         raise ValueError(
             "--cost-model counts the Triton backend on one rank, without running it on a device. Leave out "
@@ -128,11 +152,10 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 def exit_status(found: Run) -> int:
     from ..bench.contenders import OURS
-    from ..bench.divergences import FUSED
 
-    ours = (*OURS, "divergence", *FUSED)
     for result in found.results:
-        ours_failed = result.status == "failed" and (found.plan.head or result.contender in ours)
+        is_ours = result.contender in OURS or (bool(result.against) and result.contender != "liger")
+        ours_failed = result.status == "failed" and is_ours
         if ours_failed or (result.agreement and not result.agreement.agrees):
             return 1
     return 0 if any(result.time for result in found.results) else 2
@@ -165,15 +188,17 @@ def _plan(args: argparse.Namespace) -> BenchPlan:
             return [name for name in CONTENDERS if name in args.contenders]
         return [name for name in CONTENDERS if kind == args.logits[0] or name not in SORTS]
 
-    alone = args.head or args.divergence
+    alone = args.head or args.divergence or args.all
     kinds = () if alone else args.logits
     return BenchPlan(
         device=args.device,
         ranks=1 if alone else ranks,
         threads=args.threads,
-        rows=sorted(set(args.rows)),
+        rows=sorted(set([8, 256] if args.all and args.rows is ROWS else args.rows)),
         vocab_size=args.vocab_size,
-        dtypes=[*dict.fromkeys(args.dtypes)],
+        dtypes=[
+            *dict.fromkeys(["bfloat16", "float32"] if args.all and args.dtypes is DTYPES else args.dtypes)
+        ],
         settings={kind: settings(kind) for kind in kinds},
         contenders={kind: contenders(kind) for kind in kinds},
         allocators=[name for name in ALLOCATORS if name in allocators],
@@ -183,6 +208,9 @@ def _plan(args: argparse.Namespace) -> BenchPlan:
         backend=args.backend,
         head=args.head,
         divergence=args.divergence,
+        all=args.all,
+        model=args.model,
+        hidden_size=args.hidden_size,
     )
 
 

@@ -13,8 +13,9 @@ import torch
 import torch.distributed as dist
 import variants
 
+import nemo_logprobs
 from nemo_logprobs import Sampling, reference
-from nemo_logprobs.bench import baselines, head, inputs, malloc, meters, recorded, report, runner, targets
+from nemo_logprobs.bench import baselines, inputs, malloc, meters, recorded, report, runner, targets
 from nemo_logprobs.bench.contenders import CONTENDERS
 from nemo_logprobs.bench.records import SETTINGS, BenchPlan, Case, Collectives, Result, Run, Timing
 from nemo_logprobs.bench.team import Failed, Team
@@ -244,50 +245,57 @@ def test_real_logits_are_the_models_and_are_cached(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_report_of_the_fused_head(tmp_path, capsys):
-    status, found = bench(tmp_path, "--head 24 --rows 16 --repeats 1 --allocators default")
+    status, found = bench(tmp_path, "--head 12 --rows 8 --repeats 1 --allocators default")
     results = {(result["rows"], result["contender"]): result for result in found["head"]["results"]}
-    times = {name: result["median_ms"]["default"] for (rows, name), result in results.items() if rows == 16}
+    times = {name: result["median_ms"]["default"] for (rows, name), result in results.items() if rows == 8}
     verdicts = {verdict["setting"]: verdict["value"] for verdict in found["targets"]}
-    assert status == 0 and verdicts.keys() == {"both", "top-p", "replayed", "flat", "no-filter"}
+    assert status == 0 and verdicts.keys() > {"both", "replayed", "no-filter", "sampled", "flat-sampled"}
     assert verdicts["both"] == min(times["dense"], times["dense-float32"]) / times["both"]
-    assert results[24, "both"]["mean_kept"] < 20 <= results[24, "replayed"]["mean_kept"] < 30
-    assert results[24, "flat"]["mean_kept"] > 30_000 and results[24, "flat"]["peak"] > 0
+    assert verdicts["frozen"] == times["dense-frozen"] / times["frozen"]
+    assert results[12, "both"]["mean_kept"] < 20 <= results[12, "replayed"]["mean_kept"] < 30
+    assert results[12, "flat"]["mean_kept"] > 30_000 and results[12, "flat"]["peak"] > 0
     assert "a weight of 49,152 x 576" in capsys.readouterr().out
 
 
-def check_a_small_head(device):
-    generator = torch.Generator().manual_seed(0)
-    hidden, weight = (torch.randn(rows, 16, generator=generator) for rows in (5, 300))
-    plan = dataclasses.replace(PLAN, ranks=1, rows=[4, 8], settings={}, contenders={}, head=8)
-    with mock.patch.object(recorded, "head_and_targets", return_value=(hidden, weight, torch.arange(5))):
-        whole = runner.measure(device, plan)
-        with mock.patch.object(head, "linear_token_logprobs", side_effect=MemoryError("no room")):
-            return whole, runner.measure(device, plan)
+def measure_small(device, suite):
+    small = {"rows": [4], "settings": {}, "contenders": {}, "hidden_size": 16, "vocab_size": 300}
+    with torch.compiler.set_stance("force_eager"):
+        return runner.measure(device, dataclasses.replace(PLAN, ranks=1, **small, **suite))
+
+
+def check_small_suites(device):
+    runs = [measure_small(device, suite) for suite in ({"head": 8}, {"divergence": 8}, {"all": True})]
+    with mock.patch.object(nemo_logprobs, "linear_token_logprobs", side_effect=MemoryError("no room")):
+        return *runs, measure_small(device, {"head": 8})
+
+
+@pytest.fixture(scope="module")
+def small_runs():
+    runs = launch.run(check_small_suites, ranks=1, threads=1)
+    return dict(zip(("head", "divergence", "all", "broken"), runs, strict=True))
 
 
 @pytest.mark.slow
-def test_the_heads_memory_is_measured_at_its_own_rows_and_a_failure_is_reported():
-    whole, broken = launch.run(check_a_small_head, ranks=1, threads=1)
+def test_the_heads_memory_is_measured_at_its_own_rows_and_a_failure_is_reported(small_runs):
+    whole, broken = small_runs["head"], small_runs["broken"]
     results = json.loads(report.as_json(whole))["head"]["results"]
-    assert exit_status(whole) == 0 and len(results) == 16 and all(r["median_ms"] for r in results)
-    measured = {(r["rows"], r["contender"]) for r in results if r["peak"] is not None}
-    assert measured == {(8, name) for name in head.FUSED}
+    assert exit_status(whole) == 0 and all(bool(r["median_ms"]) == (r["rows"] == 4) for r in results)
+    assert all((r["peak"] is not None) == (r["rows"] == 8) for r in results)
     assert exit_status(broken) == 1 and "both: failed. MemoryError: no room" in report.as_text(broken)
-    assert json.loads(report.as_json(broken))["head"]["unavailable"].keys() == head.FUSED.keys()
-
-
-def check_small_divergences(device):
-    generator = torch.Generator().manual_seed(0)
-    hidden, weight = (torch.randn(rows, 16, generator=generator) for rows in (5, 300))
-    plan = dataclasses.replace(PLAN, ranks=1, rows=[4], settings={}, contenders={}, divergence=8)
-    recording = mock.patch.object(recorded, "head_and_targets", return_value=(hidden, weight, None))
-    with recording, torch.compiler.set_stance("force_eager"):
-        return runner.measure(device, plan)
+    assert json.loads(report.as_json(broken))["head"]["unavailable"].keys() > {"both", "sampled", "frozen"}
 
 
 @pytest.mark.slow
-def test_report_of_the_divergences():
-    run = launch.run(check_small_divergences, ranks=1, threads=1)
+def test_every_public_call_is_timed_beside_plain_torch(small_runs):
+    run = small_runs["all"]
+    verdicts = {v["setting"]: v["value"] for v in json.loads(report.as_json(run))["targets"]}
+    public = {name for name in nemo_logprobs.__all__ if name.islower() and not name.startswith("_")}
+    assert exit_status(run) == 0 and verdicts.keys() > public | {"mixin"} and all(verdicts.values())
+
+
+@pytest.mark.slow
+def test_report_of_the_divergences(small_runs):
+    run = small_runs["divergence"]
     results = {(r.case.rows, r.setting, r.contender): r for r in run.results}
     assert exit_status(run) == 0 and {r.contender for r in run.results if r.status != "ok"} <= {"liger"}
     assert all(results[4, kind, "eager"].agreement.agrees for kind in ("reverse_kl", "jsd"))
@@ -364,6 +372,8 @@ def test_bad_input_is_refused_before_any_work(tmp_path, capsys):
         (["--device", "cuda", "--allocators", "warm"], "is for --device cpu"),
         (["--head", "--tp", "2"], "Leave out"),
         (["--head", "--divergence"], "Give one of them"),
+        (["--hidden-size", "64"], "with --head, --divergence or --all"),
+        (["--all", "--vocab-size", "64"], "--vocab-size needs --hidden-size"),
         (["--shard-of", "8", "--tp", "2"], "one rank alone"),
         (["--cost-model", "--backend", "numba"], "Leave them out"),
     ]:

@@ -130,3 +130,15 @@ def test_command(tmp_path, capsys):
 def test_flags_for_timing_are_refused(capsys):
     assert main(["bench", "--cost-model", "--tp", "2"]) == 2
     assert "Leave out" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_heads_schedules(tmp_path):
+    assert main(["bench", "--cost-model", "--head", "--json", str(tmp_path / "head.json")]) == 0
+    costs = {
+        each["schedule"]: each for each in json.loads((tmp_path / "head.json").read_text())["head_cost_model"]
+    }
+    assert [each["products"] for each in costs.values()] == [3, 4, 2, 1, 1, 0]
+    assert costs["keep the logits"]["kernel_launches"] == 2
+    assert 2 <= costs["top-k"]["sparse_bytes"] < 2.5  # A token reads its weight row, and its hidden state.
+    assert 3 <= costs["replayed"]["sparse_bytes"] < 3.5  # Forward reads that row too.

@@ -10,7 +10,7 @@ import pytest
 from records import RECORD
 
 from nemo_logprobs import kernels
-from nemo_logprobs.bench import contenders, head, inputs, records
+from nemo_logprobs.bench import calls, contenders, inputs, records
 from nemo_logprobs.cli import _COMMANDS, _parser, bench, config, main, record
 from nemo_logprobs.config.engines import ENGINES
 from nemo_logprobs.distributed import launch
@@ -61,7 +61,7 @@ def test_the_help_agrees_with_the_library_that_it_does_not_import():
     assert tuple(kernels.BACKENDS) == bench.BACKENDS
     assert (inputs.KINDS, tuple(records.SETTINGS)) == (bench.LOGITS, bench.SETTINGS)
     assert tuple(contenders.CONTENDERS) == bench.CONTENDERS
-    assert _parser().parse_args(["bench", "--head"]).head == head.MEMORY_ROWS
+    assert _parser().parse_args(["bench", "--head"]).head == calls.MEMORY_ROWS
     assert config._ENGINES.split(", ") == list(ENGINES)
     assert {name: type(value) for name, value in DEFAULTS.items()} == record._NUMBERS
     assert f" {DEFAULTS['max_tokens']} tokens)" in _parser()._actions[-1].choices["record"].format_help()
