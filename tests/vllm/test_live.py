@@ -6,64 +6,20 @@
 import contextlib
 import itertools
 import json
-import os
-import signal
 import socket
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
 from in_process import PROMPTS, SCHEMA, exercise
+from launch import KEY, OF_KIND, PATIENCE, started
 
 from nemo_logprobs import cli
 from nemo_logprobs.rollouts import ServerEngine, TransformersEngine, read_rollouts, write_rollouts
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-HERE = Path(__file__).parent
-ROOT = HERE.parents[1]
-PATIENCE = 900  # seconds
-KEY = "key-for-this-test"
-
-ENVIRONMENT = {
-    "PYTHONPATH": os.pathsep.join(map(str, [ROOT, HERE.parent])),
-    "OMP_NUM_THREADS": "1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "all",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_API_KEY": KEY,
-}
-OF_KIND = {"v0": {"VLLM_USE_V1": "0"}, "v1": {"VLLM_TARGET_DEVICE": "cpu", "TORCHDYNAMO_DISABLE": "1"}}
 ORIGINS = {"v0": ("v0", "0.9.2"), "v1": ("v1", "0.35.0"), "server": ("v1", "0.35.0")}
 
 each_engine = pytest.mark.parametrize("source", ORIGINS)
-
-
-@contextlib.contextmanager
-def started(kind, folder, script, *arguments):
-    """A script in that vLLM's environment, which ends with the block, as do its children."""
-    folder.mkdir()
-    with open(folder / "log", "w") as log:
-        process = subprocess.Popen(
-            [ROOT / f".venv-vllm/{kind}/bin/python", HERE / script, *arguments],
-            env=os.environ | ENVIRONMENT | OF_KIND[kind],
-            cwd=folder,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-    try:
-        yield process
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-        print((folder / "log").read_text()[-4000:], file=sys.stderr)
 
 
 def record_from_server(server, url, folder):

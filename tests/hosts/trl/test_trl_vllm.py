@@ -13,7 +13,7 @@ from trl_runs import FILTERS, VLLM, checkpoint
 
 HERE = Path(__file__).parent
 sys.path.append(str(HERE.parents[1] / "vllm"))
-import test_live as live  # noqa: E402
+import launch  # noqa: E402
 
 pytestmark = pytest.mark.vllm
 
@@ -32,15 +32,15 @@ def free_port():
 
 @pytest.fixture(autouse=True)
 def environment(monkeypatch):
-    path = [os.environ["PYTHONPATH"], str(live.HERE), live.ENVIRONMENT["PYTHONPATH"]]
+    path = [os.environ["PYTHONPATH"], str(launch.HERE), launch.ENVIRONMENT["PYTHONPATH"]]
     ours = {"PYTHONPATH": os.pathsep.join(path), "VLLM_SERVER_DEV_MODE": "1", "VLLM_API_KEY": ""}
     ours |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    monkeypatch.setattr(live, "ENVIRONMENT", live.ENVIRONMENT | ours)
+    monkeypatch.setattr(launch, "ENVIRONMENT", launch.ENVIRONMENT | ours)
 
 
 def errors(model, folder, *runs):
-    with live.started("v1", folder, HERE / "beside_vllm.py", model, folder, json.dumps(runs)) as trainer:
-        assert trainer.wait(live.PATIENCE) == 0
+    with launch.started("v1", folder, HERE / "beside_vllm.py", model, folder, json.dumps(runs)) as trainer:
+        assert trainer.wait(launch.PATIENCE) == 0
     found = json.loads((folder / "errors.json").read_text())
     print(found)
     return found
@@ -51,8 +51,8 @@ def serving(model, folder, *flags):
     """A server, as the settings that reach it."""
     port = free_port()
     command = ["serve", model, "--host=127.0.0.1", f"--port={port}", "--dtype=float32", "--enforce-eager"]
-    with live.started("v1", folder, "cpu_v1.py", *command, "--block-size=32", *flags) as server:
-        deadline = time.monotonic() + live.PATIENCE
+    with launch.started("v1", folder, "cpu_v1.py", *command, "--block-size=32", *flags) as server:
+        deadline = time.monotonic() + launch.PATIENCE
         while not (folder / "log").read_text().count("Application startup complete"):
             assert server.poll() is None and time.monotonic() < deadline, "the server did not start"
             time.sleep(0.5)
