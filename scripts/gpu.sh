@@ -38,16 +38,18 @@ if [[ $device == cuda ]]; then
   esac
   run=("$python") dtypes=(bfloat16 float16 float32) tier=all
   size=(--rows 8192 --vocab-size 131072)
+  head=(--head 16384 --rows 8192 16384 --vocab-size 131072 --hidden-size 4096 --repeats 5)
 else
   export PYTHONPATH=$PYTHONPATH:$root/tests
   run=("$python" -m executor --run) dtypes=(bfloat16) tier=quick
   size=(--rows 2 --vocab-size 1024 --repeats 1 --allocators default)
+  head=(--head 4 --rows 2 --vocab-size 1024 --hidden-size 16 --repeats 1 --allocators default)
 fi
 
 out=${1:-$root/build/gpu}
 mkdir -p "$out" && out=$(cd "$out" && pwd) && [[ -w $out ]] || refuse "'${1:-$out}' is not a folder that can be written. Name another."
 # An earlier run's must not pass for this one's.
-rm -f "$out"/{summary.txt,{self-check,bench,tests,doctor}.log,{bench,graphs,sorts}.json}
+rm -f "$out"/{summary.txt,{self-check,bench,head,tests,doctor}.log,{bench,graphs,head,sorts}.json}
 cd "$root" || exit 2
 
 status=0 running= required=true
@@ -92,6 +94,8 @@ bench=(-m nemo_logprobs bench --device $device --backend triton --tp 1 --dtypes 
 ours=("${bench[@]}" --logits synthetic --settings top-p top-k both no-filter --shard-of 1 8)
 step bench bench 25 "${ours[@]}" --contenders ours ours-unchecked ours-mixin clone --json "$out/bench.json"
 step graphs bench 15 "${ours[@]}" --contenders ours-unchecked ours-graph --json "$out/graphs.json"
+step head-check head 15 scripts/head_check.py $device
+step head head 15 -m nemo_logprobs bench --device $device "${head[@]}" --json "$out/head.json"
 
 tests=(-m pytest -q --tb=short -p no:cacheprovider --tier $tier)
 # These have no GPU part, and need extras. If another file can't be imported, the rest still run.

@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import re
+import time
 from typing import Any
 
 import torch
@@ -115,6 +116,7 @@ def train(args: argparse.Namespace, mesh: DeviceMesh) -> Worker:
     torch.manual_seed(args.seed * mesh.size() + dist.get_rank())  # each rank samples a part of the batch
 
     for step in range(args.steps):
+        started = time.perf_counter()
         sampler.refit(policy)
         sums = torch.randint(1, 10, (args.prompts, 2)).repeat_interleave(args.group_size, dim=0)
         ids, mask, sampled, rewards = map(gather, sampler.sample(sums.tolist()))
@@ -125,7 +127,7 @@ def train(args: argparse.Namespace, mesh: DeviceMesh) -> Worker:
             anchor = reference.score(ids, mask, reference=True).logprobs
 
         for epoch in range(args.epochs):
-            out = policy.score(ids, mask, unfiltered=True)
+            out = policy.score(ids, mask, unfiltered=True, sample_grad_below=args.sample_grad_below)
             ratio = (out.logprobs - sampled).exp()
             gain = torch.minimum(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages)
             gap = anchor - out.unfiltered_logprobs
@@ -139,6 +141,7 @@ def train(args: argparse.Namespace, mesh: DeviceMesh) -> Worker:
             log = {
                 "step": step,
                 "epoch": epoch,
+                "seconds": time.perf_counter() - started,  # since the step began, sampling included
                 "reward": rewards.mean().item(),
                 "loss": loss.item(),
                 "grad_norm": norms[0].full_tensor().hypot(norms[1]).item(),
@@ -167,9 +170,12 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--lr", type=float, default=2e-6)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--fused-head", action="store_true", help="score from hidden states, with no logits")
+    parser.add_argument("--sample-grad-below", type=float, help="with --fused-head: sample its gradient")
     args = parser.parse_args(argv)
     if min(args.steps, args.epochs, args.prompts) < 1 or args.group_size < 2:
         parser.error("--steps, --epochs and --prompts must be at least 1, and --group-size at least 2")
+    if args.sample_grad_below is not None and not args.fused_head:
+        parser.error("--sample-grad-below needs --fused-head")
     return args
 
 

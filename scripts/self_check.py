@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from nemo_logprobs import Sampling, kept_sets, log_softmax, token_logprobs
+from nemo_logprobs import KeptSets, Sampling, kept_sets, linear_token_logprobs, log_softmax, token_logprobs
 from nemo_logprobs.bench import shard_of
 from nemo_logprobs.policy import SamplingLogprobsMixin
 
@@ -51,6 +51,14 @@ def penalised(logits: torch.Tensor, check: bool) -> None:
     out.logprobs.sum().backward()
 
 
+def head(logits: torch.Tensor, check: bool) -> None:
+    """The identity as a head: with no filter and a sampled gradient, and then replayed."""
+    weight, targets = torch.eye(logits.shape[1]).to(logits).requires_grad_(), logits.argmax(1)
+    for options in ({"sample_grad_below": 0.1}, {"kept": KeptSets.from_lists([[0, 1]] * len(logits))}):
+        out = linear_token_logprobs(logits, weight, targets, check=check, backend="triton", **options)
+        out.logprobs.sum().backward()
+
+
 def run(call: Callable[..., None], check: bool, device: str, dtype: str) -> str:
     """A checked call starts with the self-check, and warns if that fails."""
     warnings.filterwarnings("error", "nemo_logprobs")
@@ -63,7 +71,10 @@ def run(call: Callable[..., None], check: bool, device: str, dtype: str) -> str:
 if __name__ == "__main__":
     device, *dtypes = sys.argv[1:]
     # Between them the unchecked calls compile the kernels into the cache that later processes read.
-    stages = {False: (whole, sharded, sharded_top_k, dense, listed, penalised), True: (whole, sharded)}
+    stages = {
+        False: (whole, sharded, sharded_top_k, dense, listed, penalised, head),
+        True: (whole, sharded, head),
+    }
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         for check, calls in stages.items():
             for job in [pool.submit(run, call, check, device, dtype) for dtype in dtypes for call in calls]:

@@ -217,7 +217,10 @@ def _self_check(call: Call, backend: str) -> str | None:
     device, dtype = call.logits.device, call.logits.dtype
     failure = selfcheck.failure(backend, device, dtype, sharded=call.group is not None)
     if failure is None and call.teacher is not None:
-        return selfcheck.divergence_failure(backend, device, dtype, call.teacher.logits.dtype)
+        failure = selfcheck.divergence_failure(backend, device, dtype, call.teacher.logits.dtype)
+    if failure is None and call.head is not None:
+        samples = call.head.sample_grad_below is not None
+        failure = selfcheck.head_failure(backend, device, call.head.weight.dtype, samples)
     return failure
 
 

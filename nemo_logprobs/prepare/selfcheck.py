@@ -77,6 +77,35 @@ def divergence_failure(
     return _first_difference(backend, dtype, results, [(REVERSE_KL,), (JSD,)])
 
 
+@functools.cache
+def head_failure(backend: str, device: torch.device, dtype: torch.dtype, samples: bool) -> str | None:
+    """The same for the fused head's: the sparse products, and on request the kernel that samples."""
+    if not backends.load(backend).checks_itself:
+        return None
+
+    def results(name: str) -> dict[str, Tensor]:
+        # Small multiples of 2^-12, so that every sum and every probability is exact.
+        generator, kernels = torch.Generator().manual_seed(0), backends.load(name)
+        matrix = torch.randint(-4, 5, (4, 640), generator=generator, device="cpu").to(device, dtype) / 4096
+        index = torch.arange(600, dtype=torch.int32, device=device) % len(matrix)
+        bounds = torch.tensor([0, 0, 3, 590], dtype=torch.int32, device=device)
+        named = {
+            "sparse products": kernels.gather_dot(matrix, matrix, index, index.flip(0)) * 4096,
+            "gradient": kernels.segment_sums(matrix, index, index.float(), bounds),
+        }
+        if samples:
+            columns, values = (
+                index.new_full((len(matrix), 20), -1),
+                matrix.new_zeros((len(matrix), 20)).float(),
+            )
+            arguments = index[: len(matrix)].long(), values[:, 0] + 0.3, 2**-4, 1.0, columns, values
+            kernels(matrix, Shard(0, matrix.shape[1], None)).sample(*arguments)
+            named |= {"sampled columns": columns, "sampled values": values}
+        return {name: value.cpu().double() for name, value in named.items()}
+
+    return _first_difference(backend, dtype, results, [()])
+
+
 def _first_difference(
     backend: str,
     dtype: torch.dtype,

@@ -89,7 +89,7 @@ def test_gpu_script_refuses_a_machine_without_a_gpu(tmp_path):
     assert "finds no GPU" in done.stderr
 
 
-REQUIRED = ["self-check", "bench", "graphs", "capture-and-waits", "cases"]
+REQUIRED = ["self-check", "bench", "graphs", "head-check", "head", "capture-and-waits", "cases"]
 STEPS = [*REQUIRED, "sorts", "quick-tests", "slow-tests"]
 
 

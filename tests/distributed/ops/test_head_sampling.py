@@ -2,9 +2,11 @@
 
 import itertools
 import math
+import runpy
 
 import pytest
 import torch
+from snippets import ROOT
 from torch.utils.checkpoint import checkpoint
 
 import nemo_logprobs as nl
@@ -152,3 +154,10 @@ def test_the_mixin_samples_the_gradient_through_logits_processors():
     assert 5 < few / many < 20
     with pytest.raises(ValueError, match="sample_grad_below and the like describe the LM head"):
         worker.compute_logprobs(hidden[None] @ weight.T, ids, sample_grad_below=BELOW)
+
+
+@pytest.mark.slow
+def test_on_a_real_models_rows_the_logprobs_gradient_is_within_two_percent():
+    script = runpy.run_path(str(ROOT / "scripts/sampled_error.py"))
+    ((_, *errors),) = script["errors"](256, 2**-9, ["logprobs"])
+    assert all(0 < error < 0.02 for error in errors)

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from nemo_logprobs import Sampling, kernels, token_logprobs
+from nemo_logprobs import KeptSets, Sampling, kernels, linear_token_logprobs, token_logprobs
 from nemo_logprobs.conformance import CASES, check_case
 from nemo_logprobs.kernels.torch import TorchKernels
 from nemo_logprobs.prepare import agreement, selfcheck
@@ -57,7 +57,12 @@ def as_triton(backend):
     """As in a fresh process whose Triton backend is this one."""
 
     def forget():
-        for function in (selfcheck.failure, agreement._warn_of_fallback, kernels.choose):
+        for function in (
+            selfcheck.failure,
+            selfcheck.head_failure,
+            agreement._warn_of_fallback,
+            kernels.choose,
+        ):
             function.cache_clear()
 
     load, Sound.widths = kernels.load, []
@@ -153,3 +158,19 @@ def test_the_real_backend_passes_and_leaves_the_generators_alone(engine):
         assert selfcheck.failure(engine["backend"], logits.device, logits.dtype, sharded=True) is None
     selfcheck.failure.cache_clear()
     assert all(map(torch.equal, states(), before))
+
+
+class WrongSparseProduct(Sound):
+    @staticmethod
+    def gather_dot(left, right, row, column):
+        return Sound.gather_dot(left, right, row, row)
+
+
+def test_it_covers_the_fused_heads_kernels():
+    hidden, weight, targets = torch.eye(2), torch.arange(8.0).view(4, 2) ** 2, torch.tensor([1, 2])
+    options = {"kept": KeptSets.from_lists([[1, 2], [2, 3]])}
+    with as_triton(WrongSparseProduct), pytest.warns(RuntimeWarning, match="its sparse products"):
+        found = linear_token_logprobs(hidden, weight, targets, backend="triton", **options)
+    assert torch.equal(
+        found.logprobs, linear_token_logprobs(hidden, weight, targets, backend="torch", **options).logprobs
+    )

@@ -40,7 +40,7 @@ def packed(logits, targets, settings, **options):
 
 
 def head(logits, targets, settings, **options):
-    """The identity as a head. Every 512 rows are a chunk."""
+    """The identity as a head."""
     weight = torch.eye(logits.shape[-1], dtype=logits.dtype, device=logits.device, requires_grad=True)
     return linear_token_logprobs(logits, weight, targets, Sampling(**settings), **options)
 
@@ -113,6 +113,18 @@ def test_an_unchecked_step_replays_from_a_cuda_graph(path):
             static.copy_(fresh)
         graph.replay()
         torch.testing.assert_close(results, step(path, logits, targets), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("path", ["sparse-head", "dense-head"])
+def test_so_does_the_fused_head(path):
+    """In a graph its backward is always dense, so the gradient may round otherwise."""
+    logits, targets = batch(0)
+    graph, results = captured(prepared(path, logits, targets, 1, check=False))
+    for static, fresh in zip((logits, targets), batch(1), strict=True):
+        static.copy_(fresh)
+    graph.replay()
+    torch.testing.assert_close(results, step(path, logits, targets))
 
 
 @pytest.mark.gpu
