@@ -41,7 +41,8 @@ def run(name: str, dtype: str, seed: int, faults: Sequence[str] = tuple(FAULTS))
             if staged is None or not stage.counts(staged, plain):
                 continue
             side = staged.side or ("sampler" if staged.rows else rng.choice(["sampler", "trainer"]))
-            found = stage.check(staged, side)["diagnosis"]
+            report = stage.check(staged, side)
+            found = report["diagnosis"]
             expected = {one: staged.cause if side in (one, "both") else "none" for one in found}
             main = found["sampler" if side == "both" else side]
             entries = [(one, x) for one, entry in found.items() for x in (entry, *entry["others"])]
@@ -49,6 +50,7 @@ def run(name: str, dtype: str, seed: int, faults: Sequence[str] = tuple(FAULTS))
                 "case": f"{name} {dtype} {seed} {side}",
                 "dtype": dtype,
                 "fault": fault,
+                "verdict": report["verdict"],
                 "right": all(found[one]["cause"] == cause for one, cause in expected.items()),
                 "confirmed": main["confirmed"] and main["cause"] == staged.cause,
                 "wrongly_confirmed": any(

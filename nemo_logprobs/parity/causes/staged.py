@@ -23,6 +23,7 @@ MAX_PACKED, MAX_PADDING = 4, 256
 _ORDINARY = 512  # ids, of rollouts that were not picked for their errors
 _SCANNED = 64  # with learned positions, each amount of padding up to this is tried
 _CACHE_BLOCK = 16  # vLLM caches a prefix in whole blocks, by default of this many tokens
+_HIDDEN = 6  # in float32, so many places after that estimate are each tried
 _NEARLY_GONE = 0.05  # the share of the error that the right length of a prefix may leave
 _SWITCH_STEP = 2  # the first step of the search for an update's place, which the errors give to about that
 
@@ -231,9 +232,14 @@ def _update_in_flight(evidence: ModelEvidence) -> Suspicion | None:
         allowed = range(trace.one.prompt_length, len(trace.one.ids) - 1)
         if not allowed:
             return []
+
+        def left(position: int) -> float:
+            return stage.error_left(trace, switched(position))
+
         start = min(estimate, allowed[-1])
-        best = descend(lambda x: stage.error_left(trace, switched(x)), start, _SWITCH_STEP, allowed)
-        return [switched(best)]
+        if evidence.noise.is_float32:  # the place must be exact, and near-certain tokens before it hide it
+            start = min((x for x in range(start - _SWITCH_STEP, start + _HIDDEN) if x in allowed), key=left)
+        return [switched(descend(left, start, _SWITCH_STEP, allowed))]
 
     def trials() -> Iterator[Suspicion | None]:
         subjects = evidence.survey.worst_whole[: len(evidence.subjects)]

@@ -22,6 +22,7 @@ _NEAR, _NEAR_SHARE = (
     3,
     1 / 8,
 )  # an onset equals a length within so many tokens, or in 16 bits this share of it
+_BEFORE_ONSET = 0.7  # the worst rollouts have less than this share of their later error before a true onset
 _OTHER_TOKENS = 0.1  # nats: other tokens in the context move the logprobs that follow by more than this
 _OTHER_PROMPT = 0.25  # and another prompt usually moves a completion's first ones by more than this
 _DROPOUT_FACTOR = 1.6  # the errors of two draws of the masks are within this factor of each other
@@ -63,6 +64,8 @@ def _from_a_position(evidence: Evidence) -> Suspicion | None:
     if not (onset and subjects):
         return None
     before, after = (mean_error(subjects, onset, inside) for inside in (False, True))
+    if before > _BEFORE_ONSET * after:  # these rollouts went wrong earlier, each at a place of its own
+        return None
     basis = (
         f"On {evidence.plan.where(_places(subjects)[:4])}, where it is worst, the mean error is {before:.2g} "
         f"before {_FROM[onset.coordinate].format(onset.start)} and {after:.2g} from there on."
@@ -265,6 +268,8 @@ def _other_weights(evidence: Evidence) -> Suspicion | None:
     )
     beyond = "lacks the shape of 16-bit rounding" if evidence.noise.is_float32 else "is beyond rounding"
     basis = f"An error of about {size:.2g} lies {where(evidence)}, and {beyond}."
+    if _has_experts(evidence) and not evidence.noise.is_float32:
+        basis += " In 16 bits, many tokens sent to other experts would look much the same."
     return Suspicion(Standing.LAST_RESORT, basis=basis, places=survey.lines(), remarks=both_sides(evidence))
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from parity_suites.scenes import across
 from tiny_models import PARAMS, changed, draw, rescored, tiny_model, write
 
 import nemo_logprobs
@@ -169,12 +170,16 @@ def test_experiments_run_on_shards(pool, size, paths, tmp_path):
     drawn = changed(draw(model, 20, {}, prompt=(1, 1, 3)), model=str(root / "untied"))
     files = {"BOS": changed(drawn, prompt_token_ids=[1, 3])}
     files["checkpoint"] = changed(draw(tiny_model(**TINY["tied"][1]), 20, {}), model=str(root / "untied"))
+    (one,) = changed(draw(model, 20, {}, prompt=(1, 5, 6, 7)), model=str(root / "untied"))
+    (old := tiny_model(std=0.48, **TINY["untied"][1])).save_pretrained(tmp_path / "old")
+    for name, at in {"stale cache": 3, "in flight": 12}.items():
+        files[name] = [one | {"logprobs": across(old, model, one, at)}]
     files = {name: write(tmp_path / f"{name}.jsonl", rows) for name, rows in files.items()}
-    found = pool.run(size, reports, files, False, [str(root / "tied")])[0]
+    found = pool.run(size, reports, files, False, [str(root / "tied"), str(tmp_path / "old")])[0]
     entries = [report["diagnosis"]["sampler"] for report in found.values()]
     assert [(entry["cause"], entry["confirmed"]) for entry in entries] == [
         ("prompt", True),
-        ("weights", True),
+        *[("weights", True)] * 3,
     ]
 
     # A checkpoint that cannot be loaded is refused on every rank.
