@@ -7,7 +7,7 @@ from typing import Any
 
 from ..sampling import Sampling
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 SETTINGS = {
     "top-p": Sampling(top_p=0.95),

@@ -11,7 +11,8 @@ from typing import cast
 
 import torch
 
-from . import calls, environment, inputs, malloc, meters, suites
+from ..distributed import environment
+from . import calls, inputs, malloc, meters, suites
 from .contenders import CONTENDERS, OURS, SORTS
 from .records import Agreement, BenchPlan, Case, Result, Run, Timing
 from .team import Failed, Team

@@ -19,8 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from ..bench import doctor
-    from ..conformance import CASES, large_cases
+    from ..conformance import CASES, doctor, large_cases
     from ..distributed import launch
 
     device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")

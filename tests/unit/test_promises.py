@@ -9,20 +9,16 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import targets
 import torch
-from snippets import ROOT
+from released import RELEASED, keys, released
 
 from nemo_logprobs.rollouts import read_rollouts, write_rollouts
 
-RELEASED = ROOT / "tests/data/released"
 today = SimpleNamespace(**runpy.run_path(str(RELEASED / "write.py")))
 
 UPGRADE_STEPS = {"nemo_logprobs.policy:SamplingLogprobsMixin.compute_logprobs": ["distribution"]}
 """The parameters whose meaning has changed. CHANGELOG.md says what to do about each."""
-
-
-def released(name):
-    return json.loads((RELEASED / f"{name}.json").read_text())
 
 
 def lost(old, new, path=""):
@@ -47,15 +43,6 @@ def broken_calls(old, new):
             broken.append(was["name"])
     added = by_name.values()
     return broken + [p["name"] for p in added if "default" not in p and not p["kind"].startswith("VAR_")]
-
-
-def keys(value, path=""):
-    """The path of every key in some JSON. The items of a list share theirs, and so do the kernels."""
-    if path.endswith("/kernels") and isinstance(value, dict):  # by name, which is data
-        value = list(value.values())
-    if isinstance(value, dict):
-        return {at for key, item in value.items() for at in (f"{path}/{key}", *keys(item, f"{path}/{key}"))}
-    return {at for item in value for at in keys(item, path)} if isinstance(value, list) else set()
 
 
 @pytest.mark.parametrize(
@@ -85,6 +72,7 @@ def test_every_name_is_there_and_takes_the_same_calls():
 def test_every_flag_is_there_and_takes_the_same_values():
     old, new = released("flags"), today.flags()
     del old["parity file"]  # no command line spells a positional's name, and `files` takes none, one or more
+    del old["bench --cost-model"]  # CHANGELOG.md has the step
     assert new["parity files"]["nargs"] == "*"
     assert sorted(old.keys() - new.keys()) == []
     assert [flag for flag in new.keys() - old.keys() if new[flag]["required"]] == []
@@ -122,11 +110,16 @@ def test_the_parity_report_keeps_its_keys():
 
 
 @pytest.mark.slow
+def test_the_benchmark_keeps_its_keys():
+    old = released("bench")
+    del old["targets"]  # CHANGELOG.md has the step.
+    assert sorted(keys(old) - keys(today.bench("bench"))) == []
+
+
 @pytest.mark.parametrize("name", today.BENCH)
-def test_the_benchmark_keeps_its_keys(name):
-    old, new = released(name), today.bench(name)
-    assert new["format_version"] == old["format_version"]
-    assert sorted(keys(old) - keys(new)) == []
+def test_a_benchmarks_file_gives_its_verdicts(name):
+    old = released(name)
+    assert old["targets"] and lost(old["targets"], [vars(v) for v in targets.of_json(old)]) == []
 
 
 def test_results_are_the_same_to_the_bit(tmp_path):

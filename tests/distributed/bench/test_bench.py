@@ -9,13 +9,14 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import targets
 import torch
 import torch.distributed as dist
 import variants
 
 import nemo_logprobs
 from nemo_logprobs import Sampling, reference
-from nemo_logprobs.bench import baselines, inputs, malloc, meters, recorded, report, runner, targets
+from nemo_logprobs.bench import baselines, inputs, malloc, meters, recorded, report, runner
 from nemo_logprobs.bench.contenders import CONTENDERS
 from nemo_logprobs.bench.records import SETTINGS, BenchPlan, Case, Collectives, Result, Run, Timing
 from nemo_logprobs.bench.team import Failed, Team
@@ -177,7 +178,7 @@ def test_report_of_every_contender(tmp_path, capsys, monkeypatch):
     status, found = bench(
         tmp_path, "--logits synthetic randn --rows 16 --vocab-size 512 --settings top-p both --dtypes float32"
     )
-    assert status == 0 and found["format_version"] == 1 and found["unavailable"] == {}
+    assert status == 0 and found["format_version"] == 2 and found["unavailable"] == {}
     assert found["environment"]["versions"]["torch"] == torch.__version__
     assert found["plan"]["ranks"] == 2 and found["sampling"]["both"]["top_k"] == 20
     assert {r["contender"] for r in found["results"]} == set(CONTENDERS)
@@ -209,7 +210,7 @@ def test_report_of_every_contender(tmp_path, capsys, monkeypatch):
         if result["setting"] and name not in ("ours", "ours-mixin", "ours-penalties"):
             assert result["agreement"]["against"] == "ours" and result["agreement"]["rows_apart"] == 0
     assert "warm" in found["results"][-1]["time"]
-    assert {v["target"] for v in found["targets"]} >= {"bytes per token", "peak memory / shard"}
+    assert {v.target for v in targets.of_json(found)} >= {"bytes per token", "peak memory / shard"}
 
 
 @pytest.mark.slow
@@ -246,14 +247,14 @@ def test_real_logits_are_the_models_and_are_cached(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_report_of_the_fused_head(tmp_path, capsys):
     status, found = bench(tmp_path, "--head 12 --rows 8 --repeats 1 --allocators default")
-    results = {(result["rows"], result["contender"]): result for result in found["head"]["results"]}
-    times = {name: result["median_ms"]["default"] for (rows, name), result in results.items() if rows == 8}
-    verdicts = {verdict["setting"]: verdict["value"] for verdict in found["targets"]}
+    results = {(result["case"]["rows"], result["contender"]): result for result in found["results"]}
+    times = {name: r["time"]["default"]["median_ms"] for (_, name), r in results.items() if r["time"]}
+    verdicts = {v.setting: v.value for v in targets.of_json(found) if v.rows == 8}
     assert status == 0 and verdicts.keys() > {"both", "replayed", "no-filter", "sampled", "flat-sampled"}
     assert verdicts["both"] == min(times["dense"], times["dense-float32"]) / times["both"]
     assert verdicts["frozen"] == times["dense-frozen"] / times["frozen"]
     assert results[12, "both"]["mean_kept"] < 20 <= results[12, "replayed"]["mean_kept"] < 30
-    assert results[12, "flat"]["mean_kept"] > 30_000 and results[12, "flat"]["peak"] > 0
+    assert results[12, "flat"]["mean_kept"] > 30_000 and results[12, "flat"]["peak_bytes"] > 0
     assert "a weight of 49,152 x 576" in capsys.readouterr().out
 
 
@@ -278,17 +279,17 @@ def small_runs():
 @pytest.mark.slow
 def test_the_heads_memory_is_measured_at_its_own_rows_and_a_failure_is_reported(small_runs):
     whole, broken = small_runs["head"], small_runs["broken"]
-    results = json.loads(report.as_json(whole))["head"]["results"]
-    assert exit_status(whole) == 0 and all(bool(r["median_ms"]) == (r["rows"] == 4) for r in results)
-    assert all((r["peak"] is not None) == (r["rows"] == 8) for r in results)
+    results = [result for result in whole.results if result.status == "ok"]
+    assert exit_status(whole) == 0 and all(bool(r.time) == (r.case.rows == 4) for r in results)
+    assert all((r.peak_bytes is not None) == (r.case.rows == 8) for r in results)
     assert exit_status(broken) == 1 and "both: failed. MemoryError: no room" in report.as_text(broken)
-    assert json.loads(report.as_json(broken))["head"]["unavailable"].keys() > {"both", "sampled", "frozen"}
+    assert {r.contender for r in broken.results if r.status == "failed"} > {"both", "sampled", "frozen"}
 
 
 @pytest.mark.slow
 def test_every_public_call_is_timed_beside_plain_torch(small_runs):
     run = small_runs["all"]
-    verdicts = {v["setting"]: v["value"] for v in json.loads(report.as_json(run))["targets"]}
+    verdicts = {v.setting: v.value for v in targets.of_json(json.loads(report.as_json(run)))}
     public = {name for name in nemo_logprobs.__all__ if name.islower() and not name.startswith("_")}
     assert exit_status(run) == 0 and verdicts.keys() > public | {"mixin"} and all(verdicts.values())
 
@@ -300,10 +301,12 @@ def test_report_of_the_divergences(small_runs):
     assert exit_status(run) == 0 and {r.contender for r in run.results if r.status != "ok"} <= {"liger"}
     assert all(results[4, kind, "eager"].agreement.agrees for kind in ("reverse_kl", "jsd"))
     assert results[8, "reverse_kl", "fused"].peak_bytes is not None
-    verdicts = {(v["target"], v["setting"]): v["value"] for v in json.loads(report.as_json(run))["targets"]}
+    verdicts = {(v.target, v.setting): v.value for v in targets.of_json(json.loads(report.as_json(run)))}
     eager, ours = (results[4, "jsd", name].time["default"].median_ms for name in ("eager", "divergence"))
     assert verdicts["eager / divergence, time", "jsd"] == eager / ours
-    assert "two heads / fused-both, time" in report.as_text(run)
+    assert verdicts["two heads / fused-both, time", "reverse_kl"] > 0
+    text = report.as_text(run)
+    assert "speed-up" in text and "GB/s" not in text and "no_grad" not in text
 
 
 @pytest.mark.slow
@@ -375,7 +378,8 @@ def test_bad_input_is_refused_before_any_work(tmp_path, capsys):
         (["--hidden-size", "64"], "with --head, --divergence or --all"),
         (["--all", "--vocab-size", "64"], "--vocab-size needs --hidden-size"),
         (["--shard-of", "8", "--tp", "2"], "one rank alone"),
-        (["--cost-model", "--backend", "numba"], "Leave them out"),
+        (["--head", "--backend", "numba"], "Leave them out"),
+        (["--cost-model", "128"], "scripts/cost_model.py"),
     ]:
         assert main(["bench", *flags]) == 2
         assert message in capsys.readouterr().err

@@ -8,11 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import targets
 import torch
 from snippets import ROOT, blocks
 
 from nemo_logprobs import reference
-from nemo_logprobs.bench import inputs, meters, report, runner, targets
+from nemo_logprobs.bench import inputs, meters, report, runner
 from nemo_logprobs.bench.contenders import PENALTIES
 from nemo_logprobs.bench.records import SETTINGS, BenchPlan, Case, Collectives, Host, Result, Run, Timing
 from nemo_logprobs.bench.team import Team
@@ -79,9 +80,9 @@ def test_the_docs_command_times_the_host_without_a_gpu(tmp_path):
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     command = f"{command.strip()} --repeats 1 --json {tmp_path}/host.json"
     subprocess.run(command, shell=True, check=True, cwd=ROOT, env=environment)
-    verdicts = json.loads((tmp_path / "host.json").read_text())["targets"]
-    assert [(v["shard_of"], v["bound"]) for v in verdicts] == [(1, 30), (1, 60), (8, 60), (8, 60)]
-    assert all(verdict["value"] > 1 for verdict in verdicts)
+    verdicts = targets.of_json(json.loads((tmp_path / "host.json").read_text()))
+    assert [(v.shard_of, v.bound) for v in verdicts] == [(1, 30), (1, 60), (8, 60), (8, 60)]
+    assert all(verdict.value > 1 for verdict in verdicts)
 
 
 def test_kernel_times_are_for_one_call_and_reach_the_report():

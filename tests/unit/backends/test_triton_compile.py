@@ -9,10 +9,10 @@ from typing import NamedTuple
 import pytest
 import torch
 import variants
+from costs import assembly
+from costs.compiled import TARGETS, compiling_for, in_new_process
 
 from nemo_logprobs import Sampling, divergence, log_softmax, token_logprobs
-from nemo_logprobs.bench.cost_model import assembly
-from nemo_logprobs.bench.cost_model.compiled import TARGETS, compiling_for, in_new_process
 from nemo_logprobs.distributed.shard import Shard
 from nemo_logprobs.edits import Edits, History
 from nemo_logprobs.kernels import load

@@ -7,13 +7,14 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from cost_model import main
+from costs.compiled import in_new_process
+from costs.counted import TORCH, Counts, counting
+from costs.model import Cost, HotLoop, Model, evaluate
+from released import keys, released
 
 from nemo_logprobs import Sampling, token_logprobs
-from nemo_logprobs.bench.cost_model.compiled import in_new_process
-from nemo_logprobs.bench.cost_model.counted import TORCH, Counts, counting
-from nemo_logprobs.bench.cost_model.model import Cost, HotLoop, Model, evaluate
 from nemo_logprobs.bench.records import Case
-from nemo_logprobs.cli import main
 
 WIDTH = 16_384
 
@@ -105,10 +106,11 @@ def test_verdicts_follow_the_counts():
 @pytest.mark.slow
 def test_command(tmp_path, capsys):
     path = tmp_path / "cost.json"
-    flags = f"--cost-model 2 --logits randn --vocab-size {WIDTH} --json {path}"
-    assert main(["bench", *flags.split()]) == 0
+    flags = f"2 --logits randn --vocab-size {WIDTH} --json {path}"
+    assert main(flags.split()) == 0
     document = json.loads(path.read_text())
     assert "not a measurement" in document["label"]
+    assert keys(document) >= keys(released("bench_cost_model")) and document["format_version"] == 1
     assert capsys.readouterr().out.startswith(document["label"])
 
     (found,), loops = document["cost_model"]["costs"], document["cost_model"]["loops"]
@@ -127,14 +129,15 @@ def test_command(tmp_path, capsys):
     assert outcomes["bytes / shard"] == outcomes["launches, check=False"] == "met"
 
 
-def test_flags_for_timing_are_refused(capsys):
-    assert main(["bench", "--cost-model", "--tp", "2"]) == 2
+def test_the_head_takes_no_logits(capsys):
+    with pytest.raises(SystemExit):
+        main(["--head", "--rows", "2"])
     assert "Leave out" in capsys.readouterr().err
 
 
 @pytest.mark.slow
 def test_the_heads_schedules(tmp_path):
-    assert main(["bench", "--cost-model", "--head", "--json", str(tmp_path / "head.json")]) == 0
+    assert main(["--head", "--json", str(tmp_path / "head.json")]) == 0
     costs = {
         each["schedule"]: each for each in json.loads((tmp_path / "head.json").read_text())["head_cost_model"]
     }

@@ -1,4 +1,4 @@
-"""The hardware and software that a run's figures belong to."""
+"""The hardware and software of this rank, for the benchmark's and the doctor's reports."""
 
 from __future__ import annotations
 

@@ -82,7 +82,7 @@ def _parse(listing: str) -> Iterator[_Instruction]:
 
 def _loops(code: list[_Instruction]) -> Iterator[Loop]:
     """The innermost loops that load logits: each pass over a row, but not the loop over radix rounds."""
-    from ...kernels.triton import tiles
+    from nemo_logprobs.kernels.triton import tiles
 
     origin = set()
     for loader in (tiles.load_raw, tiles.load_pairs):  # Every load of a tile comes from these.

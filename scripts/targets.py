@@ -1,15 +1,27 @@
-"""The project's performance targets, each judged on figures from one run."""
+"""Judge a benchmark's JSON against the project's performance targets. Each is a ratio within the run.
+
+    nemo-logprobs bench --json run.json && python scripts/targets.py run.json
+
+A missed target does not change the exit status, since times are noisy.
+"""
 
 from __future__ import annotations
 
+import argparse
 import dataclasses
+import json
 from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
-from .calls import MEMORY_ROWS
-from .records import Case, Result
+from nemo_logprobs.bench.calls import MEMORY_ROWS
+from nemo_logprobs.bench.ratios import ratio, rival, speed_up, time_ratio
+from nemo_logprobs.bench.records import FORMAT_VERSION, Case, Collectives, Host, Result, Timing
+from nemo_logprobs.bench.report import number, table
 
 CONDITIONS = (
-    "Host time has its targets on any device. The rest are set for a CPU: 2 ranks of one thread, 1,024 rows."
+    "Host time has its targets on any device. The rest are set for a CPU and one thread a rank, and those\n"
+    "on sharded logits for 2 ranks and 1,024 rows."
 )
 
 MANY_ROWS = 256
@@ -29,7 +41,24 @@ class Verdict:
     relation: str
     bound: float
     outcome: str  # "met", "missed" or "not measured".
-    shard_of: int
+    shard_of: int = 1
+
+
+def of_json(run: dict[str, Any]) -> list[Verdict]:
+    if "targets" in run:  # Format 1, and the cost model's files, hold their verdicts.
+        return [Verdict(**verdict) for verdict in run["targets"]]
+    if run["format_version"] != FORMAT_VERSION:
+        raise ValueError(f"its format_version is {run['format_version']!r}")
+    return list(evaluate([_result(each) for each in run["results"]]))
+
+
+def _result(fields: dict[str, Any]) -> Result:
+    """With the figures that some target needs."""
+    records = {"case": Case, "forward": Collectives, "backward": Collectives, "host": Host}
+    parts = {name: record(**fields[name]) for name, record in records.items() if fields[name]}
+    time = {allocator: Timing(**timing) for allocator, timing in fields["time"].items()}
+    plain = ("setting", "contender", "against", "peak_bytes", "no_grad_peak_bytes")
+    return Result(time=time, **parts, **{name: fields[name] for name in plain})
 
 
 def evaluate(results: list[Result]) -> Iterator[Verdict]:
@@ -55,29 +84,6 @@ def judge(case: Case, setting: str | None, targets: Iterable[Target]) -> Iterato
         yield Verdict(
             name, case.logits, case.dtype, case.rows, setting, value, relation, bound, outcome, case.shard_of
         )
-
-
-def rival(result: Result, contender: str, results: list[Result]) -> Result | None:
-    """Another contender's result on the same logits, under the same setting if it takes one."""
-    same = (r for r in results if r.case == result.case and r.setting in (result.setting, None))
-    return next((r for r in same if r.contender == contender), None)
-
-
-def time_ratio(a: Result | None, b: Result | None, allocator: str = "default") -> float | None:
-    if a and b and allocator in a.time and allocator in b.time:
-        return a.time[allocator].median_ms / b.time[allocator].median_ms
-    return None
-
-
-def ratio(a: float | None, b: float | None) -> float | None:
-    return a / b if a is not None and b else None
-
-
-def speed_up(result: Result, results: list[Result], allocator: str | None = None) -> float | None:
-    """Over the fastest contender that it is `against`. By default, with the last allocator that timed it."""
-    allocator = allocator or next(reversed(result.time), "default")
-    ratios = [time_ratio(rival(result, name, results), result, allocator) for name in result.against]
-    return min(filter(None, ratios)) if ratios and all(ratios) else None
 
 
 def _head_targets(result: Result, results: list[Result]) -> Iterator[Target]:
@@ -170,3 +176,29 @@ def _payload(result: Result) -> float | None:
     if result.forward and result.backward:
         return result.forward.bytes_per_token + result.backward.bytes_per_token
     return None
+
+
+def verdict_table(verdicts: Iterable[Verdict]) -> str:
+    rows = []
+    for v in sorted(verdicts, key=lambda verdict: verdict.target):
+        shard = f"1/{v.shard_of}" if v.shard_of > 1 else ""
+        where = [v.logits, v.dtype, v.setting or "", f"{v.rows:,}", shard]
+        rows.append([v.target, *where, number(v.value), f"{v.relation} {v.bound:,g}", v.outcome])
+    header = ["target", "logits", "dtype", "setting", "rows", "shard", "found", "bound", "outcome"]
+    return table([header, *rows], left=4)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("files", nargs="+", type=Path, metavar="RUN.json")
+    for path in parser.parse_args().files:
+        try:
+            verdicts = of_json(json.loads(path.read_bytes()))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            parser.error(f"{path} must be a file that `nemo-logprobs bench --json` wrote: {error}")
+        print(f"{path}\n{verdict_table(verdicts) if verdicts else 'No target applies.'}\n")
+    print(CONDITIONS)
+
+
+if __name__ == "__main__":
+    main()

@@ -8,17 +8,30 @@ import importlib.metadata
 from collections.abc import Iterator
 
 import torch
+from targets import Verdict, judge
 from torch import Tensor
 
-from ... import token_logprobs
-from .. import inputs, recorded
-from ..records import SETTINGS, BenchPlan, Case
-from ..targets import Verdict, judge
+from nemo_logprobs import token_logprobs
+from nemo_logprobs.bench import inputs, recorded
+from nemo_logprobs.bench.records import SETTINGS, Case
+
 from . import assembly
 from .compiled import compiling_for, in_new_process
 from .counted import Counts, counting
 
 TARGET = "sm_90"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sample:
+    """What to count. The interpreter is slow, so it gets a few rows."""
+
+    rows: int
+    out_of: int
+    vocab_size: int | None
+    dtypes: list[str]
+    settings: dict[str, list[str]]  # For each kind of logits.
+    logits_cache: str | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,12 +69,12 @@ class Model:
     unavailable: dict[str, str]
 
 
-def build(plan: BenchPlan, sample: int) -> Model:
-    costs, unavailable = in_new_process(_count, plan, sample, interpret=True)
+def build(sample: Sample) -> Model:
+    costs, unavailable = in_new_process(_count, sample, interpret=True)
     return Model(
         triton=importlib.metadata.version("triton"),
         target=TARGET,
-        sampled_from=max(plan.rows),
+        sampled_from=sample.out_of,
         costs=costs,
         loops=in_new_process(_hot_loops, costs, interpret=False),
         unavailable=unavailable,
@@ -92,27 +105,27 @@ def _call(logits: Tensor, targets: Tensor, setting: str, check: bool) -> None:
     torch.autograd.grad(out.logprobs, leaf, upstream)
 
 
-def _sample(plan: BenchPlan, kind: str, count: int) -> tuple[Tensor, Tensor]:
-    rows, device = max(plan.rows), torch.device("cpu")
+def _draw(sample: Sample, kind: str) -> tuple[Tensor, Tensor]:
+    count, rows, device = sample.rows, sample.out_of, torch.device("cpu")
     if kind != "real":  # These rows are independent, so any will do.
-        vocab_size = plan.vocab_size or inputs.VOCAB_SIZES[kind]
+        vocab_size = sample.vocab_size or inputs.VOCAB_SIZES[kind]
         chunks = list(inputs.generate(kind, min(count, rows), vocab_size, device))
         return torch.cat([chunk[0] for chunk in chunks]), torch.cat([chunk[1] for chunk in chunks])
-    logits, targets = recorded.logits_and_targets(rows, plan.logits_cache)
+    logits, targets = recorded.logits_and_targets(rows, sample.logits_cache)
     count = min(count, len(logits))
     picks = (2 * torch.arange(count) + 1) * len(logits) // (2 * count)
     return logits[picks], targets[picks]
 
 
-def _count(plan: BenchPlan, sample: int) -> tuple[list[Cost], dict[str, str]]:
+def _count(sample: Sample) -> tuple[list[Cost], dict[str, str]]:
     costs, unavailable = [], {}
-    for kind, settings in plan.settings.items():
+    for kind, settings in sample.settings.items():
         try:
-            whole, targets = _sample(plan, kind, sample)
+            whole, targets = _draw(sample, kind)
         except (ImportError, OSError) as error:
             unavailable[f"{kind} logits"] = str(error)
             continue
-        for dtype in plan.dtypes:
+        for dtype in sample.dtypes:
             logits = whole.to(getattr(torch, dtype))
             rows, width = logits.shape
             case = Case(logits=kind, dtype=dtype, rows=rows, vocab_size=width, shard_bytes=logits.nbytes)

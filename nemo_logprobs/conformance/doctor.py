@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 from .. import kernels
 from ..config.text import printable
-from ..conformance import DTYPES, SHARDINGS, Case, Mismatch, check_case
+from ..distributed import environment
 from ..prepare import selfcheck
-from . import environment
+from . import DTYPES, SHARDINGS, Case, Mismatch, check_case
 
 _MISMATCHES_SHOWN = 3  # for each dtype
 _LONGEST_DETAIL = 400

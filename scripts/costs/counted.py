@@ -100,7 +100,7 @@ def counting(logits: Tensor, passes: dict[str, int] | None = None) -> Iterator[d
 
 def _loading_function() -> str:
     """The innermost running function of the kernels, other than the helpers that load a tile."""
-    from ...kernels.triton import tiles
+    from nemo_logprobs.kernels.triton import tiles
 
     helpers = Path(tiles.__file__)
     codes = (

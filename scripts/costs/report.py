@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 
-from ..report import document, table, verdict_table
+from targets import verdict_table
+
+from nemo_logprobs.bench.report import document, table
+
 from .counted import Counts
 from .model import Cost, Model, evaluate
+
+FORMAT_VERSION = 1
 
 LABEL = "A cost model, not a measurement: the Triton kernels were counted, and nothing ran on a GPU."
 
@@ -20,7 +25,9 @@ torch     torch's own operations, each taken as one launch"""
 
 
 def as_json(model: Model) -> str:
-    return document({"label": LABEL, "cost_model": model}, evaluate(model))
+    return document(
+        format_version=FORMAT_VERSION, label=LABEL, cost_model=model, targets=list(evaluate(model))
+    )
 
 
 def as_text(model: Model) -> str:

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 from unittest import mock
 
-from ... import kernels
+from nemo_logprobs import kernels
 
 T = TypeVar("T")
 

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from ... import KeptSets, Sampling, linear_token_logprobs
-from ..report import document, table
+from nemo_logprobs import KeptSets, Sampling, linear_token_logprobs
+from nemo_logprobs.bench.report import document, table
+
 from .compiled import in_new_process
 from .counted import TORCH, counting
-from .report import LABEL
+from .report import FORMAT_VERSION, LABEL
 
 ROWS, VOCAB, HIDDEN, KEPT = 8, 512, 512, 16
 TWO_CHUNKS = {"max_scratch_bytes": ROWS // 2 * VOCAB * 2}
@@ -53,7 +54,7 @@ def build() -> list[HeadCost]:
 
 
 def as_json(costs: list[HeadCost]) -> str:
-    return document({"label": LABEL, "head_cost_model": costs}, [])
+    return document(format_version=FORMAT_VERSION, label=LABEL, head_cost_model=costs, targets=[])
 
 
 def as_text(costs: list[HeadCost]) -> str:

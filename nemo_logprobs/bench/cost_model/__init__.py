@@ -1,1 +1,0 @@
-"""`bench --cost-model`: the Triton kernels' work, counted without a GPU."""
