@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Sequence
 
 from .. import __version__
-from ..config.text import printable
+from ..text import printable
 
 _COMMANDS = {
     "parity": "check a sampler's recorded logprobs against a sharded model",

@@ -8,12 +8,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .convert import is_null
-from .files import Section, decode
+from .files import Section, decode, observe
 from .tree import Node
-from .values import Setting
-from .values import parse as parse_value
-from .watch import observe
+from .values import Setting, is_null, parse
 
 _MAX_JSON_BYTES = 32_000_000
 
@@ -36,7 +33,7 @@ class Checkpoint:
         if name in ("presence_penalty", "frequency_penalty") and node.fields.get("_from_model_config"):
             return None  # vLLM loads the file with transformers, which then keeps only the names that it has
         key = "min_new_tokens" if name == "min_tokens" else name
-        return None if is_null(node.fields.get(key)) else parse_value(name, node.fields[key], node.where(key))
+        return None if is_null(node.fields.get(key)) else parse(name, node.fields[key], node.where(key))
 
     def end_ids(self) -> list[Setting]:
         """The ids that vLLM masks under `min_tokens`: the tokenizer's and the generation config's."""

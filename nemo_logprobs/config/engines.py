@@ -7,8 +7,8 @@ import os
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from .files import observe
 from .values import EDITS, PENALTIES, REFUSED, Setting, Settings
-from .watch import observe
 
 Version = tuple[int, ...]
 

@@ -13,12 +13,10 @@ from ..edits import Edits
 from ..sampling import FLAGS, OFF, Sampling
 from .checkpoint import Checkpoint
 from .engines import SGLANG_KINDS, VLLM_KINDS, EngineSpec, choose_engine
-from .layout import Trainer
-from .processors import read_edits, tokenize_words
 from .settings import read_settings, route_of
-from .text import Caution
+from .trainers import Trainer
 from .tree import Node
-from .values import DTYPES, EDITS, PENALTIES, REFUSED, Setting, Settings, is_on, parse
+from .values import DTYPES, EDITS, PENALTIES, REFUSED, Caution, Setting, Settings, is_on, parse
 
 _DTYPES = {
     **{spelling: None if name == "float32" else getattr(torch, name) for spelling, name in DTYPES.items()},
@@ -117,9 +115,9 @@ def resolve(source: Any, keywords: Mapping[str, Any], spell_words: bool = True) 
     for name in FLAGS:
         settings.setdefault(name, Setting(getattr(engine, name), engine.name))
     drawn = Sampling(**{name: settings[name].value for name in (*OFF, *FLAGS) if name in settings})
-    edits = read_edits(settings, engine, checkpoint, notes)
+    edits = _read_edits(settings, engine, checkpoint, notes)
     if edits.bad_words and spell_words:
-        edits = dataclasses.replace(edits, bad_words=tokenize_words(settings["bad_words"], checkpoint))
+        edits = dataclasses.replace(edits, bad_words=_tokenize_words(settings["bad_words"], checkpoint))
     steps = _reported_steps(settings, engine, notes)
     reported = _only(drawn, steps)
     if engine.reports_cut_ties and reported.top_p:
@@ -267,3 +265,61 @@ def _gap_note(drawn: Sampling, reported: Sampling, omits_edits: bool, engine: En
         f"{engine.name}'s logprobs leave out {', '.join(gaps)}, so they are not of the distribution "
         f"that the tokens were drawn from. {engine.remedy}".rstrip()
     )
+
+
+# From settings to `Edits`: the logits processors that the engine applies.
+
+
+def _read_edits(
+    settings: Settings, engine: EngineSpec, checkpoint: Checkpoint | None, notes: list[str]
+) -> Edits:
+    for name in (*EDITS, "suppress_tokens"):
+        if is_on(settings, name) and name not in engine.edits:
+            raise ValueError(
+                f"{settings[name].origin} is set, which cannot be reproduced for {engine.name}. "
+                "Sample without it, or give the engine that is really used."
+            )
+    if is_on(settings, "suppress_tokens"):
+        tokens, origin, _ = settings["suppress_tokens"]
+        settings["bad_words"] = Setting(tuple((token,) for token in tokens), origin)
+    elif is_on(settings, "_bad_words_token_ids"):  # vLLM has tokenized them already
+        settings["bad_words"] = settings["_bad_words_token_ids"]
+    fields = {name: settings[name].value for name in EDITS if is_on(settings, name)}
+    stated = settings.pop("stop_token_ids", None)
+    if "min_tokens" in fields:
+        settings["stop_token_ids"] = _stop_ids(stated, settings, checkpoint, notes)
+        fields["stop_token_ids"] = settings["stop_token_ids"].value
+    return Edits(**fields, order=engine.edit_order) if fields else Edits()
+
+
+def _tokenize_words(words: Setting, checkpoint: Checkpoint | None) -> tuple[tuple[int, ...], ...]:
+    spelled = []
+    for word in words.value:
+        if not isinstance(word, str):
+            spelled.append(word)
+        elif checkpoint is None:
+            raise ValueError(
+                f"{words.origin} has the text {word!r}, which takes the model's tokenizer. "
+                "Give the model, or give each word as a list of token ids."
+            )
+        else:
+            spelled += checkpoint.spell(word)
+    return tuple(dict.fromkeys(spelled))
+
+
+def _stop_ids(
+    stated: Setting | None, settings: Settings, checkpoint: Checkpoint | None, notes: list[str]
+) -> Setting:
+    """The tokens that `min_tokens` masks: the stop ids, and the model's own EOS."""
+    ends = [settings["eos_token_id"]] if "eos_token_id" in settings else []
+    ends = ends or (checkpoint.end_ids() if checkpoint else [])
+    sources = [s for s in (stated, settings.get("_all_stop_token_ids"), *ends) if s and s.value]
+    if not sources:
+        raise ValueError(
+            f"{settings['min_tokens'].origin} holds back the end-of-text token, whose id is not known. "
+            "Give the model, or put eos_token_id beside it."
+        )
+    if not ends:
+        notes.append("The stop ids are taken to include the end of text. Give the model to be sure.")
+    ids = sorted({token for source in sources for token in source.value})
+    return Setting(tuple(ids), " and ".join(source.origin for source in sources))

@@ -19,10 +19,7 @@ from typing import Any
 
 import torch
 
-from .files import Section, normal
-from .inheritance import compose
-from .limits import MAX_DEPTH, Budget, PastLimit, too_deep
-from .watch import observe
+from .files import MAX_DEPTH, Budget, PastLimit, Section, compose, normal, observe, too_deep
 
 MISSING = "???"
 """OmegaConf's mark for a value that the command line has to supply."""

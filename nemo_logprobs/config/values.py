@@ -7,15 +7,91 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import numbers
+import re
 import reprlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from ..edits import Edits
 from ..sampling import EXPECTED, FLAGS, OFF, in_range
-from . import convert
-from .convert import flag, integer, natural, number, within
+
+# Values as people write them, turned into numbers, flags and ids. Each raises TypeError or ValueError.
+
+
+def is_null(given: Any) -> bool:
+    return given is None or (isinstance(given, str) and given.strip().lower() in ("", "null", "none", "~"))
+
+
+def number(given: Any) -> float:
+    if isinstance(given, bool) or not isinstance(given, numbers.Real | str):
+        raise TypeError
+    return within(math.isfinite, float)(given)
+
+
+def flag(given: Any) -> bool:
+    spellings = "false", "true", "0", "1", "no", "yes", "off", "on"  # any other raises ValueError
+    return spellings.index(word(given)) % 2 == 1
+
+
+def within(accepts: Callable[[Any], bool], convert: Callable[[Any], Any] = number) -> Callable[[Any], Any]:
+    def checked(given: Any) -> Any:
+        if not accepts(value := convert(given)):
+            raise ValueError
+        return value
+
+    return checked
+
+
+def integer(given: Any) -> int:
+    return int(within(float.is_integer)(given))
+
+
+natural = within(lambda value: value >= 0, integer)
+
+
+def _items(given: Any) -> list[Any]:
+    if isinstance(given, Mapping):
+        raise TypeError
+    return list(given) if isinstance(given, Collection) and not isinstance(given, str) else [given]
+
+
+def ids(given: Any) -> tuple[int, ...]:
+    return tuple(sorted({natural(item) for item in _items(given)}))
+
+
+def biases(given: Any) -> tuple[tuple[int, float], ...]:
+    pairs = given.items() if isinstance(given, Mapping) else given
+    found = sorted((natural(token), number(bias)) for token, bias in pairs)
+    return within(lambda pairs: len(dict(pairs)) == len(pairs), tuple)(found)
+
+
+def words(given: Any) -> tuple[str | tuple[int, ...], ...]:
+    found = (item if isinstance(item, str) else tuple(map(natural, item)) for item in _items(given))
+    return within(all, tuple)(found)
+
+
+def texts(given: Any) -> list[str]:
+    found = [given] if isinstance(given, str) else given
+    if not isinstance(found, list | tuple) or not all(text and isinstance(text, str) for text in found):
+        raise ValueError
+    return list(found)
+
+
+def version(given: Any) -> tuple[int, ...]:
+    if not isinstance(given, str) or not (match := re.match(r"[vV]?(\d+)\.(\d+)(?:\.(\d+))?", given.strip())):
+        raise ValueError
+    return tuple(int(part or 0) for part in match.groups())
+
+
+def word(given: Any) -> str:
+    if isinstance(given, Collection) and not isinstance(given, str):
+        raise TypeError
+    return str(getattr(given, "value", given)).strip().lower()  # vLLM 0.10 has enums
+
+
+# The table.
 
 ANY_VOCABULARY = 10**8
 """A top_k from here up is a way to say "off", as AReaL and SGLang do."""
@@ -35,6 +111,10 @@ class Setting(NamedTuple):
 
 
 Settings = dict[str, Setting]
+
+
+class Caution(str):
+    """A note on a config that the mixin also gives as a warning: something was assumed or left out."""
 
 
 class Rule(NamedTuple):
@@ -75,12 +155,12 @@ def _count(least: int) -> Rule:
 
 
 _FLAG = Rule(flag, "true or false")
-_IDS = Rule(convert.ids, "a list of token ids")
+_IDS = Rule(ids, "a list of token ids")
 _NUMBER = Rule(number, "a number")
 _PENALTY = Rule(within(lambda value: -2 <= value <= 2), "a number in [-2, 2]")
-_ENGINE = Rule(convert.word, "an engine's name")
+_ENGINE = Rule(word, "an engine's name")
 _MODES = ("raw_logprobs", "processed_logprobs")
-_TEXTS = Rule(convert.texts, "a string that is not empty, or a list of them")
+_TEXTS = Rule(texts, "a string that is not empty, or a list of them")
 
 PARAMETERS: dict[str, Parameter] = {
     # The temperature and the filters.
@@ -97,12 +177,10 @@ PARAMETERS: dict[str, Parameter] = {
     ),
     "presence_penalty": Parameter(_PENALTY, Edits.presence_penalty, recorded=_NUMBER),
     "frequency_penalty": Parameter(_PENALTY, Edits.frequency_penalty, recorded=_NUMBER),
-    "logit_bias": Parameter(Rule(convert.biases, "a mapping from token ids to finite numbers")),
-    "allowed_token_ids": Parameter(
-        Rule(within(bool, convert.ids), "a list of at least one token id, or None")
-    ),
-    "bad_words": Parameter(Rule(convert.words, "a list of words, each as text or as a list of token ids")),
-    "_bad_words_token_ids": Parameter(Rule(convert.words, "a list of lists of token ids")),
+    "logit_bias": Parameter(Rule(biases, "a mapping from token ids to finite numbers")),
+    "allowed_token_ids": Parameter(Rule(within(bool, ids), "a list of at least one token id, or None")),
+    "bad_words": Parameter(Rule(words, "a list of words, each as text or as a list of token ids")),
+    "_bad_words_token_ids": Parameter(Rule(words, "a list of lists of token ids")),
     "min_tokens": Parameter(
         Rule(natural, "a whole number, 0 or more"),
         Edits.min_tokens,
@@ -113,14 +191,14 @@ PARAMETERS: dict[str, Parameter] = {
     "eos_token_id": Parameter(_IDS, aliases=("_eos_token_id",)),
     # The engine.
     **dict.fromkeys(["engine_kind", "backend"], Parameter(_ENGINE)),
-    "engine_version": Parameter(Rule(convert.version, "a version as text, such as '0.10.2'")),
+    "engine_version": Parameter(Rule(version, "a version as text, such as '0.10.2'")),
     "logprobs_mode": Parameter(
-        Rule(within(_MODES.__contains__, convert.word), f"{' or '.join(_MODES)}: logits are not logprobs")
+        Rule(within(_MODES.__contains__, word), f"{' or '.join(_MODES)}: logits are not logprobs")
     ),
-    "dtype": Parameter(Rule(lambda given: convert.word(given).removeprefix("torch."), "a dtype")),
+    "dtype": Parameter(Rule(lambda given: word(given).removeprefix("torch."), "a dtype")),
     "model": Parameter(Rule(lambda given: given, "a checkpoint's folder or name")),
     # What chooses SGLang's sampler, and so its ties.
-    "sampling_backend": Parameter(Rule(convert.word, "the name of one of SGLang's sampling backends")),
+    "sampling_backend": Parameter(Rule(word, "the name of one of SGLang's sampling backends")),
     "enable_deterministic_inference": Parameter(_FLAG),
     "sampling_seed": Parameter(Rule(integer, "a whole number")),
     # What a request has besides. A config may give these any value.

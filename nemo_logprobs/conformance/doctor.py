@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from .. import kernels
-from ..config.text import printable
 from ..distributed import environment
 from ..prepare import selfcheck
+from ..text import printable
 from . import DTYPES, SHARDINGS, Case, Mismatch, check_case
 
 _MISMATCHES_SHOWN = 3  # for each dtype

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..config.files import remembered
 from ..config.load import Resolved, load_sampling, resolve
-from ..config.recognise import refuse_misplaced_generation
+from ..config.settings import refuse_misplaced_generation
 from ..config.tree import snapshot
-from ..config.watch import remembered
 from ..distributed.exchange import text_digest
 from ..edits import Edits
 from ..sampling import OFF, Sampling

@@ -7,9 +7,9 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..config.text import near_miss
 from ..config.values import ALIASES, EDITS, PARAMETERS, PENALTIES, READ, parse
 from ..sampling import OFF
+from ..text import near_miss
 from .record import as_python, bad, check_depth, token_ids
 
 DEFAULTS: dict[str, Any] = OFF | {"top_k": -1} | PENALTIES | {"min_tokens": 0, "max_tokens": 64}

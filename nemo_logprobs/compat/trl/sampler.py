@@ -9,10 +9,9 @@ import torch
 import transformers
 from accelerate.utils import broadcast_object_list
 
-from ...config.convert import version
 from ...config.engines import ENGINES, engine_spec
 from ...config.load import SamplingConfig, load_sampling
-from ...config.values import ALIASES
+from ...config.values import ALIASES, version
 from ...policy import SamplingLogprobsMixin
 from ...sampling import OFF
 from ..installed import vllm_version

@@ -13,12 +13,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...config.text import near_miss
 from ...edits import Edits
 from ...policy import SamplingConfig
 from ...rollouts.dumps.file import RolloutFile
 from ...rollouts.record import Rollout
 from ...sampling import OFF, Sampling
+from ...text import near_miss
 from .engine import TrainerConfig, mode_remedies, read_engine, with_settings, without_grammar
 from .files import step_of
 from .plan import MAX_LABELS, MAX_NOTES, NEUTRAL, NO_ROOM, NO_VERSION, CheckPlan, Comparison, Distributions

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from ...config.text import printable
+from ...text import printable
 from . import charts, terminal
 
 _STYLE = """

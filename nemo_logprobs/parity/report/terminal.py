@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ...config.text import printable
+from ...text import printable
 from ..scoring.noise import TOLERANCE
 
 WIDTH, MAX_SETTINGS, MAX_FAULTS, MAX_NOTES, MAX_STEPS = 110, 9, 3, 2, 12

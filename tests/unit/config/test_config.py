@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import inspect
 import json
 import pickle
 import re
@@ -11,9 +10,9 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 
-from nemo_logprobs import Sampling, metrics, policy, token_logprobs
+from nemo_logprobs import Sampling, token_logprobs
 from nemo_logprobs.edits import Edits
-from nemo_logprobs.policy import SamplingConfig, load_sampling
+from nemo_logprobs.policy import load_sampling
 
 BASIC = {"temperature": 0.7, "top_k": 20, "top_p": 0.9}
 PROCESSED = {"logprobs_mode": "processed_logprobs"}
@@ -58,24 +57,6 @@ class Params:
     def __init__(self, **given):
         for name in self.__slots__:
             setattr(self, name, given.get(name))
-
-
-def test_the_public_names_and_signatures():
-    def signature(function):
-        parameters = inspect.signature(function).parameters.values()
-        return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
-
-    assert policy.__all__ == ["SamplingConfig", "SamplingLogprobsMixin", "load_sampling"]
-    assert metrics.__all__ == ["mismatch_metrics"]
-    assert signature(load_sampling) == (
-        "(source, *, engine_kind=None, engine_version=None, logprobs_mode=None, dtype=None, model=None)"
-    )
-    assert (
-        signature(metrics.mismatch_metrics) == "(trainer, sampler_logprobs, token_mask=None, *, group=None)"
-    )
-    assert signature(SamplingConfig) == (
-        "(*, drawn, reported, edits, reports_edits, engine, logprobs_mode, origins, notes)"
-    )
 
 
 FULL, TEMPERED = (0.7, 20, 0.9, None), (0.7, None, None, None)

@@ -4,10 +4,6 @@ import difflib
 from collections.abc import Iterable
 
 
-class Caution(str):
-    """A note on a config that the mixin also gives as a warning: something was assumed or left out."""
-
-
 def near_miss(key: str, known: Iterable[str], cutoff: float = 0.8) -> str | None:
     """The known name most like `key`, such as "top_p" for "topp". `cutoff` is the least similarity, of 1."""
     return next(iter(difflib.get_close_matches(key, known, n=1, cutoff=cutoff)), None)
