@@ -137,7 +137,7 @@ class Backward:
                     put(grad, row.clamp(min=0), column[:, None], listed[1][:, None])
                 yield first, projection.backward(grad, logits[0])
 
-        for group in places.split(tile.rows):
+        for group in places.tensor_split(-(-len(places) // tile.rows)):
             indices = saved.row_indices[group]
             hidden = [side.hidden_rows(indices) for side in self.projections]
             self.totals.add_dense(indices, hidden[0], slabs(group, hidden), is_only=len(group) == len(places))
@@ -177,7 +177,9 @@ class Backward:
         if is_kept and self.schedule.strategy is Strategy.KEEP_GRADIENT:
             factor = self._factor(0)
             assert factor is not None
-            grad = logits.mul_(factor[rows, None])
+            grad = logits
+            for piece in projection.pieces(*grad.shape, copies_weight=False):  # A CPU would copy it all.
+                grad[:, piece].mul_(factor[rows, None])
         else:
             sides = [Logits(each, indices) for each in self.projections]
             if is_kept:
