@@ -30,7 +30,7 @@ def install(
         model: A `GPTModel` or other `LanguageModule` in any wrappers, or a list of pipeline chunks.
         sampling: The sampler's settings. A label that the filters drop is added to the kept set.
         vocab_size: Columns from this id on are padding. By default `config.vocab_size`, where Megatron-Bridge
-            keeps the size before padding. A model that lacks it knows only the padded size.
+            keeps the size before padding. For a model that lacks it, pass it.
 
     Raises:
         ValueError: For a bad argument. Nothing is changed.
@@ -63,11 +63,16 @@ def _language_modules(model: Any) -> list[Any]:
     return found
 
 
-def _unpadded_size(module: Any, vocab_size: int | None) -> int | None:
+def _unpadded_size(module: Any, vocab_size: int | None) -> int:
     if vocab_size is None:
         vocab_size = getattr(module.config, "vocab_size", None)
     vocab_size = whole_number("vocab_size", vocab_size, 1)
-    if vocab_size is not None and vocab_size > getattr(module, "vocab_size", vocab_size):
+    if vocab_size is None:
+        raise ValueError(
+            "The model's config has no vocab_size, so Megatron's padding can't be told from tokens, and would "
+            "take some of their probability. Pass vocab_size: the number of tokens before padding."
+        )
+    if vocab_size > getattr(module, "vocab_size", vocab_size):
         raise ValueError(
             f"vocab_size is {vocab_size}, but the model has only {module.vocab_size} columns. Pass the "
             "number of tokens before padding."
@@ -83,7 +88,7 @@ class _Loss:
     """
 
     sampling: Sampling
-    vocab_size: int | None
+    vocab_size: int
 
     def __init__(self, module: Any) -> None:
         self.module = module

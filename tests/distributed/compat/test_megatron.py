@@ -66,7 +66,7 @@ def installed(_):
     for tp_size in (1, 2):
         with megatron_on_cpu(tp_size) as group:
             model, untouched = gpt(group), gpt(group)
-            install(model, Sampling())
+            install(model, Sampling(), vocab_size=PADDED)
             theirs = outcome(untouched, untouched(*INPUTS, labels=LABELS))
             ours = outcome(model, model(*INPUTS, labels=LABELS))
             torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-4)
@@ -119,6 +119,7 @@ def never_without_effect(_):
         for message, arguments, vocab_size in [
             ("Linear holds no module", (torch.nn.Linear(1, 1), FILTERS), None),
             ("Pass a Sampling", (model, {"top_p": 0.9}), None),
+            ("Pass vocab_size", (model, FILTERS), None),
             ("vocab_size is 0", (model, FILTERS), 0),
             ("only 64 columns", (model, FILTERS), 65),
         ]:
@@ -126,7 +127,7 @@ def never_without_effect(_):
                 install(*arguments, vocab_size=vocab_size)
         assert "compute_language_model_loss" not in vars(model)
 
-        install([first_stage, model], FILTERS)
+        install([first_stage, model], FILTERS, vocab_size=TOKENS)
         assert first_stage(*INPUTS, labels=LABELS).shape == (8, 3, 16)
         with pytest.raises(ValueError, match="holds the id"):
             model(*INPUTS, labels=LABELS + PADDED)
@@ -150,7 +151,7 @@ def following_the_page(_, run_page):
 
 @pytest.mark.sizes(1)
 def test_the_page(pool, size):
-    pool.run(pool.size, following_the_page, functools.partial(run_snippets, "docs/megatron.md"))
+    pool.run(pool.size, following_the_page, functools.partial(run_snippets, "docs/trainers.md#megatron"))
 
 
 def whole_logits():
