@@ -6,8 +6,17 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 
 
+def anchor(title):
+    return re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
+
+
 def blocks(page, language):
-    fenced = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+    """`page` may end in the anchor of a second-level heading, for that section alone."""
+    file, _, section = str(page).partition("#")
+    text = (ROOT / file).read_text()
+    if section:
+        (text,) = [part for part in text.split("\n## ") if anchor(part.split("\n")[0]) == section]
+    fenced = re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     return [text for given, text in fenced if given == language]
 
 

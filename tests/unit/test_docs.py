@@ -3,28 +3,25 @@
 import ast
 import re
 import shlex
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
+import rollouts_checkpoint
 import torch
-from snippets import ROOT, blocks, run_snippets
+from snippets import ROOT, anchor, blocks, run_snippets
+from toy_nemo_rl import toy_nemo_rl
 
-from nemo_logprobs import cli
+from nemo_logprobs import Sampling, cli, reference
 from nemo_logprobs.policy import SamplingLogprobsMixin
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+SEED = 0  # with which a completion of the last step ends early
 BASE = "policy:\n  generation:\n    backend: vllm\n    temperature: 0.7\n    top_k: null\n"
 
 
 @pytest.mark.parametrize(
-    ("page", "leaf"),
-    [
-        ("README.md", "logits"),
-        ("docs/api.md", "student"),
-        ("docs/kept-sets.md", "logits"),
-        ("docs/head.md", "hidden"),
-        ("docs/distillation.md", "hidden"),
-    ],
+    ("page", "leaf"), [("README.md", "logits"), ("docs/api.md", "hidden"), ("docs/head.md", "hidden")]
 )
 def test_pages_that_stand_alone(page, leaf):
     assert run_snippets(page)[leaf].grad.any()
@@ -35,22 +32,43 @@ def test_the_readmes_commands_are_those_that_the_checkers_tests_run():
     assert set(ours.splitlines()) <= set(tested.splitlines())
 
 
-def test_the_mixins_page():
-    model = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 9, bias=False))
-    ids, mask = torch.tensor([[1, 2, 3]]), torch.tensor([[False, True, True]])
-    given = {"rollouts": [SimpleNamespace(sampling_mask=[[2], [3, 4]])], "ids": ids, "mask": mask}
-    names = run_snippets("docs/mixin.md", model=model, hidden=model[0](ids), lm_head=model[1], **given)
-    assert names["out"].num_kept.tolist() == [[0, 1, 2]]
-    assert names["Worker"](model).loss(ids, mask, torch.zeros(1, 3), 1.0) < 0
+def test_the_mixins_section():
+    worker = run_snippets("docs/models.md#the-mixin")["Worker"]()
+    logits, ids = torch.tensor([0.6, 0.35, 0.05]).log().expand(1, 2, 3), torch.tensor([[0, 1]])
+    loss = worker.loss(logits, ids, torch.tensor([[False, True]]), torch.zeros(1, 2), 1.0)
+    assert loss.item() == pytest.approx(-0.35 / 0.95)
 
 
-def test_the_metrics_page():
-    worker, ids = SamplingLogprobsMixin(), torch.tensor([[0, 1]])
-    worker.cfg = {}
-    given = {"logits": torch.zeros(1, 2, 4), "sampler_logprobs": torch.full((1, 2), 0.5).log(), "mask": ids}
-    names = run_snippets("docs/metrics.md", worker=worker, input_ids=ids, data_parallel_group=None, **given)
-    assert names["metrics"]["sampling_importance_ratio"] == pytest.approx(0.5)
-    torch.testing.assert_close(names["weights"], torch.tensor([[0, 0.5]]))
+def test_the_own_loop_is_on_policy_and_passes_the_checker(tmp_path, monkeypatch):
+    """The checkpoint has dropout, and sampling defaults that would spoil the ratio if they were used."""
+    (program,) = blocks("docs/own-loop.md", "python")
+    program = program.replace("HuggingFaceTB/SmolLM2-135M-Instruct", rollouts_checkpoint.save(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(SEED)
+        exec(program, names)
+    assert not names["prompts"].attention_mask.all() and not names["sampled"].all()
+    assert (names["ratio"] - 1).abs().max() < 1e-4
+    assert names["metrics"]["kept_mass"] < 0.95
+    assert names["kl"].max() > 0  # so the first step moved the policy
+    report = names["report"].to_dict()
+    assert (report["verdict"], report["trainer"]["tokens"]) == ("match", report["tokens"])
+
+
+def test_nemo_rls_section(tmp_path):
+    logits = torch.randn(2, 4, 30, generator=torch.Generator().manual_seed(0))
+    ids, worker = logits.argmax(-1).roll(1, 1), SamplingLogprobsMixin()
+    worker.cfg = {"generation": {"top_p": 0.9, "vllm_cfg": {"logprobs_mode": "processed_logprobs"}}}
+    given = {"self": worker, "logits": logits, "input_ids": ids, "seq_index": None}
+    data = {"input_ids": ids, "token_mask": torch.ones_like(ids)}
+    with toy_nemo_rl(tmp_path):
+        names = run_snippets("docs/trainers.md#nemo-rl", data=data, **given)
+        params = SimpleNamespace(top_k=None, top_p=0.9)
+        installed = import_module("nemo_rl.algorithms.loss.utils").prepare(logits, ids, params)
+    exact = reference.token_logprobs(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten(), Sampling(top_p=0.9))
+    for found in (installed, names["logprobs"][:, 1:], names["next_token_logprobs"]):
+        torch.testing.assert_close(found.flatten(), exact.logprobs.float())
 
 
 def test_the_configs_page(tmp_path, monkeypatch, capsys):
@@ -75,7 +93,7 @@ def executed_pages(source):
         names = {node.id for node in ast.walk(test) if isinstance(node, ast.Name)}
         if getattr(test, "name", "").startswith("test_") and names & {"run_snippets", "exec"}:
             parts = [test, *(constants[name] for name in names & constants.keys())]
-            pages.update(re.findall(r"['/]([\w-]+\.md)'", "\n".join(map(ast.unparse, parts))))
+            pages.update(re.findall(r"['/]([\w-]+\.md(?:#[\w-]+)?)'", "\n".join(map(ast.unparse, parts))))
     return pages
 
 
@@ -87,29 +105,28 @@ def test_a_page_that_is_only_mentioned_does_not_count():
 def test_every_pages_python_is_run_by_a_test():
     sources = [path.read_text() for path in ROOT.glob("tests/**/test_*.py")]
     executed = {page for source in sources if ".md" in source for page in executed_pages(source)}
-    assert {page.name for page in PAGES if blocks(page, "python")} - executed == set()
+    paths = [page if page == "README.md" else f"docs/{page}" for page in executed - {"a.md"}]
+    run = {block for path in paths for block in blocks(path, "python")}
+    assert [block for page in PAGES for block in blocks(page, "python") if block not in run] == []
 
 
 def test_the_commands_in_the_docs_parse():
     text = "\n".join(page.read_text().replace("\\\n", "") for page in PAGES)
     commands = re.findall(r"(?:^|`|\$ |-m )nemo[-_]logprobs ([a-z]+ [^`#\n]+)", text, re.MULTILINE)
-    assert len(commands) > 10
+    assert len(commands) > 8
     for words in map(shlex.split, commands):
         cli._parser().parse_args(words)
 
 
 def anchors(page):
-    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+    return set(map(anchor, re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)))
 
 
 def test_links_lead_to_files_and_headings():
     links = [
-        (page.parent / file if file else page, anchor)
-        for page in PAGES
-        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+        (page.parent / file if file else page, heading)
+        for page in [*PAGES, ROOT / "CHANGELOG.md"]
+        for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
     ]
     assert links
-    assert [
-        (f, anchor) for f, anchor in links if not f.exists() or (anchor and anchor not in anchors(f))
-    ] == []
+    assert [(f, at) for f, at in links if not f.exists() or (at and at not in anchors(f))] == []

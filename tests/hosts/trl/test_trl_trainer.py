@@ -241,6 +241,7 @@ def test_it_trains_under_torch_compile(model, tmp_path):
 
 def test_the_docs_example_trains_and_leaves_trl_as_it_was(model, tmp_path):
     given = {"model": model, "reward_funcs": varied_reward, "train_dataset": prompts()}
-    names = run_snippets("docs/trl.md", your_settings=SMALL_RUN | {"output_dir": str(tmp_path)}, **given)
+    settings = SMALL_RUN | {"output_dir": str(tmp_path)}
+    names = run_snippets("docs/trainers.md#trl", your_settings=settings, **given)
     assert len(logged(names["trainer"], "mismatch/kept_mass")) == 3
     assert trl.trainer.utils._ChunkedLogProbFunction is trl.kernels.ChunkedLogProbFunction

@@ -443,8 +443,7 @@ def test_bad_input():
 
 def test_the_page():
     model, ones = trainable(), torch.ones_like(IDS)
-    names = run_snippets(
-        "docs/models.md", model=model, input_ids=IDS, attention_mask=ones, completion_mask=MASK
-    )
+    given = {"model": model, "input_ids": IDS, "attention_mask": ones, "completion_mask": MASK}
+    names = run_snippets("docs/models.md#model_logprobs", **given)
     torch.testing.assert_close(names["out"].logprobs, dense_logprobs(model, IDS, FILTERS, MASK))
     assert model.lm_head.weight.grad.any()

@@ -38,7 +38,7 @@ def require_healthy(pairs, dtype):
     trainer, sampler = (pad_sequence(side, batch_first=True) for side in zip(*pairs, strict=True))
     mask = pad_sequence([torch.ones_like(ours) for ours, _ in pairs], batch_first=True)
     metrics = mismatch_metrics(trainer, sampler, mask)
-    page = (ROOT / "docs/metrics.md").read_text()
+    page = (ROOT / "docs/own-loop.md").read_text()
     rows = re.findall(r"^\| `(\w+)`[^|]*\| ([\d.e-]+) \| ([\d.e-]+) \|", page, re.MULTILINE)
     assert len(rows) == 7
     for name, float32, bfloat16 in rows:

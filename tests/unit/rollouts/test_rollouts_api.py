@@ -72,10 +72,9 @@ def test_the_pages_snippets_run(tmp_path, monkeypatch):
     page = (Path(__file__).parents[3] / "docs/rollouts.md").read_text()
     page = page.replace("HuggingFaceTB/SmolLM2-135M-Instruct", rollouts_checkpoint.save(tmp_path / "tiny"))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     (command,) = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
     assert cli.main(shlex.split(command.replace("\\\n", ""))[1:]) == 0
     names = {}
     for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(snippet, names)
-    assert [len(names[name]) for name in ("rollouts", "scores", "mine")] == [4, 4, 2]
+    assert [len(names[name]) for name in ("rollouts", "scores")] == [4, 4]
