@@ -69,8 +69,8 @@ def _unpadded_size(module: Any, vocab_size: int | None) -> int:
     vocab_size = whole_number("vocab_size", vocab_size, 1)
     if vocab_size is None:
         raise ValueError(
-            "The model's config has no vocab_size, so Megatron's padding can't be told from tokens, and would "
-            "take some of their probability. Pass vocab_size: the number of tokens before padding."
+            "The model's config has no vocab_size, so Megatron's padding can't be told from tokens, and "
+            "would take some of their probability. Pass vocab_size: the number of tokens before padding."
         )
     if vocab_size > getattr(module, "vocab_size", vocab_size):
         raise ValueError(

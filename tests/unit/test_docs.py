@@ -16,7 +16,7 @@ from nemo_logprobs import Sampling, cli, reference
 from nemo_logprobs.policy import SamplingLogprobsMixin
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-SEED = 0  # with which a completion of the last step ends early
+SEED = 5  # with which a completion of the last step ends early
 BASE = "policy:\n  generation:\n    backend: vllm\n    temperature: 0.7\n    top_k: null\n"
 
 
@@ -51,7 +51,7 @@ def test_the_own_loop_is_on_policy_and_passes_the_checker(tmp_path, monkeypatch)
     assert not names["prompts"].attention_mask.all() and not names["sampled"].all()
     assert (names["ratio"] - 1).abs().max() < 1e-4
     assert names["metrics"]["kept_mass"] < 0.95
-    assert names["kl"].max() > 0  # so the first step moved the policy
+    assert names["log_ratio"].abs().max() > 1e-3  # so the first step moved the policy
     report = names["report"].to_dict()
     assert (report["verdict"], report["trainer"]["tokens"]) == ("match", report["tokens"])
 

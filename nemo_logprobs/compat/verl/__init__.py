@@ -1,4 +1,4 @@
-"""For verl's `actor_rollout_ref.model.external_lib`. Importing this module adapts verl. See docs/trainers.md."""
+"""For verl's `actor_rollout_ref.model.external_lib`. Importing it adapts verl. See docs/trainers.md."""
 
 from .workers import install as _install
 
