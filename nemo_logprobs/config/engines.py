@@ -179,7 +179,17 @@ def choose_engine(settings: Settings, assumed: str) -> tuple[EngineSpec, str]:
         engine = dataclasses.replace(engine, **_V0_WITH_FLASHINFER)
     if kind == "v1" and backend == "dynamo":  # NeMo RL starts its vLLM workers in this mode
         engine = dataclasses.replace(engine, modes={"processed_logprobs": PROCESSED})
+    if kind == "trtllm" and _runs_cpp_sampler(settings):  # which tempers the logits in place
+        engine = dataclasses.replace(engine, modes={"processed_logprobs": ("temperature",)})
     return _sglang_as_run(engine, settings) if kind in SGLANG_KINDS else engine, origin
+
+
+def _runs_cpp_sampler(settings: Settings) -> bool:
+    """TensorRT-LLM's own default is its torch sampler, but verl takes that only if a variable says so."""
+    sampler = settings["sampler_type"].value if "sampler_type" in settings else None
+    if sampler == "by_environment":
+        return observe(os.environ.get, "TLLM_USE_TORCHSAMPLER") in (None, "0")
+    return sampler == "trtllmsampler"
 
 
 def _sglang_as_run(engine: EngineSpec, settings: Settings) -> EngineSpec:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from .values import Caution, flag, is_null, word
+from .values import flag, is_null, word
 
 
 class Key(NamedTuple):
@@ -166,10 +166,8 @@ VERL = Trainer(
         ),
         "sglang": Route(keys=_under("engine_kwargs.sglang.", *_SGLANG_ARGUMENTS)),
         "trtllm": Route(
-            note=Caution(
-                "TensorRT-LLM is taken to use its torch sampler, whose logprobs are raw. verl chooses that "
-                "only with TLLM_USE_TORCHSAMPLER=1: the other sampler's logprobs include the temperature."
-            )
+            keys=_under("engine_kwargs.trtllm.", "sampler_type"),
+            defaults={"sampler_type": "by_environment"},
         ),
     },
     assumes="vllm",

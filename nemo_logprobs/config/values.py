@@ -201,6 +201,7 @@ PARAMETERS: dict[str, Parameter] = {
     "sampling_backend": Parameter(Rule(word, "the name of one of SGLang's sampling backends")),
     "enable_deterministic_inference": Parameter(_FLAG),
     "sampling_seed": Parameter(Rule(integer, "a whole number")),
+    "sampler_type": Parameter(Rule(word, "the name of one of TensorRT-LLM's samplers")),
     # What a request has besides. A config may give these any value.
     "max_tokens": Parameter(_count(1), aliases=("max_new_tokens",), shapes_distribution=False),
     "n": Parameter(_count(1), aliases=("num_return_sequences",), shapes_distribution=False),

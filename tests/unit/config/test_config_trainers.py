@@ -22,7 +22,7 @@ V1, SGLANG = "vLLM V1", "SGLang"
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
-    for name in ("NRL_VLLM_USE_V1", "SGLANG_RETURN_ORIGINAL_LOGPROB"):
+    for name in ("NRL_VLLM_USE_V1", "SGLANG_RETURN_ORIGINAL_LOGPROB", "TLLM_USE_TORCHSAMPLER"):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -81,7 +81,11 @@ def openrlhf(level):
 NUCLEUS, ROLLS, SWIFTS = (0.7, None, 0.9, None), (0.95, 50, 0.7, None), (0.9, None, None, None)
 PROCESSED = {"logprobs_mode": "processed_logprobs"}
 SENT = {
-    "verl on TensorRT-LLM": (verl(name="trtllm"), "TensorRT-LLM", FULL, RAW),
+    "verl on TensorRT-LLM": (verl(name="trtllm"), "TensorRT-LLM", FULL, TEMPERED),
+    "verl on its torch sampler": (
+        verl(name="trtllm", engine_kwargs={"trtllm": {"sampler_type": "TorchSampler"}}),
+        *("TensorRT-LLM", FULL, RAW),
+    ),
     "verl with a null mode": (verl(name="vllm", logprobs_mode=None), V1, FULL, RAW),
     "verl's engine_kwargs": (
         verl(name="vllm", engine_kwargs={"vllm": {"logprobs_mode": "raw_logprobs"}}),
@@ -277,10 +281,10 @@ def test_skyrls_additional_kwargs_add_and_do_not_override():
     assert noted(config, "additional_kwargs.top_p is not applied")
 
 
-def test_the_engine_given_decides_what_the_trainer_sends():
+def test_the_engine_given_decides_what_the_trainer_sends(monkeypatch):
+    monkeypatch.setenv("TLLM_USE_TORCHSAMPLER", "1")
     config = load_sampling(verl(name="???"), engine_kind="trtllm")
     assert numbers(config.reported) == RAW
-    assert noted(config, "TLLM_USE_TORCHSAMPLER=1")
     assert not noted(config, "tokenizer's length")
     assert noted(load_sampling(verl(name="vllm")), "tokenizer's length")
 
