@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +23,7 @@ from ...prepare.validation import describe
 from ...result import TokenLogprobs, _pytree
 from ...sampling import IGNORE_INDEX, OFF, Sampling, is_integer
 from .forward import run_with_head
+from .head import find_head
 from .layout import Batch, lay_out
 
 __all__ = ["model_logprobs"]
@@ -30,6 +32,7 @@ _NEED_THE_LOGITS = ("labels", "logits_to_keep", "num_logits_to_keep")
 _KNOWN_FROM_THE_MODEL = ("weight", "bias", "group", "vocab_start", "reduce_hidden_grad")
 _DESCRIBE_THE_HEAD = ("softcap", "logit_scale", "logits_dtype", "vocab_size")
 _NEED_FUSION = ("softcap", "logit_scale", "sample_grad_below")
+_NOT_CAUSAL = ("cpmant",)  # though AutoModelForCausalLM loads them
 _PROCESSORS = (*EDITS, "stop_token_ids", "eos_token_id")
 _OPTIONS = (*inspect.getfullargspec(SamplingLogprobsMixin.compute_logprobs).kwonlyargs, *_PROCESSORS)
 
@@ -74,6 +77,7 @@ def model_logprobs(
         for group in _groups(model) if options.get("check", True) else ():
             stack.enter_context(raise_on_all_ranks(group, "model-parallel", input_ids, {}))
         _validate(input_ids, sampling, token_mask, options)
+        _require_causal(model)
         inputs = _inputs(input_ids, {} if model_inputs is None else model_inputs)
         token_mask = _whole_mask(token_mask, input_ids, inputs.get("attention_mask"))
     need_fusion = [name for name in _NEED_FUSION if options.get(name) is not None]
@@ -169,6 +173,15 @@ def _validate(input_ids: Any, sampling: Any, token_mask: Any, options: dict[str,
             raise ValueError(f"{name} is not an option. If it is for the model, put it in model_inputs.")
 
 
+def _require_causal(model: nn.Module) -> None:
+    inner, _ = find_head(model)
+    if inner.config.model_type in _NOT_CAUSAL:
+        raise ValueError(
+            f"{type(inner).__name__} ({inner.config.model_type}) lets each token see the later ones, so one "
+            "forward pass doesn't give the logprobs that it samples with. Score it a token at a time."
+        )
+
+
 def _whole_mask(mask: Any, input_ids: Tensor, attention_mask: Any) -> Tensor | None:
     """[B, S], from a mask that may cover only the last columns, as one over the completions does."""
     if mask is None or (isinstance(mask, Tensor) and mask.shape == input_ids.shape):
@@ -208,6 +221,8 @@ def _inputs(input_ids: Tensor, given: Any) -> dict[str, Any]:
             f"position_ids is {describe(positions)}. It must have a position for each of input_ids, "
             f"{tuple(input_ids.shape)}."
         )
+    if given.get("cu_seq_lens_q") is not None:
+        _validate_boundaries(given["cu_seq_lens_q"], input_ids)
     if given.get("input_ids", input_ids) is not input_ids:
         raise ValueError("model_inputs has other input_ids than the ones to score. Leave them out of it.")
     ids = None if given.get("inputs_embeds") is not None else input_ids
@@ -215,6 +230,19 @@ def _inputs(input_ids: Tensor, given: Any) -> dict[str, Any]:
     if "return_dict" in inputs:  # A tuple would not say which of its items is aux_loss.
         inputs["return_dict"] = True
     return inputs
+
+
+def _validate_boundaries(cu_seq_lens_q: Any, input_ids: Tensor) -> None:
+    """The mixin checks `cu_seqlens`, but never sees these. Tokens after the last one are padding."""
+    bounds = torch.as_tensor(cu_seq_lens_q).flatten().tolist()
+    row_starts = range(0, input_ids.numel(), max(input_ids.shape[1], 1))
+    rises = all(isinstance(each, int) for each in bounds) and bounds == sorted(bounds)
+    if not (rises and bounds[:1] == [0] and bounds[-1] <= input_ids.numel() and {*row_starts} <= {*bounds}):
+        raise ValueError(
+            f"cu_seq_lens_q is {reprlib.repr(bounds)}, for input_ids of the shape {tuple(input_ids.shape)}. "
+            "It must rise from 0, count any padding, and hold the start of each row. For a padded batch, "
+            "pass attention_mask alone."
+        )
 
 
 def _fits(positions: Any, input_ids: Tensor) -> bool:

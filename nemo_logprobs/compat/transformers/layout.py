@@ -68,8 +68,8 @@ def lay_out(model: nn.Module, input_ids: Tensor, inputs: dict[str, Any], cu_seql
     """Waits for the device, unless there is no attention mask and nothing that could describe packing."""
     as_given = Batch(inputs, tuple(input_ids.shape))
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-    if cu_seqlens is None:
-        cu_seqlens = inputs.get("cu_seq_lens_q")
+    if cu_seqlens is None and inputs.get("cu_seq_lens_q") is not None:
+        cu_seqlens = torch.as_tensor(inputs["cu_seq_lens_q"]).flatten()
     may_be_packed = cu_seqlens is not None or positions is not None or inputs.get("seq_idx") is not None
     if (mask is None and not may_be_packed) or is_dtensor(input_ids):
         return as_given
@@ -127,6 +127,9 @@ def _sample_starts(real: Tensor, inputs: dict[str, Any], cu_seqlens: Any) -> Ten
         return starts
 
     positions, numbers = inputs.get("position_ids"), inputs.get("seq_idx")
+    mask = inputs.get("attention_mask")
+    if numbers is None and mask is not None and (mask > 1).any():  # Some collators number the samples in it.
+        numbers = mask
     if positions is not None and positions.dim() == 3:  # Qwen-VL's: the first of four is the text's
         positions = positions[0] if len(positions) == 4 else None
     marks = numbers if numbers is not None else positions

@@ -147,6 +147,13 @@ def test_each_sample_is_scored_as_if_alone(kind):
     seed(kind)(drawn(given(layouts())(lambda layout: require(layout, Sampling()))))()
 
 
+@pytest.mark.filterwarnings("ignore:.*packed samples apart")
+def test_a_pack_that_a_list_or_a_numbered_mask_describes():
+    samples, ids, places, _ = laid_out([([[0] * 3, [0] * 2], 1)], None)
+    for inputs in ({"cu_seq_lens_q": [0, 3, 5]}, {"attention_mask": torch.tensor([[1, 1, 1, 2, 2, 0]])}):
+        require_each_alone(trainable(), samples, ids, places, model_inputs=inputs)
+
+
 @pytest.mark.parametrize(("kind", "shape"), [("qwen3", (1, 12)), ("qwen3_5_text", (3, 5))])
 def test_samples_stay_packed_if_the_model_keeps_them_apart(kind, shape):
     model, shapes = trainable(kind), []
@@ -429,6 +436,8 @@ def test_bad_input():
         "repetition_penalty.* is -1": {"repetition_penalty": -1},
         "position_ids is": {"model_inputs": {"position_ids": IDS[:, 1:]}},
         r"cu_seqlens is \[0, 4, 12\]": {"input_ids": IDS[:1], "cu_seqlens": torch.tensor([0, 4, 12])},
+        r"cu_seq_lens_q is \[0, 4, 12\]": {"model_inputs": {"cu_seq_lens_q": torch.tensor([0, 4, 12])}},
+        r"\(cpmant\) lets each token see": {"model": tiny_model("cpmant", dim_head=8, dim_ff=8)},
         "model_inputs has labels": {"model_inputs": {"labels": IDS}},
         "other input_ids": {"model_inputs": {"input_ids": IDS + 1}},
         "must be a mapping": {"model_inputs": MASK},
