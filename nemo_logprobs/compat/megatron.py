@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,8 +30,9 @@ def install(
     Args:
         model: A `GPTModel` or other `LanguageModule` in any wrappers, or a list of pipeline chunks.
         sampling: The sampler's settings. A label that the filters drop is added to the kept set.
-        vocab_size: Columns from this id on are padding. By default `config.vocab_size`, where Megatron-Bridge
-            keeps the size before padding. For a model that lacks it, pass it.
+        vocab_size: Columns from this id on are padding. By default the size before padding, from
+            Megatron-Bridge's `config.vocab_size`, or else from Megatron-LM's tokenizer and `--vocab-size`.
+            For a model that is built with neither, pass it.
 
     Raises:
         ValueError: For a bad argument. Nothing is changed.
@@ -65,7 +67,7 @@ def _language_modules(model: Any) -> list[Any]:
 
 def _unpadded_size(module: Any, vocab_size: int | None) -> int:
     if vocab_size is None:
-        vocab_size = getattr(module.config, "vocab_size", None)
+        vocab_size = getattr(module.config, "vocab_size", None) or _size_in_megatron_lm()
     vocab_size = whole_number("vocab_size", vocab_size, 1)
     if vocab_size is None:
         raise ValueError(
@@ -78,6 +80,19 @@ def _unpadded_size(module: Any, vocab_size: int | None) -> int:
             "number of tokens before padding."
         )
     return vocab_size
+
+
+def _size_in_megatron_lm() -> int | None:
+    """Megatron-LM's training scripts keep the size before padding in their global state."""
+    state = sys.modules.get("megatron.training.global_vars")
+    if state is None:
+        return None
+    try:
+        tokenizer, arguments = state.get_tokenizer(), state.get_args()
+    except AssertionError:  # It was imported, but never initialised.
+        return None
+    # A checkpoint may have more tokens than its tokenizer, as Qwen's do, and the engine samples those too.
+    return max(tokenizer.vocab_size, getattr(arguments, "vocab_size", None) or 0)
 
 
 class _Loss:

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import math
+import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -76,6 +78,15 @@ def installed(_):
             for each in (model, fused, gathered):
                 require_the_samplers_loss(each)
             assert untouched(*INPUTS, labels=LABELS).equal(theirs[0])
+
+            # The wheel of 0.16 has no megatron.training.
+            for of_tokenizer, flag in [(TOKENS, None), (TOKENS - 5, TOKENS)]:
+                state = mock.Mock()
+                state.get_tokenizer.return_value = SimpleNamespace(vocab_size=of_tokenizer)
+                state.get_args.return_value = SimpleNamespace(vocab_size=flag)
+                with mock.patch.dict(sys.modules, {"megatron.training.global_vars": state}):
+                    install(model, Sampling())
+                require_the_samplers_loss(model, Sampling())
 
             model.config.vocab_size = TOKENS  # as in Megatron-Bridge
             install(model, Sampling())
