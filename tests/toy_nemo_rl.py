@@ -107,6 +107,9 @@ class LogprobsPostProcessor:
 from nemo_rl.algorithms.logits_sampling_utils import score_by_sorting
 from nemo_rl.distributed.model_utils import get_logprobs_from_vocab_parallel_logits
 
+def pack_sequences(input_ids, input_lengths):
+    return input_ids.flatten()[None], None, None
+
 class DTensorPolicyWorkerImpl:
     def _apply_temperature_scaling(self, logits):
         return logits / self.sampling_params.temperature

@@ -87,14 +87,18 @@ def validate_head(head: Head) -> None:
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
         if value is not None and not (is_number and 0 < float(value) < math.inf):
             raise ValueError(f"{name} is {value!r}. It must be a positive number, or None.")
-    below = head.sample_grad_below
+    validate_sample_grad_below(head.sample_grad_below)
+    whole_number("max_scratch_bytes", head.max_scratch_bytes, 1, bits=63)
+    require_choice("reduce_hidden_grad", head.reduce_hidden_grad, (False, True))
+
+
+def validate_sample_grad_below(below: Any) -> None:
+    """The adapters call it too, so that a bad value is found before the first generation."""
     if below is not None and not (isinstance(below, numbers.Real) and 0 < float(below) < 1):
         raise ValueError(
             f"sample_grad_below is {below!r}. It must be a probability between 0 and 1, such as 2**-9, or "
             "None for the exact gradient."
         )
-    whole_number("max_scratch_bytes", head.max_scratch_bytes, 1, bits=63)
-    require_choice("reduce_hidden_grad", head.reduce_hidden_grad, (False, True))
 
 
 def _require_usable_dtype(name: str, tensor: Tensor, weight: Tensor, logits_dtype: Any) -> None:

@@ -10,14 +10,16 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from ...config.engines import engine_spec
 from ...config.load import SamplingConfig, load_sampling
+from ...config.values import version
 from ...edits import Edits
 from ...sampling import Sampling
 from ..seams import original
 
 # For these architectures, NeMo RL's vLLM worker overrides skip_tokenizer_init.
 _ALWAYS_TOKENIZED = re.compile(r"(Gemma3|Gemma4|Mistral3|Qwen3_5|Qwen3_5Moe)ForConditionalGeneration")
-_NO_DEFAULTS = "Set policy.generation.vllm_kwargs.generation_config=vllm, and the server will not apply it."
+_OUTPUT_PENALTIES = ("presence_penalty", "frequency_penalty")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,15 +41,15 @@ def engine_of(policy: Mapping[str, Any]) -> Engine:
     generation, model = dict(policy["generation"]), policy.get("model_name")
     backend, vllm_cfg = generation.get("backend", "vllm"), generation.get("vllm_cfg") or {}
     package = "vllm" if backend == "dynamo" else backend
-    version = _version(package) if package in ("vllm", "sglang") else None
+    release = _version(package) if package in ("vllm", "sglang") else None
     if generation.get("bad_words") and not (backend == "vllm" and _vllm_bans_words(vllm_cfg, model)):
         del generation["bad_words"]
     config = {"policy": {"generation": generation, "model_name": model}}
-    loaded = load_sampling(config, engine_version=version)
+    loaded = load_sampling(config, engine_version=release)
     rules, edits = loaded.drawn, loaded.edits
 
     if backend == "vllm" and vllm_cfg.get("expose_http_server"):
-        served = _server_defaults(policy, version)
+        served = _server_defaults(policy, release)
         rules = dataclasses.replace(rules, min_p=served.drawn.min_p)
         edits = dataclasses.replace(edits, repetition_penalty=served.edits.repetition_penalty)
 
@@ -69,30 +71,26 @@ def _vllm_bans_words(vllm_cfg: Mapping[str, Any], model: Any) -> bool:
     return any(map(_ALWAYS_TOKENIZED.fullmatch, architectures))
 
 
-def _server_defaults(policy: Mapping[str, Any], version: str | None) -> SamplingConfig:
+def _server_defaults(policy: Mapping[str, Any], release: str | None) -> SamplingConfig:
     """NeMo Gym's requests state the temperature, top-k and top-p. vLLM takes the rest from the checkpoint."""
     arguments = policy["generation"].get("vllm_kwargs") or {}
     source = arguments.get("generation_config", "auto")
     checkpoint = {"auto": policy.get("model_name"), "vllm": None}.get(source, source)
     overrides = arguments.get("override_generation_config") or {}
-    request = {name: overrides[name] for name in ("min_p", "repetition_penalty") if name in overrides}
+    # An override counts only for a setting that this release of the server takes from its defaults.
+    fills = engine_spec("v1", version(release) if release else None).fills
+    names = [name for name in ("min_p", "repetition_penalty", *_OUTPUT_PENALTIES) if name in fills]
+    request = {name: overrides[name] for name in names if name in overrides}
     request |= {"messages": [], "temperature": 1.0, "top_k": -1, "top_p": 1.0}
-    served = load_sampling(request, engine_kind="v1", engine_version=version, model=checkpoint)
+    served = load_sampling(request, engine_kind="v1", engine_version=release, model=checkpoint)
 
-    for name in ("presence_penalty", "frequency_penalty"):
+    for name in _OUTPUT_PENALTIES:
         if getattr(served.edits, name):
             raise ValueError(
                 f"vLLM's server applies {served.origins[name]}. It counts only a request's output, and "
-                f"NeMo RL scores without saying which tokens those are. {_NO_DEFAULTS}"
+                "NeMo RL scores without saying which tokens those are. Set "
+                f"policy.generation.vllm_kwargs.override_generation_config.{name}=0 to turn it off."
             )
-    dtensor, packing = policy.get("dtensor_cfg") or {}, policy.get("sequence_packing") or {}
-    is_v1 = dtensor.get("enabled") and not dtensor.get("_v2")
-    if served.edits.repetition_penalty != 1 and is_v1 and packing.get("enabled"):
-        raise ValueError(
-            f"vLLM's server applies {served.origins['repetition_penalty']}. It counts a sequence's earlier "
-            f"tokens, and NeMo RL's v1 worker scores a pack without its boundaries. {_NO_DEFAULTS} "
-            "Or set policy.dtensor_cfg._v2=true."
-        )
     return served
 
 

@@ -64,8 +64,8 @@ def from_parallel_logits_to_logprobs(
     cp = context_group(cp_group, None)
     with _checking(shard, cp):
         sampling, ids = as_sampling(sampling_params, top_k, top_p), target
-        if isinstance(ids, Tensor) and ids.dim() == 2:
-            ids = F.pad(ids, (0, max(shard.length(cp) - ids.shape[1], 0)))
+        if isinstance(ids, Tensor) and ids.dim() == 2 and ids.shape[1] < shard.length(cp):
+            ids = F.pad(ids, (0, shard.length(cp) - ids.shape[1]))
     logprobs = _logprobs(shard, ids, sampling, sampling_params, cp_group=cp)
     return SumGradient.apply(logprobs, cp)[:, 1 : target.shape[1]]
 

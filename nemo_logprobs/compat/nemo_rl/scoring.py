@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -21,22 +20,34 @@ from .engine import Engine
 
 Words = tuple[tuple[int, ...], ...]
 
-_cu_seqlens: contextvars.ContextVar[Tensor | None] = contextvars.ContextVar("cu_seqlens", default=None)
+# The DTensor workers score a pack as one sequence, but a repetition penalty has to know where each begins.
+# So the packed ids carry their boundaries, as this attribute.
+_BOUNDARIES = "nemo_logprobs_cu_seqlens"
+
+
+def marking_boundaries(pack_sequences: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps the v1 worker's packing, since that worker scores inline."""
+
+    @functools.wraps(pack_sequences)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        lengths = arguments(pack_sequences, *args, **kwargs).arguments["input_lengths"]
+        results = pack_sequences(*args, **kwargs)
+        setattr(results[0], _BOUNDARIES, F.pad(lengths.cumsum(0), (1, 0)))
+        return results
+
+    return wrapped
 
 
 def with_pack_boundaries(process: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Wraps the v2 worker's post-processor, which scores a pack as one sequence. A penalty has to know."""
+    """Wraps the v2 worker's post-processor."""
 
     @functools.wraps(process)
     def wrapped(*args: Any, **kwargs: Any) -> Tensor:
         given = arguments(process, *args, **kwargs).arguments
-        if not given["self"].enable_seq_packing:
-            return process(*args, **kwargs)
-        token = _cu_seqlens.set(given["processed_inputs"].flash_attn_kwargs.cu_seqlens_q)
-        try:
-            return process(*args, **kwargs)
-        finally:
-            _cu_seqlens.reset(token)
+        if given["self"].enable_seq_packing:
+            inputs = given["processed_inputs"]
+            setattr(inputs.input_ids, _BOUNDARIES, inputs.flash_attn_kwargs.cu_seqlens_q)
+        return process(*args, **kwargs)
 
     return wrapped
 
@@ -53,7 +64,8 @@ def score(
 
     if is_dtensor(ids) and layout.get("seq_index") is not None:  # They are in the order of the logits.
         ids = _whole(ids)[:, _whole(layout["seq_index"]).argsort()]
-    if (bounds := _cu_seqlens.get()) is not None:  # Any rows after the last sequence are padding.
+    bounds = getattr(ids, _BOUNDARIES, None)
+    if bounds is not None:  # Any rows after the last sequence are padding.
         layout["cu_seqlens"] = F.pad(bounds, (0, 1), value=ids.shape[1])
     edited = functools.partial(_with_edits, logits, _whole(ids), engine, layout)
     if not unfiltered:

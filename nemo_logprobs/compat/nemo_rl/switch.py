@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ...distributed.dtensor import is_dtensor
+from ...prepare.head import validate_sample_grad_below
 from ..seams import Host, original
 from . import distillation, fused, logprobs, scoring
 from .common import EngineParams, TrainingSamplingParams, with_engine
@@ -70,8 +71,10 @@ def install(*, sample_grad_below: float | None = None) -> None:
 
     Raises:
         ImportError: If NeMo RL is absent, or something that this relies on has moved. Nothing is changed.
+        ValueError: For a bad `sample_grad_below`.
     """
     global _sample_grad_below
+    validate_sample_grad_below(sample_grad_below)
     HOST.require(f"{UTILS}:__name__")  # If NeMo RL is absent, say so once.
     _switch({UTILS} | (_MODULES.keys() & sys.modules.keys()))
     if _SwitchOnImport not in sys.meta_path:
@@ -83,7 +86,11 @@ def _switch(modules: Collection[str]) -> None:
     replacements: Replacements = {}
     for module in sorted(modules):
         replacements |= _MODULES[module]()
-    alone = [f"{GRPO}:need_top_k_or_top_p_filtering", f"{MEGATRON}:apply_temperature_scaling"]
+    alone = [
+        f"{GRPO}:need_top_k_or_top_p_filtering",
+        f"{MEGATRON}:apply_temperature_scaling",
+        f"{V1_WORKER}:pack_sequences",
+    ]
     HOST.replace(replacements, alone)
     if V1_WORKER in modules:  # Ray gives an actor's class its own copy of each inherited method.
         for actor in _subclasses(sys.modules[V1_WORKER].DTensorPolicyWorkerImpl):
@@ -121,7 +128,10 @@ def _in_megatron() -> Replacements:
 
 
 def _in_v1_worker() -> Replacements:
-    return {f"{V1_WORKER}:DTensorPolicyWorkerImpl._apply_temperature_scaling": _as_dtensor}
+    return {
+        f"{V1_WORKER}:DTensorPolicyWorkerImpl._apply_temperature_scaling": _as_dtensor,
+        f"{V1_WORKER}:pack_sequences": scoring.marking_boundaries,
+    }
 
 
 def _in_worker_groups() -> Replacements:

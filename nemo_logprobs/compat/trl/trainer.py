@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...kept import KeptSets
 from ...metrics import mismatch_metrics
+from ...prepare.head import validate_sample_grad_below
 from ...rollouts import dump_batch
 from .head import ScoredModel, Scores
 from .recording import Recording
@@ -31,6 +32,7 @@ class SamplerTrainer(_Base):
     """Goes in front of one of TRL's trainers, and scores with the distribution that it samples from."""
 
     def __init__(self, *args: Any, sample_grad_below: float | None = None, **kwargs: Any) -> None:
+        validate_sample_grad_below(sample_grad_below)
         super().__init__(*args, **kwargs)
         self.sample_grad_below = sample_grad_below
         self._sampler = Sampler(self)

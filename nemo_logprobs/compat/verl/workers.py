@@ -12,6 +12,7 @@ import inspect
 from typing import Any
 
 from ...config.load import load_sampling
+from ...prepare.head import validate_sample_grad_below
 from ..installed import vllm_version
 from ..seams import original
 from . import driver
@@ -105,6 +106,7 @@ def scorer_for(config: Any, role: str, model_config: Any) -> Scorer:
         banned = tuple(original(_PLACEHOLDERS)(model_config.processor))
 
     sample_grad_below = (config.model.get("fused_kernel_options") or {}).get("sample_grad_below")
+    validate_sample_grad_below(sample_grad_below)
     is_fused = config.model.use_fused_kernels and config.actor.strategy.startswith(("fsdp", "megatron"))
     if sample_grad_below is not None and not is_fused:
         raise ValueError(

@@ -1,5 +1,6 @@
 """`install` switches scoring and the loss together, in whatever order and process they are loaded."""
 
+import contextlib
 import json
 import math
 import pickle
@@ -150,15 +151,22 @@ def test_the_http_server_takes_defaults_from_the_checkpoint(tmp_path, generation
         torch.testing.assert_close(processor(logits.repeat(1, 2, 1), inputs)[:, 3:], expected)
 
 
-@pytest.mark.parametrize("name", ["presence_penalty", "repetition_penalty"])
-def test_a_servers_penalty_whose_history_nemo_rl_does_not_pass_is_refused(tmp_path, name):
-    (tmp_path / "generation_config.json").write_text(json.dumps({name: 1.5}))
-    packed = {"dtensor_cfg": {"enabled": True}, "sequence_packing": {"enabled": True}}
-    with toy_nemo_rl(tmp_path):
-        (tmp_path / "pyproject.toml").write_text('vllm = ["vllm==0.31.0"]')
-        with pytest.raises(ValueError, match=f"{name}.*generation_config=vllm"):
-            start_worker(str(tmp_path), packed, **SERVED)
-        start_worker(str(tmp_path), packed, **SERVED, vllm_kwargs={"generation_config": "vllm"})
+@pytest.mark.parametrize(
+    ("release", "stored", "override", "refused"),
+    [
+        ("0.31.0", 1.5, None, True),
+        ("0.31.0", 0, 1.5, True),
+        ("0.31.0", 1.5, 0, False),
+        ("0.25.1", 1, 1, False),
+    ],
+)
+def test_a_presence_penalty_is_refused_if_the_server_applies_it(tmp_path, release, stored, override, refused):
+    (tmp_path / "generation_config.json").write_text(json.dumps({"presence_penalty": stored}))
+    flags = {} if override is None else {"override_generation_config": {"presence_penalty": override}}
+    outcome = pytest.raises(ValueError, match="presence_penalty=0") if refused else contextlib.nullcontext()
+    with toy_nemo_rl(tmp_path), outcome:
+        (tmp_path / "pyproject.toml").write_text(f'vllm = ["vllm=={release}"]')
+        start_worker(str(tmp_path), **SERVED, vllm_kwargs=flags)
 
 
 def test_the_fused_loss_has_the_models_soft_cap(tmp_path):
@@ -192,6 +200,16 @@ def score_in_the_v1_worker(group, folder):
         assert type(worker._apply_temperature_scaling(TIED)) is torch.Tensor  # as the loss gets them
         with torch.no_grad():
             assert worker.get_logprobs(TIED, IDS) == new_logprob()
+
+        # NeMo Gym's server penalises each sequence's own earlier tokens, and not the others' in its pack.
+        (folder / "generation_config.json").write_text(json.dumps({"repetition_penalty": 2}))
+        policy = {"dtensor_cfg": {"enabled": True}, "sequence_packing": {"enabled": True}}
+        worker.sampling_params = start_worker(str(folder), policy, **SERVED)
+        pack = load("models.policy.workers.dtensor_policy_worker").pack_sequences
+        packed, _, _ = pack(torch.tensor([[0, 1], [3, 0]]), torch.tensor([2, 2]))
+        with torch.no_grad():
+            found = worker.get_logprobs(torch.tensor(Q).repeat(1, 4, 1), packed)
+        assert found[0, [0, 2]].exp().tolist() == pytest.approx([0.3 / 0.76, 0.4 / 0.91])
 
 
 @pytest.mark.sizes(1)
@@ -314,6 +332,8 @@ def test_a_workers_fused_loss_can_sample_its_gradient(tmp_path):
     assert 1e-4 < (sampled_grad - exact_grad).norm() / exact_grad.norm() < 0.2
 
     with toy_nemo_rl(tmp_path):
+        with pytest.raises(ValueError, match="sample_grad_below is 2"):
+            nemo_rl.install(sample_grad_below=2)
         nemo_rl.install(sample_grad_below=2**-7)
         builder = load("distributed.worker_groups").RayWorkerBuilder
         builder("a.Teacher", {}, init_reference_model=False, init_optimizer=False)

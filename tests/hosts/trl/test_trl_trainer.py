@@ -175,9 +175,8 @@ def test_a_sampled_gradient_has_the_exact_loss_and_mean(model, tmp_path, cls, fi
     assert losses == pytest.approx([exact_loss] * 64, abs=1e-6)
     assert one_draw > 1e-3 * exact.norm() and errors.mean(0).norm() < one_draw / 5  # 1/8 is expected
 
-    trainer.sample_grad_below = 1.5
     with pytest.raises(ValueError, match=r"sample_grad_below is 1\.5"):
-        step()
+        build(cls, model, tmp_path, sample_grad_below=1.5)
 
 
 def test_a_subclass_with_a_loss_of_its_own_keeps_the_kl_term(model, tmp_path):
