@@ -81,7 +81,10 @@ class Projection:
                 hidden = hidden.to(dtype)
                 for piece in self.pieces(len(hidden), len(weight), copies_weight=dtype != weight.dtype):
                     some_bias = None if bias is None else bias[piece].to(dtype)
-                    out[:, piece] = _linear(hidden, weight[piece].to(dtype), some_bias)
+                    if dtype == out.dtype:
+                        _linear(hidden, weight[piece].to(dtype), some_bias, out[:, piece])
+                    else:
+                        out[:, piece] = _linear(hidden, weight[piece].to(dtype), some_bias)
         return self._cap_and_scale(out)
 
     def sparse(self, hidden: Tensor, row: Tensor, columns: Tensor) -> Tensor:
