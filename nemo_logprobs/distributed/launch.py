@@ -1,4 +1,9 @@
-"""Run one function on several ranks of this machine, or on the ranks that torchrun started."""
+"""Run one function on several ranks of this machine, or on the ranks that torchrun started.
+
+`torch.multiprocessing.spawn` won't do. It runs the caller's script again in every rank, and `check_parity`
+may be called from any script. It raises a rank's error as text, so bad input can't be told from a crash. And
+if the parent is killed it only sends SIGINT, which a rank that waits in a collective never acts on.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +19,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, TypeVar
 
@@ -45,7 +50,6 @@ def run(
     ranks: int | None,
     device: str = "cpu",
     threads: int | None = None,
-    env: Mapping[str, str] | None = None,
 ) -> T | None:
     """Call `worker(device, *args)` on every rank, with the default process group initialised.
 
@@ -56,7 +60,6 @@ def run(
         ranks: How many fresh interpreters to start. None means one, or under torchrun all of its ranks.
         device: "cpu" (gloo), or "cuda" (NCCL, with one GPU for each rank).
         threads: For each rank. By default the ranks divide the available cores.
-        env: Extra environment variables, in force from each interpreter's start.
 
     Returns:
         Rank 0's result. Under torchrun the other ranks get None.
@@ -75,17 +78,13 @@ def run(
         )
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = threads or max(cores // local_ranks, 1)
-    return (_join if joining else _start)(worker, args, ranks, device, threads, env or {})
+    return (_join if joining else _start)(worker, args, ranks, device, threads)
 
 
-def _join(
-    worker: Callable[..., T], args: tuple, ranks: int | None, kind: str, threads: int, env: Mapping[str, str]
-) -> T | None:
+def _join(worker: Callable[..., T], args: tuple, ranks: int | None, kind: str, threads: int) -> T | None:
     size = int(os.environ["WORLD_SIZE"])
     if ranks not in (None, size):
         raise ValueError(f"{ranks} ranks were asked for, but torchrun started {size}. Make the two agree.")
-    if unset := [f"{name}={value}" for name, value in env.items() if os.environ.get(name) != value]:
-        raise ValueError(f"The ranks must start with {' '.join(unset)}. Export that before running torchrun.")
     device = _claim(kind, int(os.environ["LOCAL_RANK"]), threads)
     if not dist.is_initialized():
         # Later calls reuse the group: torchrun's store would still hold a destroyed one's addresses.
@@ -95,9 +94,7 @@ def _join(
     return result if dist.get_rank() == 0 else None
 
 
-def _start(
-    worker: Callable[..., T], args: tuple, ranks: int | None, kind: str, threads: int, env: Mapping[str, str]
-) -> T:
+def _start(worker: Callable[..., T], args: tuple, ranks: int | None, kind: str, threads: int) -> T:
     size, job = ranks or 1, pickle.dumps((worker, args))
     script = sys.modules["__main__"].__file__ if getattr(worker, "__module__", "") == "__main__" else None
     env = {
@@ -105,7 +102,6 @@ def _start(
         "GLOO_SOCKET_IFNAME": _LOOPBACK,
         "NCCL_SOCKET_IFNAME": _LOOPBACK,
         "OMP_NUM_THREADS": str(threads),
-        **env,
     }
     processes: dict[Connection, subprocess.Popen] = {}
     with contextlib.ExitStack() as stack:

@@ -23,7 +23,7 @@ def outside_torchrun(monkeypatch):
 def describe(device, number):
     total = torch.tensor(number + dist.get_rank(), device=device)
     dist.all_reduce(total)
-    return dist.get_rank(), total.cpu(), torch.get_num_threads(), sys.flags.hash_randomization
+    return dist.get_rank(), total.cpu(), torch.get_num_threads()
 
 
 class UnpicklableError(ValueError):
@@ -65,10 +65,9 @@ def wait_until(condition, seconds):
         time.sleep(0.05)
 
 
-def test_result_environment_and_threads():
-    # Hash randomisation is off only in an interpreter that had the variable when it started.
-    result = launch.run(describe, 10, ranks=2, env={"PYTHONHASHSEED": "0"})
-    assert result == (0, 21, max(len(os.sched_getaffinity(0)) // 2, 1), 0)
+def test_result_and_threads():
+    result = launch.run(describe, 10, ranks=2)
+    assert result == (0, 21, max(len(os.sched_getaffinity(0)) // 2, 1))
 
 
 @pytest.mark.gpu
@@ -123,7 +122,6 @@ def test_joins_torchrun():
     ("options", "message"),
     [
         ({"ranks": 3}, "3 ranks were asked for, but torchrun started 2"),
-        ({"ranks": None, "env": {"NOT_SET": "1"}}, "must start with NOT_SET=1"),
         ({"ranks": 0}, "ranks is 0"),
         ({"ranks": 2, "threads": 0}, "threads is 0"),
         ({"ranks": 2, "device": "tpu"}, "'cpu' or 'cuda'"),
