@@ -5,10 +5,11 @@ import json
 from snippets import ROOT
 
 RELEASED = ROOT / "tests/data/released"
+RELEASES = ("1de3ca7", "fe3eb03")
 
 
-def released(name):
-    return json.loads((RELEASED / f"{name}.json").read_text())
+def released(name, release=RELEASES[-1]):
+    return json.loads((RELEASED / release / f"{name}.json").read_text())
 
 
 def keys(value, path=""):

@@ -1,7 +1,6 @@
-"""The public surface. Whatever is pinned here is promised for good."""
+"""Importing the package, and its value types. test_promises.py pins the names and signatures."""
 
 import dataclasses
-import inspect
 import itertools
 import subprocess
 import sys
@@ -9,49 +8,7 @@ import sys
 import pytest
 import torch
 
-import nemo_logprobs
-from nemo_logprobs import Sampling, conformance, token_logprobs
-
-SHARD = "group=None, vocab_start=None, vocab_size=None"
-SCORES = "outside='include', entropy=False, unfiltered=False, kept=None, token_rank=False, logsumexp=False"
-LAST = "check=True, backend=None"
-HEAD = "bias=None, softcap=None, logit_scale=None, logits_dtype=None"
-CHUNKS = "max_scratch_bytes=None, reduce_hidden_grad=True, sample_grad_below=None"
-KIND = "kind='reverse_kl', beta=0.5, mask=None, kept=None"
-SIGNATURES = {
-    "divergence": f"(logits, teacher_logits, sampling=Sampling(), *, {KIND}, {SHARD}, {LAST})",
-    "linear_divergence": "(hidden, weight, teacher_hidden, teacher_weight, sampling=Sampling(), *, "
-    f"{KIND}, {HEAD}, teacher_{HEAD.replace(', ', ', teacher_')}, {CHUNKS}, {SHARD}, {LAST})",
-    "linear_gather_logprobs": f"(hidden, weight, ids, sampling=Sampling(), *, {HEAD}, {CHUNKS}, "
-    f"{SHARD}, {LAST})",
-    "KeptSets": "()",
-    "kept_sets": f"(logits, sampling, *, targets=None, {SHARD}, {LAST})",
-    "top_logprobs": f"(logits, n, sampling=Sampling(), *, {SHARD}, {LAST})",
-    "gather_logprobs": f"(logits, ids, sampling=Sampling(), *, {SHARD}, {LAST})",
-    "linear_token_logprobs": f"(hidden, weight, targets, sampling=Sampling(), *, {HEAD}, {CHUNKS}, {SHARD}, "
-    f"{SCORES}, inplace_backward=False, {LAST})",
-    "Sampling": "(*, temperature=1.0, top_k=None, top_p=None, min_p=None, keep_top_k_ties=True, "
-    "keep_top_p_ties=False, min_p_last=False, top_p_first=False)",
-    "TokenLogprobs": "(*, logprobs, in_support, num_kept, entropy=None, unfiltered_logprobs=None, "
-    "unfiltered_entropy=None, token_rank=None, logsumexp=None)",
-    "token_logprobs": f"(logits, targets, sampling=Sampling(), *, {SHARD}, {SCORES}, "
-    f"inplace_backward=False, {LAST})",
-    "log_softmax": f"(logits, sampling=Sampling(), *, targets=None, {SHARD}, check=True, backend=None)",
-    "_compute_distributed_log_softmax_with_sampling": "(vocab_parallel_logits, group, top_k=None, "
-    "top_p=None)",
-}
-
-
-def test_public_names():
-    assert sorted(nemo_logprobs.__all__) == sorted(SIGNATURES)
-    assert conformance.__all__ == []
-
-
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_signature(name):
-    parameters = inspect.signature(getattr(nemo_logprobs, name)).parameters.values()
-    bare = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
-    assert str(bare).replace(repr(Sampling()), "Sampling()") == SIGNATURES[name]
+from nemo_logprobs import Sampling, token_logprobs
 
 
 def test_importing_needs_only_torch():

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import targets
 import torch
-from released import RELEASED, keys, released
+from released import RELEASED, RELEASES, keys, released
 
 from nemo_logprobs.rollouts import read_rollouts, write_rollouts
 
@@ -71,9 +71,10 @@ def test_every_name_is_there_and_takes_the_same_calls():
 
 def test_every_flag_is_there_and_takes_the_same_values():
     old, new = released("flags"), today.flags()
-    del old["parity file"]  # no command line spells a positional's name, and `files` takes none, one or more
-    del old["bench --cost-model"]  # CHANGELOG.md has the step
+    # No command line spells a positional's name, and `files` takes none, one or more.
+    del old["parity file"], old["parity more"]
     assert new["parity files"]["nargs"] == "*"
+    del old["bench --cost-model"]  # CHANGELOG.md has the step.
     assert sorted(old.keys() - new.keys()) == []
     assert [flag for flag in new.keys() - old.keys() if new[flag]["required"]] == []
     for flag, was in old.items():
@@ -84,29 +85,33 @@ def test_every_flag_is_there_and_takes_the_same_values():
 
 
 @pytest.mark.parametrize("name", ["KeptSets", "Sampling"])
-def test_a_pickle_loads_whole(name):
-    loaded = pickle.loads(pickle.loads((RELEASED / "objects.pickle").read_bytes())[name])
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_pickle_loads_whole(release, name):
+    loaded = pickle.loads(pickle.loads((RELEASED / release / "objects.pickle").read_bytes())[name])
     for copy in (loaded, pickle.loads(pickle.dumps(loaded))):
-        assert lost(released("objects")[name], today.plain(copy)) == []
+        assert lost(released("objects", release)[name], today.plain(copy)) == []
 
 
 @pytest.mark.parametrize("name", ["rollouts.jsonl", "rollouts.jsonl.gz"])
-@pytest.mark.parametrize("folder", [RELEASED, RELEASED / "fe3eb03"], ids=["1de3ca7", "fe3eb03"])
-def test_a_rollout_file_loads_whole(folder, name):
-    assert list(read_rollouts(folder / name)) == today.rollouts()
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_rollout_file_loads_whole(release, name):
+    assert list(read_rollouts(RELEASED / release / name)) == today.rollouts()
 
 
 def test_a_rollout_file_is_written_as_it_was(tmp_path):
     write_rollouts(tmp_path / "rollouts.jsonl", today.rollouts())
-    old, new = ((folder / "rollouts.jsonl").read_text().splitlines() for folder in (RELEASED, tmp_path))
+    old, new = (
+        (folder / "rollouts.jsonl").read_text().splitlines() for folder in (RELEASED / RELEASES[-1], tmp_path)
+    )
     assert lost(list(map(json.loads, old)), list(map(json.loads, new))) == []
 
 
 def test_the_parity_report_keeps_its_keys():
-    old, new = released("parity"), today.parity_report().to_dict()
-    assert sorted(keys(old) - keys(new)) == []
-    assert (new["format_version"], new["verdict"]) == (old["format_version"], old["verdict"])
-    assert new["diagnosis"]["trainer"]["cause"] == old["diagnosis"]["trainer"]["cause"]
+    new = today.parity_report().to_dict()
+    for old in (released("parity", release) for release in RELEASES):
+        assert sorted(keys(old) - keys(new)) == []
+        assert (new["format_version"], new["verdict"]) == (old["format_version"], old["verdict"])
+        assert new["diagnosis"]["trainer"]["cause"] == old["diagnosis"]["trainer"]["cause"]
 
 
 @pytest.mark.slow
@@ -117,8 +122,9 @@ def test_the_benchmark_keeps_its_keys():
 
 
 @pytest.mark.parametrize("name", today.BENCH)
-def test_a_benchmarks_file_gives_its_verdicts(name):
-    old = released(name)
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_benchmarks_file_gives_its_verdicts(release, name):
+    old = released(name, release)
     assert old["targets"] and lost(old["targets"], [vars(v) for v in targets.of_json(old)]) == []
 
 
@@ -126,7 +132,7 @@ def test_results_are_the_same_to_the_bit(tmp_path):
     # The last bit of torch's exp depends on the CPU, unless MKL is told to use the same code on all of them.
     env = os.environ | {"MKL_CBWR": "COMPATIBLE"}
     subprocess.run([sys.executable, RELEASED / "write.py", tmp_path, "results"], env=env, check=True)
-    old, new = (torch.load(folder / "results.pt") for folder in (RELEASED, tmp_path))
+    old, new = (torch.load(folder / "results.pt") for folder in (RELEASED / RELEASES[0], tmp_path))
     # This one is a matrix product, whose order of summation is the BLAS library's choice.
     torch.testing.assert_close(new["head"]["gradient"], old["head"].pop("gradient"), rtol=1e-6, atol=1e-6)
     new = {case: {name: new[case][name] for name in tensors} for case, tensors in old.items()}

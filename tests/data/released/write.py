@@ -2,9 +2,9 @@
 
     PYTHONPATH=CHECKOUT python tests/data/released/write.py FOLDER [PART ...]
 
-The files beside this script come from commit 1de3ca7, and are never written again. A later release gets a
-folder of its own. Only public names are used, so any checkout will do. test_promises.py calls the same
-functions on today's code.
+Each release has a folder, named for its commit, whose files are never written again. The interface is kept
+for the latest release alone, since it includes the earlier ones'. Only documented names are used, so any
+checkout will do. test_promises.py calls the same functions on today's code.
 """
 
 import argparse
@@ -24,14 +24,14 @@ import torch
 
 import nemo_logprobs as nl
 from nemo_logprobs import cli
-from nemo_logprobs.compat.nemo_rl import TrainingSamplingParams
-from nemo_logprobs.metrics import mismatch_metrics
 from nemo_logprobs.parity import check_parity
-from nemo_logprobs.policy import SamplingLogprobsMixin, load_sampling
-from nemo_logprobs.rollouts import Logprob, LogprobRequest, Rollout, write_rollouts
+from nemo_logprobs.policy import SamplingLogprobsMixin
+from nemo_logprobs.rollouts import Logprob, Rollout, write_rollouts
 
-MODULES = ("", ".compat.megatron", ".compat.nemo_rl", ".metrics", ".parity", ".policy", ".rollouts")
-UNLISTED = ("nemo_logprobs.edits:Edits", "nemo_logprobs.result:TopLogprobs")  # returned, but in no __all__
+MODULES = (
+    *("", ".compat.megatron", ".compat.nemo_rl", ".compat.transformers"),
+    *(".metrics", ".parity", ".policy", ".rollouts"),
+)
 UNDERSCORED = ("_get_top_k_top_p_params",)
 
 PENALTIES = {"repetition_penalty": 1.25, "presence_penalty": 0.5, "frequency_penalty": 0.25}
@@ -41,7 +41,6 @@ BENCH = {
     "bench": "--tp 1 --logits synthetic --vocab-size 512 --rows 4 --repeats 1 --allocators default "
     "--contenders ours clone",
     "bench_head": "--head 4 --rows 4 --repeats 1 --allocators default --dtypes float32",
-    "bench_cost_model": "--cost-model 1 --logits synthetic --vocab-size 8192 --rows 4",
 }
 
 
@@ -53,7 +52,7 @@ def public_names():
     modules = [importlib.import_module(f"nemo_logprobs{name}") for name in MODULES]
     names = [f"{module.__name__}:{name}" for module in modules for name in module.__all__]
     found = {}
-    for name in (*names, *UNLISTED):
+    for name in names:
         module, attribute = name.split(":")
         found[name] = value = getattr(importlib.import_module(module), attribute)
         if inspect.isclass(value):
@@ -127,12 +126,8 @@ def plain(value):
         return {"dtype": str(value.dtype), "values": value.tolist()}
     if isinstance(value, nl.KeptSets):
         return {"ids": plain(value.ids), "offsets": plain(value.offsets)}
-    if hasattr(value, "to_dict"):
-        return value.to_dict()
     if dataclasses.is_dataclass(value):
         return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, SamplingLogprobsMixin):
-        return {"cfg": value.cfg, "filters": plain(value._get_top_k_top_p_params())}
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -201,30 +196,12 @@ def parity_report():
 
 
 def objects():
-    """One of each public class that holds data. The engines hold a model or a connection instead."""
-    logits, targets = torch.arange(12.0).reshape(2, 6).cos(), torch.tensor([0, 3])
-    sampling = nl.Sampling(temperature=0.5, top_k=3, top_p=torch.tensor([0.5, 0.75]), keep_top_p_ties=True)
-    outputs = {"entropy": True, "unfiltered": True, "token_rank": True, "backend": "torch"}
-    scores = nl.token_logprobs(logits, targets, sampling, **outputs)
-    masks = {"logit_bias": {1: -2.0}, "allowed_token_ids": [1, 2, 3], "min_tokens": 2, "stop_token_ids": [2]}
-    config = load_sampling(FILTERS | PENALTIES | masks, engine_kind="v0")
-    worker = SamplingLogprobsMixin()
-    worker.cfg = {"generation": FILTERS | {"vllm_cfg": {"logprobs_mode": "processed_logprobs"}}}
-    worker.compute_logprobs(logits[None], targets[None], backend="torch")  # whatever it caches is pickled too
+    """The classes whose pickles are promised."""
     return {
-        "Edits": dataclasses.replace(config.edits, bad_words=((4, 5),)),
         "KeptSets": nl.KeptSets.from_lists([[5, 1, 1], None, [2]]),
-        "Logprob": Logprob(3, -0.5, 1, "é"),
-        "LogprobRequest": LogprobRequest(prompt=True, token_ids=[4, 2]),
-        "ParityReport": parity_report(),
-        "Rollout": rollouts()[0],
-        "Sampling": sampling,
-        "SamplingConfig": config,
-        "SamplingLogprobsMixin": worker,
-        "TokenLogprobs": scores,
-        "TopLogprobs": nl.top_logprobs(logits, 2, backend="torch"),
-        "TrainingSamplingParams": TrainingSamplingParams(top_k=5, top_p=0.5, temperature=0.75),
-        "mismatch_metrics": mismatch_metrics(scores, torch.tensor([-0.5, -2.0])),
+        "Sampling": nl.Sampling(
+            temperature=0.5, top_k=3, top_p=torch.tensor([0.5, 0.75]), keep_top_p_ties=True
+        ),
     }
 
 
@@ -297,7 +274,7 @@ def write(folder, part):
         found = objects()
         (folder / "objects.pickle").write_bytes(pickle.dumps({k: pickle.dumps(v) for k, v in found.items()}))
         _write_json(folder / "objects.json", plain(found))
-        _write_json(folder / "parity.json", found["ParityReport"].to_dict())
+        _write_json(folder / "parity.json", parity_report().to_dict())
         for name in ("rollouts.jsonl", "rollouts.jsonl.gz"):
             write_rollouts(folder / name, rollouts(), mode="w")
     elif part == "results":

@@ -1,6 +1,5 @@
-"""The adapters keep their projects' signatures and conventions."""
+"""The adapters keep their projects' conventions."""
 
-import inspect
 import re
 
 import pytest
@@ -175,51 +174,3 @@ def call_with_fault(_, message):
 @pytest.mark.parametrize("message", FAULTS)
 def test_nemo_rl_bad_input_raises_on_every_rank(pool, size, message):
     pool.run(pool.size, call_with_fault, message)
-
-
-SHARD = "vocab_parallel_logits, target, vocab_start_index, vocab_end_index"
-V0 = "*, top_k=None, top_p=None"
-BOUNDS = "*, vocab_start_index, vocab_end_index, chunk_size=None"
-SIGNATURES = {
-    nemo_rl: {
-        "ChunkedDistributedEntropy": "vocab_parallel_logits, chunk_size, tp_group, inference_only=False",
-        "ChunkedDistributedGatherLogprob": "vocab_parallel_logits, global_indices, vocab_start_index, "
-        "vocab_end_index, chunk_size, tp_group, inference_only=False",
-        "distributed_vocab_topk": f"vocab_parallel_logits, k, tp_group, {BOUNDS}",
-        "from_parallel_hidden_states_to_logprobs": "tensor_parallel_hidden_states, output_weight_layer, "
-        "runtime_gather_output, target, vocab_start_index, vocab_end_index, tp_group, inference_only=False, "
-        "cp_group=None, chunk_size=None, *, sampling_params=None",
-        "gather_logits_at_global_indices": "vocab_parallel_logits, global_indices, tp_group=None, "
-        f"cp_group=None, {BOUNDS}",
-        "get_distillation_topk_logprobs_from_logits": "student_logits, teacher_topk_logits, "
-        "teacher_topk_indices, zero_outside_topk, calculate_entropy, vocab_parallel_rank=None, "
-        "vocab_parallel_group=None, context_parallel_group=None",
-        "install": "*, sample_grad_below=None",
-        "DistributedCrossEntropy": "student_logits, target_logits, group, inference_only=False",
-        "vocab_parallel_log_softmax": "logits, temperature, *, tp_group=None",
-        "DistributedLogprob": f"{SHARD}, group, inference_only=False, top_k=None, top_p=None",
-        "TrainingSamplingParams": "top_k=None, top_p=1.0, temperature=1.0",
-        "dtensor_from_parallel_logits_to_logprobs": f"{SHARD}, tp_group, inference_only=False, "
-        f"seq_index=None, chunk_size=None, sampling_params=None, {V0}",
-        "from_parallel_logits_to_logprobs": f"{SHARD}, tp_group, inference_only=False, cp_group=None, "
-        f"chunk_size=None, sampling_params=None, {V0}",
-        "from_parallel_logits_to_logprobs_packed_sequences": "vocab_parallel_logits, target, "
-        "cu_seqlens_padded, unpacked_seqlen, vocab_start_index, vocab_end_index, group, "
-        "inference_only=False, cp_group=None, chunk_size=None, sampling_params=None, "
-        f"target_is_pre_rolled=False, {V0}",
-        "get_logprobs_from_vocab_parallel_logits": "vocab_parallel_logits, input_ids, seq_index=None, "
-        f"chunk_size=None, sampling_params=None, {V0}",
-        "get_next_token_logprobs_from_logits": "input_ids, next_token_logits, seq_index=None, "
-        "vocab_parallel_rank=None, vocab_parallel_group=None, context_parallel_group=None, "
-        f"sampling_params=None, chunk_size=None, {V0}",
-    },
-}
-
-
-@pytest.mark.parametrize("module", SIGNATURES, ids=lambda module: module.__name__)
-def test_signatures(module):
-    assert module.__all__ == sorted(SIGNATURES[module])
-    for name, expected in SIGNATURES[module].items():
-        public = getattr(module, name)
-        parameters = inspect.signature(getattr(public, "apply", public)).parameters.values()
-        assert str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters])) == f"({expected})"
