@@ -113,7 +113,7 @@ def linear_token_logprobs(
 
     It computes logits only for the scored rows, a chunk at a time, and keeps them only if they are small.
     With a filter, backward reads only the kept tokens' rows of the weight unless they are many. With `kept`,
-    so does forward. It waits for the device, except while a CUDA graph is captured.
+    so does forward. It waits for the device, except with check=False while a CUDA graph is captured.
 
     Args:
         hidden: [..., H], the same on every rank of the group. A DTensor is gathered over it if need be.

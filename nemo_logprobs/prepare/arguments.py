@@ -115,10 +115,11 @@ class Checks(report_failure):
             return self.layout.start, lay_out([self.logits.shape[-1]], None, size)[1]
         if self.vocabulary_group is not None:
             return start, size
-        if start or size is not None:
-            return 0, lay_out([width], [start or 0], size)[1]
-        require_supported_size(width)
-        return 0, width
+        size = width if size is None else size
+        if start or size > width:  # This raises. It also sorts, which can't be traced with dynamic shapes.
+            lay_out([width], [start or 0], size)
+        require_supported_size(size)
+        return 0, size
 
 
 def vocabulary_group(group: Any, layout: Layout | None) -> dist.ProcessGroup | None:

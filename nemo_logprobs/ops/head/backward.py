@@ -105,11 +105,8 @@ class Backward:
         self.totals.widen()
         # A product's last bit can depend on its shape, and could move a token across a cutoff. So rows whose
         # gradient depends on one are recomputed in the chunks that forward used.
-        all_listed, unfiltered = (
-            all(chunk.is_listed for chunk in dense),
-            not (scorer.plan.filters or self.kept),
-        )
-        if self.saved.logits is None and is_only and not scorer.is_edited and (all_listed or unfiltered):
+        has_no_cutoff = scorer.keeps_every_token or all(chunk.is_listed for chunk in dense)
+        if self.saved.logits is None and is_only and has_no_cutoff and not scorer.is_edited:
             self._by_tiles(torch.cat([each.places for each in live]))
         else:
             self._by_chunks(live, is_only)
@@ -231,7 +228,10 @@ class Backward:
     def _factor(self, term: int) -> Tensor | None:
         """What to multiply a term by, as forward formed it."""
         coefficient = self._coefficient(term)
-        return None if coefficient is None or self.saved.unit is None else coefficient / self.saved.unit
+        if coefficient is None or self.saved.unit is None:
+            return None
+        factor, is_constant = coefficient / self.saved.unit, self.scorer.is_constant(self.saved.state, term)
+        return factor if is_constant is None else factor.masked_fill_(is_constant, 0)
 
     def _upstream(self, rows: Tensor | slice) -> PerOutput:
         return [None if grad is None else grad[rows] for grad in self.upstream]

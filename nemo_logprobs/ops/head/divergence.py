@@ -77,6 +77,9 @@ class DivergenceScorer(Scorer):
     def terms(self, is_listed: bool) -> list[int]:
         return [] if is_listed else [0]
 
+    def is_constant(self, state: PerRow, term: int) -> Tensor | None:
+        return columns_of(state[0]).columns == 0
+
     def gradient(self, rows: Rows, upstream: PerOutput, out: Tensor) -> None:
         assert upstream[0] is not None
         sides, listed = [side.dense for side in rows.logits], None

@@ -54,6 +54,7 @@ class Scorer(abc.ABC):
     def __init__(self, call: Call) -> None:
         self.backend: type[Kernels] = kernels.for_logits(call.backend, call.logits)
         self.shard, self.plan = call.shard, call.plan
+        self.keeps_every_token = not call.plan.filters and call.kept is None
         self.is_edited = False  # whether logits processors come between the logits and the scores
 
     @abc.abstractmethod
@@ -77,6 +78,10 @@ class Scorer(abc.ABC):
     def coefficient(self, state: PerRow, upstream: PerOutput, term: int) -> Tensor | None:
         return upstream[term]
 
+    def is_constant(self, state: PerRow, term: int) -> Tensor | None:
+        """The rows in which a term is 0 even if its coefficient is NaN, as an infinite output's may be."""
+        return None
+
     @abc.abstractmethod
     def gradient(self, rows: Rows, upstream: PerOutput, out: Tensor) -> None:
         """The whole gradient. `out` may be the logits."""
@@ -88,7 +93,7 @@ class Scorer(abc.ABC):
     def slab_gradient(
         self, logits: Sequence[Tensor], first: int, state: PerRow, upstream: PerOutput, out: Tensor
     ) -> None:
-        """The gradient in the columns from `first` on, for rows that are listed or have no filter.
+        """The gradient in the columns from `first` on, if the rows are listed or `keeps_every_token`.
 
         What it gives for a token of `listed_gradient` is overwritten.
         """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -11,7 +12,7 @@ from ...distributed.shard import Shard
 from ...kernels.edits import Processors
 from ...kernels.indexing import take
 from ...kernels.keys import FORMATS
-from ...kernels.state import STATE_COLUMNS, Upstream, fields, without_cutoff
+from ...kernels.state import IGNORED, STATE_COLUMNS, Upstream, fields, without_cutoff
 from ...kernels.torch.row_ops import listed_gradient
 from ...search import search
 from .. import replay
@@ -32,16 +33,13 @@ class TokenScorer(Scorer):
 
     def __init__(self, call: Call, processors: Processors | None = None) -> None:
         super().__init__(call)
-        self.processors, self.is_edited, self.replays = (
-            processors,
-            processors is not None,
-            call.kept is not None,
-        )
+        self.processors, self.is_edited = processors, processors is not None
+        self.replays = call.kept is not None
         self.scores_raw = self.is_edited and call.plan.unfiltered
         self.infinity = FORMATS[call.logits.dtype].infinity
         self.asked = call.returned
         # With nothing between the logits and the scores, an unfiltered output has its counterpart's gradient.
-        self.shares_terms = not (call.plan.filters or self.replays or self.is_edited)
+        self.shares_terms = self.keeps_every_token and not self.is_edited
 
     def new_outputs(self, call: Call) -> PerOutput:
         real, count = FORMATS[call.logits.dtype].compute, call.targets.shape
@@ -103,6 +101,15 @@ class TokenScorer(Scorer):
         if own is None or other is None:
             return other if own is None else own
         return own + other
+
+    def is_constant(self, state: PerRow, term: int) -> Tensor | None:
+        row = fields(state[self.replays])
+        is_constant = row.status == IGNORED
+        if term == 0:
+            is_constant |= row.logprob == -math.inf
+        elif term == FILTERED_TERMS:
+            is_constant |= fields(state[-1 if self.scores_raw else 0]).all_logprob == -math.inf
+        return is_constant
 
     def gradient(self, rows: Rows, upstream: PerOutput, out: Tensor) -> None:
         logits, grads = rows.logits[0].dense, Upstream.of(upstream)

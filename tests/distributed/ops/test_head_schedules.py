@@ -92,6 +92,29 @@ def test_a_second_backward_pass_recomputes_the_logits_that_the_first_overwrote()
     torch.testing.assert_close(first, second)
 
 
+def test_kept_sets_that_are_all_empty_leave_the_gradient_as_it_is():
+    rows = 3 * HIDDEN
+    hidden, weight, targets = make_head(rows, torch.float32)
+    plain, replayed = (
+        torch.autograd.grad(loss_of("logprobs", hidden, weight, targets, kept=kept).sum(), (hidden, weight))
+        for kept in (None, nl.KeptSets.from_lists([[]] * rows))
+    )
+    torch.testing.assert_close(replayed, plain)
+
+
+@pytest.mark.parametrize("options", [{}, {"sample_grad_below": 2**-6}], ids=["multiplied", "sampled"])
+@pytest.mark.parametrize("operation", ["logprobs", "divergence"])
+def test_an_infinite_output_has_no_gradient_even_if_its_upstream_is_nan(operation, options):
+    hidden, weight, targets = make_head(HIDDEN, torch.float32, frozen=True)
+    masked = torch.zeros(VOCAB).index_fill(0, targets[:1], -torch.inf)
+    if operation == "logprobs":
+        out = nl.linear_token_logprobs(hidden, weight, targets, bias=masked, **options).logprobs
+    else:
+        out = nl.linear_divergence(hidden, weight, hidden, weight, teacher_bias=masked, **options)
+    (grad,) = torch.autograd.grad(out, hidden, out * 0)
+    assert out[0].isinf() and not grad.any()
+
+
 def test_float32_logits_ignore_the_global_matmul_precision(engine):
     """Otherwise a replayed set, which takes a sparse product, would give other values than a search."""
     generator, device = torch.Generator().manual_seed(0), engine["device"]
@@ -138,3 +161,16 @@ def test_one_compiled_graph(case):
     torch.compiler.reset()
     compiled = torch.compile(loss_of, backend="aot_eager", fullgraph=True)
     assert all(map(torch.equal, run(compiled), run(loss_of)))
+
+
+def test_dynamic_shapes_with_a_padded_vocabulary():
+    torch.compiler.reset()
+    compiled = torch.compile(loss_of, backend="aot_eager", fullgraph=True, dynamic=True)
+    for rows in (5, 7):
+        hidden, weight, targets = make_head(rows)
+        found, wanted = (
+            function("logprobs", hidden, weight, targets % 8000, vocab_size=8000, check=False)
+            for function in (compiled, loss_of)
+        )
+        assert torch.equal(found, wanted)
+        assert torch.equal(*(torch.autograd.grad(each.sum(), weight)[0] for each in (found, wanted)))
