@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from .evidence.side import Evidence
+from .evidence.side import Evidence, ModelEvidence
 from .experiments.rounding import LEAST_TOKENS, MAX_RATIO, Ratio
 from .scoring.noise import MAX_BIAS, MAX_ERROR, MIN_TOKENS, TOLERANCE, Z_INTERVAL
 from .scoring.stats import Errors
 
 _LEAST_ALMOST = 10  # logprobs that are almost 0, where a filter would make them 0, before that is pointed out
 _OTHER_SIZE, _OTHER_TOKENS = 0.1, 10  # rounding changes the sets' total size by less than both together
+_ONE_TOKEN = 0.1  # a share of a file's whole error that only a router's flip gives to one token
 _RATIO_TOKENS = 1000  # with so many, the ratio to rounding is known to about a tenth
 
 
@@ -52,6 +53,13 @@ def _in_16_bits(evidence: Evidence) -> str | None:
             f"No fault is named, but errors of {errors.mean_absolute:.2g} a token are more than {dtype}'s "
             "rounding usually gives, and more tokens would not settle it. Check for stale or quantised "
             f"weights{'' if evidence.has_model else ', and with the model'}."
+        )
+
+    routed = isinstance(evidence, ModelEvidence) and evidence.rescorer.has_experts
+    if routed and errors.count < _RATIO_TOKENS and errors.largest > _ONE_TOKEN * errors.absolute:
+        return (
+            f"No fault shows, but one token has much of the {evidence.side}'s error. In so small a file, a "
+            f"router that rounding flips looks like one that a fault flips. {_record(2 * _RATIO_TOKENS)}"
         )
 
     least = LEAST_TOKENS if ratio else MIN_TOKENS

@@ -53,6 +53,7 @@ MAX_NOISE, OUTLIER = 2.0, 8.0
 
 _LEFT_WRONG = 1 / 20  # in float32, the share of wrong rows that a sketch's error may leave wrong
 _SLIGHT = 0.01  # in 16 bits, an engine's rounding of a temperature or a penalty changes it by less
+_MISFIT = 0.006  # nats a token, at T=1, that a free temperature gains just because the noise model is inexact
 _MIN_NOISE = 0.4  # rounding both sides' logits alone gives this
 _EDGE_PRIOR = torch.tensor([0.15, 0.7, 0.15])  # that rounding narrows, leaves or widens a kept set
 
@@ -309,6 +310,8 @@ class _HalfLikelihood(Likelihood):
     def weigh(self, null: Hypothesis, rival: Hypothesis, alarm: float) -> tuple[float, bool]:
         overdispersion = max(self.spread(rival), 1) ** 2
         gain = (self.loss(null) - self.description_length(rival)) / overdispersion
+        if "temperature" in rival.fitted:
+            alarm += _MISFIT * (self.uncertain / self.table.reported_temperature.clamp(max=1)).sum().item()
         return gain, gain < alarm and self.fits(null)
 
     def promises(self, step: Hypothesis, start: Hypothesis) -> bool:

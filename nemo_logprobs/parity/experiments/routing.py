@@ -14,6 +14,7 @@ MAX_TOKENS, MAX_SWAPS = 6, 6
 """The tokens that are tried, and for each of them the routers' closest decisions."""
 
 _FAR_IN_FLOAT32 = 10 * FLOAT32_NOISE  # a smaller error may be the after-effect of an earlier swap
+_MENDED_SHARE = 1 / 3  # in float32. Slightly different weights flip a router too, but move the rest as well
 _LEAST_MENDED = 3  # in 16 bits, fewer tokens could be mended by luck
 
 
@@ -34,7 +35,9 @@ def swap_experts(rescorer: Rescorer, side: str, traces: Sequence[Trace], roundin
         targets += [trace.cut(int(token) + 1) for token in off]
     targets = sorted(targets, key=lambda trace: -trace.sizes[-1].item())[:MAX_TOKENS]
     mended = [trace for trace in targets if _mends(rescorer, side, trace, rounding)]
-    needed = 1 if noise.is_float32 else max(_LEAST_MENDED, len(targets) / 2)
+    needed = (
+        max(1, _MENDED_SHARE * len(targets)) if noise.is_float32 else max(_LEAST_MENDED, len(targets) / 2)
+    )
     return Swaps(len(targets), mended, len(mended) >= needed)
 
 
@@ -45,7 +48,7 @@ def _mends(rescorer: Rescorer, side: str, trace: Trace, rounding: Rounding) -> b
         # The token is predicted at the last position. An earlier swap would show at an uncertain token since.
         witnesses = trace.coordinates["position"][:-1][trace.uncertain[:-1]]
         start = int(witnesses[-1]) if len(witnesses) else 0
-        near = FLOAT32_NOISE / 2
+        near = 1.0  # the tolerance
     else:
         start = margins.shape[1] - 1
         near = min(rounding.caps[0].item(), trace.sizes[-1].item() / 4)

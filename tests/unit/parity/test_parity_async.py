@@ -210,6 +210,13 @@ def test_a_fault_that_doubles_the_error_is_no_match(seed, fault):
     assert 2 <= times < 4 and report.verdict != "match"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", doubled.FAULTS)
+@pytest.mark.sample(0, total=1)
+def test_an_error_that_is_doubled_by_flipping_a_router_is_no_match(fault):
+    assert doubled.run("mixtral", 484, fault)[0].verdict == "inconclusive"
+
+
 def test_dropout_is_named_by_the_size_of_its_errors(staging):
     stage = staging(name="gpt2")
     report = stage.check(stage.dropout_left_on(), "trainer")

@@ -120,6 +120,12 @@ def test_a_routers_flip_in_a_large_clean_file(number, verdicts):
     assert check_parity(rows, model=model).verdict in verdicts
 
 
+@pytest.mark.slow
+def test_thousands_of_tokens_do_not_make_rounding_a_temperature():
+    _, model, rows = clean.draw(47, 13, clean.LARGER)
+    assert check_parity(rows, model=model).verdict == "match"
+
+
 def test_a_trainer_that_is_unfiltered_in_two_rollouts(staging):
     stage = staging("bfloat16")
     staged = stage.filter_missing_in_some_rollouts()
