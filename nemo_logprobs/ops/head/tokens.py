@@ -36,7 +36,6 @@ class TokenScorer(Scorer):
         self.processors, self.is_edited = processors, processors is not None
         self.replays = call.kept is not None
         self.scores_raw = self.is_edited and call.plan.unfiltered
-        self.infinity = FORMATS[call.logits.dtype].infinity
         self.asked = call.returned
         # With nothing between the logits and the scores, an unfiltered output has its counterpart's gradient.
         self.shares_terms = self.keeps_every_token and not self.is_edited
@@ -153,10 +152,10 @@ class TokenScorer(Scorer):
     def _gradient_without_cutoff(
         self, logits: Tensor, first: int, state: Tensor, grads: Upstream, out: Tensor
     ) -> None:
-        slab, state = Shard(first, logits.shape[1], None), without_cutoff(state, self.infinity)
+        kernels = self.backend(logits, Shard(first, logits.shape[1], None))
+        state = without_cutoff(state, kernels.format.infinity)  # Processed logits may have a wider dtype.
         target = fields(state).target
-        target.copy_(slab.columns_of(target))
-        kernels = self.backend(logits, slab)
+        target.copy_(kernels.shard.columns_of(target))
         kernels.visit_every_block()
         kernels.gradient(state, grads, out)
 

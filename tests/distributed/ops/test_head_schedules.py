@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import nemo_logprobs as nl
 from nemo_logprobs import Sampling
 from nemo_logprobs.ops.head import schedule
+from nemo_logprobs.policy import SamplingLogprobsMixin
 
 VOCAB, HIDDEN = 8192, 64
 TOP_P = Sampling(top_p=0.8)
@@ -100,6 +101,19 @@ def test_kept_sets_that_are_all_empty_leave_the_gradient_as_it_is():
         for kept in (None, nl.KeptSets.from_lists([[]] * rows))
     )
     torch.testing.assert_close(replayed, plain)
+
+
+def test_a_penalty_on_16_bit_logits_with_no_filter():
+    """The processed logits are float32, and the negative ones have a gradient too."""
+    worker, (hidden, weight, targets) = SamplingLogprobsMixin(), make_head(6)
+    worker.cfg = {
+        "generation": {"repetition_penalty": 1.5, "vllm_cfg": {"logprobs_mode": "processed_logprobs"}}
+    }
+    hidden, ids, mask = hidden[None] / 16, targets[None], torch.arange(6)[None] > 1
+    fused = worker.compute_logprobs(hidden, ids, token_mask=mask, weight=weight)
+    dense = worker.compute_logprobs(linear(hidden, weight), ids, token_mask=mask)
+    found, wanted = (torch.autograd.grad(out.logprobs.sum(), weight)[0].float() for out in (fused, dense))
+    assert ((found - wanted).norm(dim=1) <= 2**-7 * wanted.norm(dim=1)).all()
 
 
 @pytest.mark.parametrize("options", [{}, {"sample_grad_below": 2**-6}], ids=["multiplied", "sampled"])
