@@ -33,8 +33,7 @@ class Head(NamedTuple):
         """The logits', once the head is in a `Call`. Then `hidden` and `bias` have the weight's dtype."""
         return self.logits_dtype or self.weight.dtype
 
-    @property
-    def tensors(self) -> tuple[Tensor, Tensor, Tensor | None]:
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor | None]:  # torch 2.7 couldn't trace a property
         return self.hidden, self.weight, self.bias
 
 

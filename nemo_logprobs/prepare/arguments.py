@@ -77,10 +77,10 @@ class Checks(report_failure):
         """The reverse, for a result: a DTensor if the `given` argument was one."""
         return self.layout.like_targets(local, given) if self.layout and is_dtensor(given) else local
 
-    def new_call(
-        self, sampling: Sampling, targets: Tensor | None = None, asked: Asked = NOTHING_MORE
-    ) -> Call:
+    def new_call(self, sampling: Sampling, targets: Tensor | None = None, asked: Asked | None = None) -> Call:
         """From the arguments that the operations share."""
+        if asked is None:  # torch 2.7 can't trace a NamedTuple as a method's default
+            asked = NOTHING_MORE
         logits, head, layout, options = self.logits, self.head, self.layout, self.options
         if layout is not None:
             head = None if head is None else gather_head(head, layout)

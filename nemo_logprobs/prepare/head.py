@@ -133,7 +133,7 @@ def gather_head(head: Head, layout: Layout | None) -> Head:
 def local_head(head: Head, layout: Layout | None) -> Head:
     """After `gather_head`: plain tensors of one dtype, whose gradients flow back to the given ones."""
     validate_head(head)
-    tensors: Sequence[Any] = head.tensors if layout is None else _shards(head, layout)
+    tensors: Sequence[Any] = head.tensors() if layout is None else _shards(head, layout)
     dtype = _dtype(head.weight) if head.logits_dtype is None else head.weight.dtype
     hidden, weight, bias = (
         each if each is None or each.dtype == dtype else each.to(dtype) for each in tensors
@@ -141,15 +141,15 @@ def local_head(head: Head, layout: Layout | None) -> Head:
     softcap = None if head.softcap is None else float(head.softcap)
     scale = None if head.logit_scale in (None, 1) else float(head.logit_scale)
     below = None if head.sample_grad_below is None else float(head.sample_grad_below)
-    head = head._replace(softcap=softcap, logit_scale=scale, sample_grad_below=below)
-    return head._replace(hidden=hidden, weight=weight, bias=bias)
+    budget, reduces = head.max_scratch_bytes, head.reduce_hidden_grad  # torch 2.7 can't trace `_replace`
+    return Head(hidden, weight, bias, softcap, budget, reduces, scale, head.logits_dtype, below)
 
 
 def describe_head(head: Head) -> str:
     """What the ranks must agree on, since it decides their results or their collectives."""
-    options = {name: getattr(head, name) for name in Head._fields[len(head.tensors) :]}
+    options = {name: getattr(head, name) for name in Head._fields[len(head.tensors()) :]}
     options["weight.dtype"] = head.weight.dtype
-    for name, tensor in zip(Head._fields, head.tensors, strict=False):
+    for name, tensor in zip(Head._fields, head.tensors(), strict=False):
         options[f"{name}.requires_grad"] = (
             tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
         )
@@ -180,7 +180,7 @@ def _is_float(value: Any) -> bool:
 def _dtype(tensor: Tensor) -> torch.dtype:
     """The dtype that `linear` would compute in, given autocast."""
     device = tensor.device.type
-    casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    casts = device != "meta" and torch.is_autocast_enabled(device)  # 2.7 can't trace `is_autocast_available`
     return torch.get_autocast_dtype(device) if casts and tensor.dtype != torch.float64 else tensor.dtype
 
 

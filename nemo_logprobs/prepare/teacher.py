@@ -11,7 +11,7 @@ from torch import Tensor
 from ..distributed.dtensor import Layout, is_dtensor
 from ..kernels.divergence import KINDS
 from ..ops.autograd import readable
-from ..ops.call import Teacher
+from ..ops.call import Head, Teacher
 from ..sampling import MAX_VOCAB
 from .head import describe_head, gather_head, local_head, validate_head
 from .validation import require_choice, require_logits
@@ -48,9 +48,10 @@ def local_teacher(
     with torch.no_grad():
         logits = _constant(logits.to_local() if layout else logits)
         if head is not None:
-            head = local_head(head, layout)
-            bias = None if head.bias is None else _constant(head.bias)
-            head = head._replace(hidden=_constant(head.hidden), weight=_constant(head.weight), bias=bias)
+            hidden, weight, bias, *options = local_head(head, layout)
+            head = Head(
+                _constant(hidden), _constant(weight), None if bias is None else _constant(bias), *options
+            )
     return Teacher(logits, head, teacher.kind, float(beta))
 
 

@@ -62,10 +62,11 @@ def score_compiled(call: Call, needed: tuple[bool, ...], noise: Tensor | None) -
         *(int(each) for each in needed),
     ]
     optional = head.softcap, head.logit_scale, head.sample_grad_below, teacher.softcap, teacher.logit_scale
-    numbers = [*call.settings[:4], *(each or 0.0 for each in optional)]
+    *settings, table = call.settings
+    numbers = [*settings, *(each or 0.0 for each in optional)]
     numbers.append(0.0 if call.teacher is None else call.teacher.beta)
-    teachers = (None, None, None) if call.teacher is None else teacher.tensors
-    tensors = *head.tensors, *teachers, call.targets, call.ids, call.settings.table
+    teachers = (None, None, None) if call.teacher is None else teacher.tensors()
+    tensors = *head.tensors(), *teachers, call.targets, call.ids, table
     group = "" if call.group is None else call.group.group_name
     found = iter(forward_op(*tensors, options, numbers, list(call.plan), group, call.backend or "", noise))
     return [next(found) if is_there else None for is_there in _outputs_of(call)]

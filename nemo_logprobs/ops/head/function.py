@@ -27,7 +27,7 @@ def score_head(call: Call, processors: Processors | None = None) -> list[Any]:
     head = call.head
     assert head is not None
     needed = tuple(
-        torch.is_grad_enabled() and each is not None and each.requires_grad for each in head.tensors
+        torch.is_grad_enabled() and each is not None and each.requires_grad for each in head.tensors()
     )
     noise = None
     if head.sample_grad_below is not None:
@@ -43,7 +43,9 @@ def score_head(call: Call, processors: Processors | None = None) -> list[Any]:
         call = without_ignored_rows(call)
         assert call.head is not None
         with torch.autocast(head.weight.device.type, enabled=False):
-            outputs = _FusedHead.apply(*call.head.tensors, call, scorer_for(call, processors), needed, noise)
+            outputs = _FusedHead.apply(
+                *call.head.tensors(), call, scorer_for(call, processors), needed, noise
+            )
     rows = head.hidden.shape[:-1]
     return [None if each is None else shaped(each, (*rows, *each.shape[1:])) for each in outputs]
 
