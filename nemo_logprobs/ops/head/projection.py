@@ -22,6 +22,8 @@ CPU_PIECE, DEVICE_PIECE = 1 << 20, 1 << 24  # the most elements that are copied 
 MIXED_MM = torch.version.cuda is not None and torch.__version__ >= "2.8"
 """Whether CUDA's mm gives a 16-bit product in float32."""
 
+HAS_FP32_PRECISION = hasattr(torch.backends, "fp32_precision")  # from torch 2.9 on
+
 
 class Scratch:
     """Memory for one table of logits at a time."""
@@ -164,7 +166,7 @@ def _linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | N
 @contextlib.contextmanager
 def _full_precision() -> Iterator[None]:
     """Turns TF32 off, and its like on a CPU. A sparse product never uses it, and the two must agree."""
-    if torch.__version__ < "2.9":
+    if not HAS_FP32_PRECISION:
         before = torch.get_float32_matmul_precision()
         torch.set_float32_matmul_precision("highest")
         try:
@@ -180,4 +182,6 @@ def _full_precision() -> Iterator[None]:
         yield
     finally:
         for each, precision in reduced:
-            each.fp32_precision = precision
+            each.fp32_precision = "none"  # If it followed the global setting, it must go on doing so.
+            if each.fp32_precision != precision:
+                each.fp32_precision = precision
