@@ -23,7 +23,6 @@ from .scorer import Scorer
 
 CHUNKS, FEWEST_ROWS = 32, 512  # by default, a chunk is a 32nd of the scored rows, or 512 of them
 FEWEST_BYTES = 128 << 20  # or on a GPU this much, so that a narrow shard's kernels outlast their launches
-WITH_TWO_BUFFERS = 0.75  # the share of those rows with a teacher or a soft cap, which doubles a row's memory
 
 # Kept tokens are listed if their rows average at most this share of a shard, or SPARSE_FLOOR. A listed token
 # costs a read of 2H bytes where a dense row costs 2VH operations, and a GPU does about 200 of those a byte.
@@ -258,8 +257,9 @@ def _chunk_rows(call: Call, scorer: Scorer, rows: int, widest: int) -> int:
     of_teacher = 0 if teacher is None else widest * teacher.dtype.itemsize
     scratch = _row_bytes(head, widest, scorer.is_edited) + of_teacher
     if head.max_scratch_bytes is None:
-        share = 1 if teacher is None and head.softcap is None else WITH_TWO_BUFFERS
-        by_rows = int(max(rows // CHUNKS, FEWEST_ROWS) * share)
+        by_rows = max(rows // CHUNKS, FEWEST_ROWS)  # An int() here would compile again for each batch size.
+        if teacher is not None or head.softcap is not None:  # Either doubles a row's memory.
+            by_rows = by_rows * 3 // 4
         return by_rows if head.weight.is_cpu else max(by_rows, FEWEST_BYTES // scratch)
     least = widest * head.dtype.itemsize + of_teacher
     if head.max_scratch_bytes < least:

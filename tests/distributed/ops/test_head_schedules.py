@@ -150,6 +150,18 @@ def test_float32_logits_ignore_the_global_matmul_precision(engine):
     assert torch.equal(found, wanted)
 
 
+def test_tf32_can_still_be_turned_off_globally_after_a_call():
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "none"
+    try:
+        torch.backends.fp32_precision = "tf32"
+        loss_of("logprobs", *make_head(2, torch.float32))
+        torch.backends.fp32_precision = "ieee"
+        assert matmul.fp32_precision == "ieee"
+    finally:
+        torch.backends.fp32_precision, matmul.fp32_precision = "none", before
+
+
 COMPILED = {
     "kept logits": ("logprobs", 12, False, {}),
     "slabs": ("top-p and KL", 3 * HIDDEN, False, {}),
@@ -177,10 +189,11 @@ def test_one_compiled_graph(case):
     assert all(map(torch.equal, run(compiled), run(loss_of)))
 
 
-def test_dynamic_shapes_with_a_padded_vocabulary():
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_one_graph_serves_any_large_batch_with_a_padded_vocabulary():
     torch.compiler.reset()
     compiled = torch.compile(loss_of, backend="aot_eager", fullgraph=True, dynamic=True)
-    for rows in (5, 7):
+    for rows in (545, 580):  # Their chunks differ in size.
         hidden, weight, targets = make_head(rows)
         found, wanted = (
             function("logprobs", hidden, weight, targets % 8000, vocab_size=8000, check=False)
