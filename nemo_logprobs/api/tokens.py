@@ -124,11 +124,13 @@ def linear_token_logprobs(
         logits_dtype: With torch.float32 the logits are never rounded to 16 bits, even under autocast. 16-bit
             hidden states may then have a float32 weight, as well as one of their own dtype.
         max_scratch_bytes: The most that a chunk's logits may take. By default a chunk is 512 rows, or a
-            32nd of the scored rows if that is more.
+            32nd of the scored rows if that is more, and on a GPU at least 128 MiB. A 16-bit weight that gets
+            a gradient may then also keep logits of up to twice its size.
         reduce_hidden_grad: Sum the gradient of `hidden` over the group, so every rank has to run backward.
             Pass False if the caller does, as Megatron's sequence-parallel gather can.
         sample_grad_below: A probability, such as 2**-9. The values stay exact, but the gradient of tokens
-            that are less likely is an unbiased sample, which spares backward its dense products.
+            that are less likely is an unbiased sample, which spares backward its dense products. Below
+            both 2**-10 and 32 / V, the exact gradient costs less, and is used.
         inplace_backward: Changes nothing, as there are no logits to overwrite.
 
     The other arguments are those of `token_logprobs`.
