@@ -175,7 +175,7 @@ class Backward:
             factor = self._factor(0)
             assert factor is not None
             grad = logits
-            for piece in projection.pieces(*grad.shape, copies_weight=False):  # A CPU would copy it all.
+            for piece in projection.pieces(len(grad), grad.shape[1], copies_weight=False):  # CPUs copy it.
                 grad[:, piece].mul_(factor[rows, None])
         else:
             sides = [Logits(each, indices) for each in self.projections]
