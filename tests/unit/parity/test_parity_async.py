@@ -279,5 +279,6 @@ def test_a_small_clean_file_says_how_many_tokens_would_settle_it(staging, use_mo
 def test_the_docs_list_every_cause():
     from snippets import ROOT
 
-    listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/parity.md").read_text(), re.MULTILINE)
+    first_cells = re.findall(r"^\|[^|]*", (ROOT / "docs/parity.md").read_text(), re.MULTILINE)
+    listed = re.findall(r"`(\w+)`", "".join(first_cells))
     assert {cause.name for cause in CAUSES} <= set(listed)

@@ -198,7 +198,7 @@ def test_many_settings_fit_one_screen(model):
 def test_the_docs_name_every_key_of_the_report(model):
     (one,) = rescored(model, draw(model, 5), PARAMS, "trainer_logprobs")
     report = check_parity([one | {"sampling_mask": [list(range(101))] * 5}], model=model).to_dict()
-    documented = set(re.findall(r"`(\w+)`", (DOCS / "parity-report.md").read_text()))
+    documented = set(re.findall(r"`(\w+)`", (DOCS / "parity.md").read_text()))
     parts = [report, report["diagnosis"]["sampler"], report["trainer"], report["kept_sets"], report["worst"]]
     parts += report["steps"]
     keys = {
