@@ -98,6 +98,16 @@ def _group_sums(keys: Tensor, values: Tensor) -> Tensor:
     return group.bincount(values.double())[group]
 
 
+def _once(rows: Table, chosen: Tensor) -> Tensor:
+    """For each chosen row, its share of a count of 1 for each token at each index. Rollouts that share a seed
+    draw alike until they part, and one rounding error then strikes them all."""
+    if not chosen.any():
+        return chosen
+    draws = torch.stack([rows.index, rows.tokens_near[:, 1]], 1)[chosen]
+    _, draw, counts = draws.unique(dim=0, return_inverse=True, return_counts=True)
+    return 1 / counts[draw].double()
+
+
 def _certainties(rows: Table) -> dict[str, Tensor]:
     """Top-p and min-p give a near-certain token a logprob of exactly 0. Almost 0 suggests no filter."""
     reach = ((1 - rows.stated["top_p"]) / 20).maximum(rows.stated["min_p"] / 2) * rows.reports_drawn
@@ -190,7 +200,7 @@ class RunningStats:
         fresh, replayed = ~rows.repeated, rows.kept_size > 0
         sums = {name: rows[name] for name in ("outside", "neighbouring", "kept_size")}
         sums |= {f"{side}_recomputes": rows.recomputes[side] for side in SIDES}
-        sums |= {"replayed": replayed, "draws": fresh, "impossible": rows.impossible & fresh}
+        sums |= {"replayed": replayed, "draws": fresh, "impossible": _once(rows, rows.impossible & fresh)}
         sums |= {name: rows[name] * replayed for name in ("recomputed_size", "recomputed_outside")}
         return sums | {"other_size": replayed & (rows.kept_size != rows.recomputed_size)}
 

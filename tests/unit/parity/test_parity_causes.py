@@ -405,8 +405,16 @@ def test_a_slice_of_the_suite(dtype, name, fault):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "number", "smaller"),
-    # Three near-greedy files, two with a router's flip, and a flip at top-p's edge in a group.
-    [(11, 10, False), (11, 22, False), (21, 134, True), (12, 34, True), (13, 84, True), (13, 157, True)],
+    # Three near-greedy files, two with a router's flip, and two flips that a group shares.
+    [
+        (11, 10, False),
+        (11, 22, False),
+        (21, 134, True),
+        (12, 34, True),
+        (13, 84, True),
+        (13, 157, True),
+        (59, 11, True),
+    ],
 )
 @pytest.mark.sample(0, total=1)
 def test_a_slice_of_the_clean_files(seed, number, smaller):
