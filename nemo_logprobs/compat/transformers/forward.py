@@ -12,7 +12,6 @@ A head that the fused one can't stand in for runs as it is, and the model's own 
 from __future__ import annotations
 
 import contextlib
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -26,14 +25,13 @@ from ...kernels.keys import FORMATS
 from ...result import TokenLogprobs
 from . import check
 from .head import LinearHead, Unsupported, adapters, after_the_head, base_layer, find_head, linear_head
+from .notices import warn_once
 
 Score = Callable[..., TokenLogprobs]
 """Takes hidden states and the fused head's keywords, or logits and `vocab_size`."""
 
 _VERDICTS: weakref.WeakKeyDictionary[nn.Module, dict[str, str | None]] = weakref.WeakKeyDictionary()
 """For each head, and each set-up that has been checked: why it can't be fused, or None if it can."""
-
-_NOTIFIED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class Outcome(NamedTuple):
@@ -77,13 +75,12 @@ def run_with_head(
         raise ValueError(
             f"{problem} Its own logits are plain shards. Have it return a DTensor, or gather them."
         )
-    if head not in _NOTIFIED:
-        _NOTIFIED.add(head)
-        warnings.warn(
-            f"{problem} Its own logits are scored instead. The results are right, but the logits and their "
-            "gradient are held whole, which takes more memory.",
-            stacklevel=3,
-        )
+    warn_once(
+        head,
+        f"{problem} Its own logits are scored instead. The results are right, but the logits and their "
+        "gradient are held whole, which takes more memory.",
+        stacklevel=3,
+    )
     return Outcome(score(logits, vocab_size=vocab_size), output)
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import warnings
 import weakref
 from typing import Any
 
@@ -20,6 +19,7 @@ from ...distributed.dtensor import is_dtensor
 from ...sampling import is_integer
 from .check import without_dropout
 from .head import find_head
+from .notices import warn_once
 
 _BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "cache_position")
 """The model's keywords that describe one layout, and are wrong for another."""
@@ -29,8 +29,6 @@ _PER_TOKEN_SUFFIXES = ("_ids", "_embeds", "_mask", "_inputs")
 
 _KEEPS_APART: weakref.WeakKeyDictionary[nn.Module, dict[Any, bool]] = weakref.WeakKeyDictionary()
 """For each model and attention implementation, whether `position_ids` alone keep packed samples apart."""
-
-_NOTIFIED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 @dataclasses.dataclass
@@ -205,10 +203,9 @@ def _repeats_a_packed_sample(model: nn.Module, head: nn.Module, device: torch.de
 
 def _notify_of_unpacking(model: nn.Module) -> None:
     inner, _ = find_head(model)
-    if inner not in _NOTIFIED:
-        _NOTIFIED.add(inner)
-        warnings.warn(
-            f"{type(inner).__name__} is not known to keep these packed samples apart, so each runs in a row "
-            "of its own, padded to the longest. The results are right, but packing saves no time or memory.",
-            stacklevel=2,
-        )
+    warn_once(
+        inner,
+        f"{type(inner).__name__} is not known to keep these packed samples apart, so each runs in a row "
+        "of its own, padded to the longest. The results are right, but packing saves no time or memory.",
+        stacklevel=2,
+    )
