@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..kept import KeptSets
 from ..sampling import FLAGS, OFF, Sampling, setting
-from .record import ORIGIN, bad, from_json
+from .record import ORIGIN, bad, from_json, require_token_versions
 from .writer import write_rollouts
 
 
@@ -59,6 +59,7 @@ def dump_batch(
     tables = {"logprobs": _matrix("logprobs", logprobs, mask, floating=True)}
     if trainer_logprobs is not None:
         tables["trainer_logprobs"] = _matrix("trainer_logprobs", trainer_logprobs, mask, floating=True)
+    require_token_versions(trainer_version, token_versions)
     if token_versions is not None:
         token_versions = _matrix("token_versions", token_versions, mask, floating=False)
     sets, params, rollouts = _kept_lists(kept, mask), _sampling_params(sampling, len(ids)), []
@@ -73,11 +74,11 @@ def dump_batch(
             "loss_mask": sampled,
             "sampling_mask": None if sets is None else [next(sets) if on else [] for on in sampled],
             "sampling_params": params[row],
-            "trainer_version": trainer_version,
         }
         if token_versions is not None:
             versions = zip(token_versions[row, at].tolist(), sampled, strict=True)
             line["token_versions"] = [version if on else None for version, on in versions]
+            line["trainer_version"] = trainer_version
         line |= {name: table[row, at].where(mask[row, at], torch.nan) for name, table in tables.items()}
         try:
             rollouts.append(from_json(origin | line))

@@ -40,7 +40,8 @@ T = TypeVar("T")
 def read_rollouts(path: str | os.PathLike[str]) -> Iterator[Rollout]:
     """A file's rollouts, read one at a time. A ValueError names the file, the line and the cause.
 
-    A rollout that its writer did not live to finish is left out, with a warning.
+    A rollout that its writer did not live to finish is left out, with a warning. Those that are added once
+    the first has been read are not seen.
     """
     return (rollout for _, rollout in numbered(path))
 
@@ -68,17 +69,34 @@ def read_values(
     `errors` is as for `open`. Invalid JSON gives a ValueError whose `__cause__` is the JSONDecodeError.
     With `on_torn`, a line that our writer left unfinished is no error: that is called with its number.
     """
-    with open(path, "rb") as raw:
+    with open(path, "rb", buffering=0) as raw:
         parser = None
+        size = os.fstat(raw.fileno()).st_size if os.path.isfile(raw.fileno()) else 0
         try:
-            data = decompressed(raw, allow_torn=on_torn is not None)
+            source: io.BufferedReader = io.BufferedReader(_FirstBytes(raw, size) if size else raw)
+            data = decompressed(source, allow_torn=on_torn is not None)
             with io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), errors) as file:
-                parser = _Parser(file, os.fstat(raw.fileno()).st_size, on_torn)
+                parser = _Parser(file, size, on_torn)
                 for value in parser.lines() if text else parser.values():
                     yield parser.line, convert(value)
         except (ValueError, RecursionError, *_GZIP_ERRORS) as error:
             line = 1 if parser is None else parser.line
             raise ValueError(f"{path}, line {line}: {_problem(error)}") from error
+
+
+class _FirstBytes(io.RawIOBase):
+    """A file up to the size that it had when opened. One that is fed its own rollouts has no other end."""
+
+    def __init__(self, file: io.FileIO, size: int) -> None:
+        self._file, self._left = file, size
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._file.readinto(memoryview(buffer)[: self._left])
+        self._left -= count
+        return count
 
 
 def decompressed(raw: io.BufferedReader, allow_torn: bool) -> io.BufferedReader:

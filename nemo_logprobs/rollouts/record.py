@@ -107,11 +107,15 @@ class Rollout:
 
 
 _KEYS = ("format_version", *(field.name for field in dataclasses.fields(Rollout) if field.name != "extra"))
+_UNVERSIONED_KEYS = tuple(key for key in _KEYS if key != "trainer_version")
+"""Without `token_versions`, that key is the user's own, such as a release, and goes in `extra`."""
 
 
 def from_json(value: object) -> Rollout:
     """Validate a decoded JSON object. Keys may be in any letter case, and numbers may be strings."""
     given, extra = split_keys("A rollout", value, _KEYS)
+    if "token_versions" not in given:
+        given, extra = split_keys("A rollout", value, _UNVERSIONED_KEYS)
     if (version := given.pop("format_version", None)) is not None and _number(version) != FORMAT_VERSION:
         raise bad("format_version", version, f"{FORMAT_VERSION}. A later format needs a later nemo-logprobs")
     if absent := [name for name in _REQUIRED if name not in given]:
@@ -151,13 +155,20 @@ def to_json(rollout: Rollout) -> dict[str, Any]:
     """The object for a file, validated as the reader will validate it. What is unset is left out."""
     if not isinstance(rollout, Rollout):
         raise bad("A rollout", rollout, "a Rollout")
-    if taken := split_keys("extra", rollout.extra, _KEYS)[0]:
+    require_token_versions(rollout.trainer_version, rollout.token_versions)
+    keys = _UNVERSIONED_KEYS if rollout.token_versions is None else _KEYS
+    if taken := split_keys("extra", rollout.extra, keys)[0]:
         raise ValueError(f"extra has the key {next(iter(taken))}, which is a rollout's own. Rename it.")
     check_depth("extra", list(rollout.extra.values()))
-    fields = vars(from_json({name: getattr(rollout, name) for name in _KEYS[1:]})).copy()
+    fields = vars(from_json({name: getattr(rollout, name) for name in keys[1:]})).copy()
     fields["loss_mask"] = None if all(fields["loss_mask"]) else list(map(int, fields["loss_mask"]))
     stated = {name: value for name, value in fields.items() if value not in (None, {})}
     return {"format_version": FORMAT_VERSION, **stated, **rollout.extra}
+
+
+def require_token_versions(trainer_version: object, token_versions: object) -> None:
+    if trainer_version is not None and token_versions is None:
+        raise ValueError("trainer_version means nothing without token_versions. Give both, or neither.")
 
 
 def validated(rollouts: Iterable[Rollout]) -> list[Rollout]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gzip
+import itertools
 import os
 import resource
 import signal
@@ -31,6 +32,23 @@ def test_modes(path):
     write_rollouts(path, [ROLLOUT], mode="a")
     assert write_rollouts(path, read_rollouts(path), mode="w") == 2
     assert list(read_rollouts(path)) == [ROLLOUT] * 2
+
+
+def test_a_trainer_version_without_token_versions_is_the_users_own_key(path):
+    path.write_text(
+        '{"prompt_token_ids": [1], "token_ids": [2], "logprobs": [0], "trainer_version": "0.9.1"}'
+    )
+    write_rollouts(path, read_rollouts(path), mode="w")
+    (one,) = read_rollouts(path)
+    assert (one.trainer_version, one.extra) == (None, {"trainer_version": "0.9.1"})
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.jsonl.gz"])
+def test_a_file_that_is_added_to_itself_doubles(tmp_path, name):
+    write_rollouts(path := tmp_path / name, [ROLLOUT] * 3)
+    bounded = itertools.islice(read_rollouts(path), 20)  # so that a failure does not fill the disk
+    assert write_rollouts(path, bounded, mode="a") == 3
+    assert list(read_rollouts(path)) == [ROLLOUT] * 6
 
 
 @pytest.mark.parametrize(
