@@ -19,11 +19,17 @@ _RATIO_TOKENS = 1000  # with so many, the ratio to rounding is known to about a 
 def doubt(sides: Sequence[Evidence]) -> str | None:
     """Why the sides can't be said to match, if no fault was found."""
     plan, stats = sides[0].plan, sides[0].stats
-    if not stats.all.errors["sampler"].count:
+    judged = stats.all.errors["sampler"].count
+    if not judged:
         return (
             "Every token was drawn by other weights than the trainer's, so the errors are expected, "
             "and may hide "
             "a fault. Check a batch that was drawn just after an update."
+        )
+    if judged < min(plan.excused, LEAST_TOKENS):
+        return (
+            f"Other weights than the trainer's had a part in all but {judged:,} of the tokens, which is too "
+            "few to clear the sampler. Check a batch that was drawn just after an update."
         )
     inexact = [one for one in sides if stats.all.sums[f"{one.series}_inexact"]]
     beyond = f"Errors exceed {TOLERANCE:g}, but"

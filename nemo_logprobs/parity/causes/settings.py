@@ -162,6 +162,16 @@ def _foreign_sets(evidence: Evidence) -> Suspicion | None:
     return Suspicion(Standing.EVIDENT) if wrong and not evidence.fit.differs else None
 
 
+def _below_the_grammar(evidence: Evidence) -> Suspicion | None:
+    return of_the_fit(evidence, Standing.EVIDENT) if "no_grammar" in evidence.fit.traits else None
+
+
+NO_GRAMMAR = Cause(
+    "filter",
+    _below_the_grammar,
+    summary="The {side}'s logprobs leave out the grammar that the tokens were drawn under.",
+    remedy="Have the {side} score over the sampler's kept sets, as kept= does.",
+)
 RAW = Cause(
     "raw_logprobs",
     _fitted("raw_logprobs"),
@@ -257,6 +267,7 @@ CAUSES = (
         remedy="Apply it after the {side}'s output head, before {temperature}. A fused head must "
         "be given it.",
     ),
+    NO_GRAMMAR,
     *FITS,
     *MISFITS,
     Cause(

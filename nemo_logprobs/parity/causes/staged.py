@@ -60,6 +60,14 @@ def _after_an_update(evidence: Evidence) -> Suspicion | None:
     return Suspicion(Standing.EVIDENT) if off else None
 
 
+def _trainer_agrees_with_the_model(evidence: Evidence) -> bool:
+    """For the sampler's evidence, in a file that has both sides."""
+    trainer = evidence.other
+    if evidence.side != "sampler" or trainer is evidence:
+        return False
+    return trainer.fit.kind == "none" and not (trainer.beyond_rounding or trainer.gross)
+
+
 def _strip_the_padding(evidence: ModelEvidence) -> Suspicion | None:
     pads = evidence.stage.special_ids("pad_token_id", "eos_token_id")
     bos = evidence.stage.special_ids("bos_token_id")
@@ -73,7 +81,10 @@ def _strip_the_padding(evidence: ModelEvidence) -> Suspicion | None:
             return [Variant(dropped=run), Variant(dropped=run - 1)] if run > 2 else []
         return [Variant(dropped=run)] if prompt[0] in pads or run > 1 else []
 
-    return staged(evidence, "without the padding", variants)
+    trainer_attends = _trainer_agrees_with_the_model(evidence)
+    remark = "The trainer's follow the padded prompts, so it needs an attention mask that skips the padding."
+    suspicion = staged(evidence, "without the padding", variants)
+    return with_remarks(suspicion, (remark,) if trainer_attends else ())
 
 
 def _turn_adapters_off(evidence: ModelEvidence) -> Suspicion | None:

@@ -318,7 +318,9 @@ CAUSES = (
         _may_drop_out,
         experiment=_turn_dropout_on,
         summary="The trainer's logprobs are noisy, and dropout is the likely cause.",
-        remedy="Turn dropout off in the trainer, LoRA's too: call eval(), or set every rate to 0.",
+        remedy="Turn dropout off in the trainer, LoRA's too: call eval(), or set every rate to 0. If it "
+        "already gives the same logprobs when it scores a batch twice, suspect its weights instead, and pass "
+        "--also-model.",
         tell_apart="score one batch twice in the trainer, and see whether the logprobs repeat.",
     ),
     Cause(

@@ -11,7 +11,7 @@ from ..scoring.noise import ALARM, LOCAL_ALARM, MAX_BIAS, MIN_TOKENS, NEVER, Z_A
 from ..scoring.stats import Totals
 from .cause import Cause, Standing, Suspicion
 from .patterns import UNFIT
-from .settings import ISOLATED, LIKE_WEIGHTS, OFFSET, RAW, UNFILTERED, Detect
+from .settings import ISOLATED, LIKE_WEIGHTS, NO_GRAMMAR, OFFSET, RAW, UNFILTERED, Detect
 from .staged import FLIPS, flips_advice
 
 _RECOMPUTED = 1 / 200  # the share of tokens at which rounding alone may give a set other than the file's
@@ -120,6 +120,7 @@ CAUSES = (
     ISOLATED._replace(detect=_in_any_setting(_gross)),
     OFFSET._replace(detect=_in_any_setting(_offset)),
     LIKE_WEIGHTS._replace(detect=_in_any_setting(_biased)),
+    NO_GRAMMAR._replace(detect=lambda evidence: _recomputes(evidence) if evidence.plan.constrained else None),
     Cause(
         "filter",
         _recomputes,

@@ -36,7 +36,7 @@ _BEYOND, _BEYOND_SHARE, _BEYOND_TOKENS = 0.1, 0.1, 20  # nats past top-p's reach
 _LARGEST_FLIP = 100  # times the flips' expected sum: one flip is that large in 1 file of 100
 
 
-def compare(table: Table | None, noise: Noise) -> dict[str, SettingsFit]:
+def compare(table: Table | None, noise: Noise, has_grammar: bool) -> dict[str, SettingsFit]:
     """Each side's fit. One side at most differs, and where either could, it is the trainer."""
     sound = dict.fromkeys(SIDES, AS_STATED)
     if table is None:
@@ -47,7 +47,7 @@ def compare(table: Table | None, noise: Noise) -> dict[str, SettingsFit]:
     found = sound
     for part in parts:
         if len(part) and _differ(part, noise):
-            side, fit = _explain(part, noise)
+            side, fit = _explain(part, noise, has_grammar)
             if fit.differs:
                 return sound | {side: fit}
             if found is sound:
@@ -107,7 +107,7 @@ def _differ(table: Table, noise: Noise) -> bool:
     return bool(max(tests) > ALARM + math.log(len(tests)))  # Bonferroni's correction
 
 
-def _explain(table: Table, noise: Noise) -> tuple[str, SettingsFit]:
+def _explain(table: Table, noise: Noise, has_grammar: bool) -> tuple[str, SettingsFit]:
     labels = tuple(table.label.unique().tolist())
 
     def found(kind: str, *traits: str, **fitted: float) -> SettingsFit:
@@ -127,6 +127,10 @@ def _explain(table: Table, noise: Noise) -> tuple[str, SettingsFit]:
         before, after = ((x - table.sampler).abs().nanmean() for x in (table.trainer, moved))
         if (~moved.isnan()).sum() >= 3 and after < _SHIFT_LEAVES * before:
             return "trainer", found("shifted", shift=shift)
+
+    # A grammar only raises logprobs, and gives exactly 0 to a token that it forces, however rare.
+    if has_grammar and _differ(table, BFLOAT16) and _one_sided(table, BFLOAT16) < 0:
+        return "trainer", found("filter", "no_grammar")
 
     for side, other in (SIDES, SIDES[::-1]):  # no setting makes the rare tokens certain
         rare = table[side][table[other] < _RARE]

@@ -208,7 +208,7 @@ def gather_without_model(plan: CheckPlan, stats: RunningStats, traces: Traces) -
     """Each side stands in for the model, so the errors are laid to one of them: the trainer, unless they
     show that it is the sampler."""
     sides = {side: Evidence(plan, stats, traces, side) for side in SIDES}
-    fits = compare(stats.sample("sampler"), traces.noise)
+    fits = compare(stats.sample("sampler"), traces.noise, plan.constrained)
     side = "trainer" if fits["sampler"] is AS_STATED else "sampler"
     fit, found = fits[side], Survey()
     if stats.all.sums["sampler_inexact"]:

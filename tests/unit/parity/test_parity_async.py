@@ -128,6 +128,13 @@ def test_versions_excuse_nothing_else(staging):
     assert behind.verdict == "inconclusive" and "Every token was drawn by other weights" in str(behind)
 
 
+def test_one_fresh_token_among_stale_ones_is_no_match():
+    row = {"prompt_token_ids": [1], "token_ids": [5] * 9, "logprobs": [-1.0] * 9, "dtype": "float32"}
+    row |= {"trainer_logprobs": [-1.0] + [-3.0] * 8, "token_versions": [1] + [0] * 8}
+    report = check_parity([row])
+    assert report.verdict == "inconclusive" and "all but 1 of the tokens" in str(report)
+
+
 def test_dump_batch_takes_the_versions(tmp_path):
     ids, mask = torch.tensor([[5, 6, 7, 8, 9]]), torch.tensor([[1, 0, 1, 0]])
     arguments = tmp_path / "batch.jsonl", ids, mask, -torch.ones(1, 4)
@@ -138,6 +145,8 @@ def test_dump_batch_takes_the_versions(tmp_path):
         dump_batch(*arguments, token_versions=-torch.ones_like(mask))
     with pytest.raises(ValueError, match="shape of token_versions"):
         dump_batch(*arguments, token_versions=ids)
+    with pytest.raises(ValueError, match="nothing without token_versions"):
+        dump_batch(*arguments, trainer_version=5)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -176,7 +185,27 @@ def test_a_file_whose_prompts_hold_their_padding(staging):
     stage = staging()
     report = stage.check(stage.padding_in_the_file(), "both")
     assert found(report) == dict.fromkeys(("sampler", "trainer"), ("padding", True))
-    assert report["reason"].startswith("The file holds padding")
+    assert report["reason"].startswith("The file holds padding") and "attention mask" not in report["reason"]
+
+
+def test_a_trainer_that_attends_to_the_files_padding_is_not_cleared(staging):
+    stage = staging()
+    rows = stage.padding_in_the_file().rows
+    rows = scenes.written(rows, "trainer", [scenes.score(stage.scene.engine, row) for row in rows])
+    assert "needs an attention mask" in check_parity(rows, model=stage.scene.model).to_dict()["reason"]
+
+
+@pytest.mark.parametrize("use_model", [True, False])
+def test_a_trainer_that_leaves_out_a_grammar(staging, use_model):
+    stage = staging()
+    forced = {"logprobs": [0.0] * 32, "sampling_params": PLAIN | {"structured_outputs": {"regex": "a+"}}}
+    rows = [
+        row | forced | {"trainer_logprobs": row["logprobs"], "sampling_mask": [[x] for x in row["token_ids"]]}
+        for row in stage.rows
+    ]
+    report = check_parity(rows, model=stage.scene.model if use_model else None).to_dict()
+    assert found(report) == {"sampler": ("none", False), "trainer": ("filter", use_model)}
+    assert "leave out the grammar" in report["reason"]
 
 
 @pytest.mark.filterwarnings("ignore:.*missing adapter keys")
