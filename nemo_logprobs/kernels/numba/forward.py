@@ -101,13 +101,13 @@ def forward(first: int, last: int, source: Source, request: Request, out: Output
     for r in range(first, last):
         row, block_max = row_of(source.logits, r), row_of(source.block_max, r)
         task = start(request, r, local_stats(row, block_max, request, r, source.first_id))
-        cutoff, row_mass = first_cutoff(task), 0
+        cutoff, row_mass = first_cutoff(task), np.int64(0)  # A literal would compile its callees twice.
         for by_mass in (False, True):
             if plan.top_p if by_mass else plan.top_k:
                 bracket = open_search(task, cutoff, by_mass)
                 measures_all = measured(task, cutoff).key == -task.format.infinity
                 cutoff, total = _close_bracket(row, block_max, task, bracket, cutoff, by_mass, scratch)
-                row_mass = total if measures_all else 0
+                row_mass = total * measures_all
         _score_row(source, task, cutoff, row_mass, r, scratch.starts, sums, out)
 
 

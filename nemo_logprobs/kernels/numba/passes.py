@@ -316,10 +316,10 @@ def sum_row(
     out[:] = 0
     if task.status != s.SCORED:
         return 0
-    edge, has_cutoff, tied = value_at(row, key), key > -task.format.infinity, 0
+    edge, has_cutoff, tied = value_at(row, key), key > -task.format.infinity, np.int64(0)
     live = list_blocks(row, block_max, key, starts) if has_cutoff else 0
     for limb in range(len(out)):
-        fine, count, tied, mass, moment = limb > 0, 0, 0, 0, 0
+        fine, count, tied, mass, moment = limb > 0, 0, np.int64(0), 0, 0
         for i in range(live):
             raw = visit(row, starts, i, live)
             count += count_ones(bits(keys(raw) > key))
@@ -344,7 +344,7 @@ def sum_row(
             out[0, s.ABOVE_TARGET] += count_ones(
                 bits(keys(visit(row, starts, i, live)) > task.stats.target_key)
             )
-    return tied
+    return int(tied)
 
 
 @function

@@ -119,25 +119,34 @@ class Backward:
 
         def slabs(group: Tensor, hidden: list[Tensor]) -> Iterator[tuple[int, Tensor]]:
             state, upstream = [table[group] for table in saved.state], self._upstream(group)
-            if listed is not None:  # each token's row in the group, or -1
-                row = torch.full_like(saved.row_indices, -1)
-                row[group] = torch.arange(len(group), device=group.device)
-                row = row[listed[0].row]
+            tokens = (
+                None
+                if listed is None
+                else self._in_group(listed[0]._replace(value=listed[1], teacher_value=None), group)
+            )
             for first in range(0, columns, tile.columns):
                 slab = slice(first, first + tile.columns)
                 logits = [side.dense(own, slab) for side, own in zip(self.projections, hidden, strict=True)]
                 grad = projection.place_for_gradient(logits[0])
                 self.scorer.slab_gradient(logits, first, state, upstream, grad)
-                if listed is not None:
-                    column = listed[0].column - first
-                    column = column.where((row >= 0) & (column >= 0) & (column < grad.shape[1]), -1)
-                    put(grad, row.clamp(min=0), column[:, None], listed[1][:, None])
+                if tokens is not None:
+                    column = tokens.column - first
+                    column.masked_fill_((column < 0) | (column >= grad.shape[1]), -1)
+                    put(grad, tokens.row, column[:, None], tokens.value[:, None])
                 yield first, projection.backward(grad, logits[0])
 
         for group in places.tensor_split(-(-len(places) // tile.rows)):
             indices = saved.row_indices[group]
             hidden = [side.hidden_rows(indices) for side in self.projections]
             self.totals.add_dense(indices, hidden[0], slabs(group, hidden), is_only=len(group) == len(places))
+
+    def _in_group(self, tokens: Listed, group: Tensor) -> Listed:
+        """With each token's row counted within the group. The others are dropped, or on a GPU left empty."""
+        places = torch.full_like(self.saved.row_indices, -1, dtype=torch.int32)
+        places[group] = torch.arange(len(group), dtype=torch.int32, device=group.device)
+        row = places.index_select(0, tokens.row)
+        tokens = tokens._replace(column=tokens.column.masked_fill(row < 0, -1), row=row.clamp_(min=0))
+        return tokens.compact(int(tokens.count())) if self.scorer.backend.host_readable(row) else tokens
 
     def _by_chunks(self, live: list[_Live], is_only: bool) -> None:
         """Gathers the gradients of several chunks' live rows, and multiplies them together."""

@@ -34,25 +34,27 @@ class Gradients:
 
     def add_sparse(self, row_indices: Tensor, grad: Listed, to_hidden: Tensor | None = None) -> None:
         """It must come first. `to_hidden` is another term of those rows' gradient, in the `compute` dtype."""
+        if self.needs_hidden and len(self.projection.weight):
+            self._add_sparse_to_hidden(row_indices, grad, to_hidden)
+        if not (self.needs_weight or self.needs_bias):
+            return
         projection, segment_sums = self.projection, self.projection.backend.segment_sums
-        is_empty = (grad.column < 0) | (grad.value == 0)  # these sort after every segment
-        column = grad.column.clamp(min=0)
-        if self.needs_hidden and len(projection.weight):
-            order, bounds = _segments(grad.row.masked_fill(is_empty, len(row_indices)), len(row_indices))
-            sums = segment_sums(projection.weight, column[order], grad.value[order], bounds)
-            self.set_hidden(row_indices, sums if to_hidden is None else to_hidden.add_(sums))
-        if self.needs_weight or self.needs_bias:
-            width = len(self.head.weight)
-            order, bounds = _segments(column.masked_fill_(is_empty, width), width)
-            terms = row_indices.int()[grad.row[order]], grad.value[order], bounds
-            del order
-            hidden = projection.hidden.flatten(0, -2).contiguous()
-            if self.needs_weight:
-                self.of_weight = segment_sums(hidden, *terms)
-            if self.needs_bias:
-                self.of_bias = segment_sums(
-                    hidden.new_ones((len(hidden), 1), dtype=projection.compute), *terms
-                )[:, 0]
+        order, bounds = _segments(grad, grad.column, len(self.head.weight))
+        terms = row_indices.int()[grad.row[order]], grad.value[order], bounds
+        del order  # before the weight's gradient is allocated, which is the peak
+        hidden = projection.hidden.flatten(0, -2).contiguous()
+        if self.needs_weight:
+            self.of_weight = segment_sums(hidden, *terms)
+        if self.needs_bias:
+            ones = hidden.new_ones((len(hidden), 1), dtype=projection.compute)
+            self.of_bias = segment_sums(ones, *terms)[:, 0]
+
+    def _add_sparse_to_hidden(self, row_indices: Tensor, grad: Listed, other: Tensor | None) -> None:
+        order, bounds = _segments(grad, grad.row, len(row_indices))
+        terms = grad.column[order].clamp_(min=0), grad.value[order], bounds
+        del order
+        sums = self.projection.backend.segment_sums(self.projection.weight, *terms)
+        self.set_hidden(row_indices, sums if other is None else other.add_(sums))
 
     def widen(self) -> None:
         """Make room for more terms, before their logits take memory too."""
@@ -134,9 +136,10 @@ def _multiply(projection: Projection, out: Tensor, left: Tensor, right: Tensor, 
                 out[piece] = left[piece] @ right
 
 
-def _segments(keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The stable order of int32 keys, and in it the bounds of the keys 0 to count - 1."""
-    keys, order = keys.sort(stable=True)
+def _segments(grad: Listed, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The stable order of the entries by int32 keys, and in it the bounds of the keys 0 to count - 1."""
+    is_empty = (grad.column < 0) | (grad.value == 0)  # these sort after every segment
+    keys, order = keys.masked_fill(is_empty, count).sort(stable=True)
     every = torch.arange(count + 1, dtype=keys.dtype, device=keys.device)
     return order, torch.searchsorted(keys, every, out_int32=True)
 

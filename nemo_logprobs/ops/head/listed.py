@@ -28,6 +28,8 @@ class Listed(NamedTuple):
     @classmethod
     def cat(cls, parts: Sequence[Listed]) -> Listed | None:
         """Flat."""
+        if len(parts) == 1 and parts[0].row.dim() == 1:
+            return parts[0]
         joined: list[Any] = [
             None if each[0] is None else torch.cat([part.flatten() for part in each])
             for each in zip(*parts, strict=True)

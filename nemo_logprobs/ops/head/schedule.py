@@ -150,7 +150,10 @@ def tiling(head: Head, schedule: Schedule, needed: tuple[bool, ...], rows: int, 
     By slabs of the vocabulary, the hidden states' gradient is summed in float32. By rows, the weight's is.
     """
     slab = schedule.chunk_rows * columns // max(rows, 1) // ALIGNMENT * ALIGNMENT
-    by_slabs_bytes = rows * head.weight.shape[1] * (4 + head.weight.itemsize)
+    # A slab; and for each row its hidden state, and its gradient's float32 sum and next term.
+    by_slabs_bytes = rows * (
+        slab * head.dtype.itemsize + head.weight.shape[1] * (4 + 2 * head.weight.itemsize)
+    )
     has_accumulator = needed[1] and head.weight.itemsize == 2
     if has_accumulator and NARROWEST_SLAB <= slab < columns and by_slabs_bytes <= 2 * head.weight.nbytes:
         return Tiling(rows, slab)
