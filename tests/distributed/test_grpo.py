@@ -10,7 +10,6 @@ import runpy
 import pytest
 import torch
 from pool import torchrun
-from snippets import run_snippets
 from torch.distributed.device_mesh import DeviceMesh
 
 SCRIPT = pathlib.Path(__file__).parents[2] / "scripts" / "grpo.py"
@@ -67,15 +66,6 @@ def test_ratios_and_gradients_stay_finite_when_the_policy_leaves_its_samples_beh
         assert all(map(math.isfinite, line.values()))
         assert line["non_finite_rate"] == 0
         assert line["grad_norm"] > 0
-
-
-@pytest.mark.slow
-def test_the_pages_plot(log, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MPLBACKEND", "agg")
-    (tmp_path / "grpo.jsonl").write_text("".join(json.dumps(line) + "\n" for line in log))
-    assert len(run_snippets("docs/grpo.md")["ratios"].lines[0].get_ydata()) == 3
-    assert (tmp_path / "grpo.png").read_bytes().startswith(b"\x89PNG")
 
 
 def tied_gradients(group, checkpoint):

@@ -8,6 +8,7 @@ import sys
 from types import SimpleNamespace
 from unittest import mock
 
+import chart
 import pytest
 import targets
 import torch
@@ -284,6 +285,18 @@ def test_the_heads_memory_is_measured_at_its_own_rows_and_a_failure_is_reported(
     assert all((r.peak_bytes is not None) == (r.case.rows == 8) for r in results)
     assert exit_status(broken) == 1 and "both: failed. MemoryError: no room" in report.as_text(broken)
     assert {r.contender for r in broken.results if r.status == "failed"} > {"both", "sampled", "frozen"}
+
+
+@pytest.mark.slow
+def test_the_chart_draws_a_runs_times(small_runs, tmp_path):
+    results = [timed("ours", "top-p", 9, 7), timed("megatron-fused", None, 30, 20)]
+    runs = Run(plan=PLAN, environment={}, results=results, unavailable={}), small_runs["head"]
+    paths = tmp_path / "logits.json", tmp_path / "head.json"
+    for path, run in zip(paths, runs, strict=True):
+        path.write_text(report.as_json(run))
+    on_logits, heads = chart.chart(*paths).axes
+    assert [bar.get_width() for bar in on_logits.patches] == [20, 7]
+    assert len(heads.patches) >= 4
 
 
 @pytest.mark.slow
