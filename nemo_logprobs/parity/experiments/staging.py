@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -98,6 +99,9 @@ class Stage:
             wrong, left = (int((uncertain_sizes(x) > FLOAT32_NOISE).sum()) for x in (before, after))
             return wrong > 0 and left <= wrong * _LEFT_WRONG
         rounding = measure(rerounded(self.rescorer, self.side, before))
+        # A fault that enlarges the logits enlarges the unit of noise too, which is no better fit.
+        pairs = zip(before, after, strict=True)
+        before = [dataclasses.replace(old, unit=old.unit.maximum(new.unit)) for old, new in pairs]
         # These rollouts were picked for their errors, so rounding anew would lower them a little.
         fell = bool(lead(before, after, rounding).max() > Z_CLEAR)
         return fell and noise.accounts_for(uncertain_sizes(after), rounding)

@@ -126,6 +126,12 @@ def test_thousands_of_tokens_do_not_make_rounding_a_temperature():
     assert check_parity(rows, model=model).verdict == "match"
 
 
+@pytest.mark.slow
+def test_a_few_near_greedy_rollouts_do_not_make_rounding_a_missing_scale():
+    _, model, rows = clean.draw(61, 113, clean.SMALLER)
+    assert check_parity(rows, model=model).verdict != "mismatch"
+
+
 def test_a_trainer_that_is_unfiltered_in_two_rollouts(staging):
     stage = staging("bfloat16")
     staged = stage.filter_missing_in_some_rollouts()
