@@ -139,6 +139,7 @@ def test_sparse_products(engine):
 def test_the_mixin_samples_the_gradient_through_logits_processors():
     worker, (hidden, weight, _) = SamplingLogprobsMixin(), make_head()
     worker.cfg = {"generation": {"repetition_penalty": 1.5, "frequency_penalty": 0.5}}
+    worker.sampling_overrides = {"engine_kind": "v0"}
     ids = torch.tensor([[7, 7, 300, 9]])
 
     def gradient(draws, **options):

@@ -43,6 +43,8 @@ def test_every_step_agrees_with_the_torch_backend(engine, name, dtype):
 
     stats, own_stats = reference.row_stats(query), ours.row_stats(query)
     read, exact = query.targets != -100, [s.TOP, s.TARGET, s.END]  # Any valid bound will do.
+    for each in (stats, own_stats):  # A row with a NaN may have any NaN's key as its greatest.
+        each[:, s.TOP].clamp_(max=reference.format.infinity + 1)
     assert torch.equal(own_stats[read][:, exact], stats[read][:, exact])
 
     search, last = None, None
