@@ -13,14 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .pages import prefer_huge_pages
+from .pages import prefer_huge_pages, row_stride
 from .state import BLOCK, BROKEN, SCORED, fields
 
 # Columns of `Processors.rows`. The row's output so far has the positions from OUTPUT to END, and its history
 # has `tokens[FIRST:LAST]`. From SPANS on, each two columns are a slice of `masked`.
 USED, OUTPUT, END, FIRST, LAST, SPANS = range(6)
-
-ALIGNMENT = 8  # of the edited rows, in elements
 
 
 class Processors(NamedTuple):
@@ -55,7 +53,7 @@ class Processors(NamedTuple):
     def new_rows(self, count: int) -> Tensor:
         """Memory for `edit`."""
         width = len(self.bias)
-        padded = self.bias.new_empty((count, -(-width // ALIGNMENT) * ALIGNMENT), dtype=self.dtype)
+        padded = self.bias.new_empty((count, row_stride(width)), dtype=self.dtype)
         return prefer_huge_pages(padded)[:, :width]
 
     def edit(self, logits: Tensor, start: int = 0, out: Tensor | None = None) -> Tensor:

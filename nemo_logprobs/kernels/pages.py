@@ -1,4 +1,4 @@
-"""Cheaper page faults for a large output."""
+"""Laying out a large output: aligned rows, and cheaper page faults."""
 
 from __future__ import annotations
 
@@ -8,8 +8,14 @@ import sys
 
 from torch import Tensor
 
+ALIGNMENT = 8  # of a row, in elements: our kernels read whole vectors, and so do cuBLAS's fast ones
 HUGE_PAGE = 2 << 20
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+def row_stride(columns: int) -> int:
+    """The least that keeps rows of so many columns aligned."""
+    return (columns + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
 
 
 def prefer_huge_pages(tensor: Tensor) -> Tensor:

@@ -66,7 +66,7 @@ class Backward:
     def _from_terms(self) -> None:
         """Scales what forward formed. There is no dense product."""
         saved, of_hidden = self.saved, None
-        listed = self._listed_gradient(with_terms=False)
+        listed = self._listed_gradient()
         sparse = [] if listed is None else [listed]
         if saved.samples is not None:
             assert saved.unit is not None
@@ -95,7 +95,7 @@ class Backward:
         }
         dense = [chunk for chunk in chunks if has_terms[chunk.is_listed]]
         is_only = len(dense) == len(chunks)
-        listed = None if is_only else self._listed_gradient(with_terms=False)
+        listed = None if is_only else self._listed_gradient()
         if listed is not None:
             self.totals.add_sparse(self.saved.row_indices, listed)
         live = self._live_rows(dense)
@@ -111,7 +111,7 @@ class Backward:
         else:
             self._by_chunks(live, is_only)
 
-    def _by_tiles(self, places: Tensor, /) -> None:
+    def _by_tiles(self, places: Tensor) -> None:
         """Recomputes the logits of the rows at `places`, by slabs of the vocabulary or by groups of rows."""
         saved, projection, columns = self.saved, self.projections[0], self.scorer.shard.columns
         tile = tiling(self.head, self.schedule, self.needed, len(places), columns)
@@ -224,8 +224,11 @@ class Backward:
         wanted = {chunk.span.start for chunk in chunks}
         return [_Live(chunk, places[a:b]) for chunk, (a, b) in spans if a < b and chunk.span.start in wanted]
 
-    def _listed_gradient(self, with_terms: bool) -> Listed | None:
-        found = self.scorer.listed_gradient(self.saved.state, self.saved.listed, self.upstream, with_terms)
+    def _listed_gradient(self) -> Listed | None:
+        """What the terms leave out, for a sparse product."""
+        found = self.scorer.listed_gradient(
+            self.saved.state, self.saved.listed, self.upstream, with_terms=False
+        )
         if found is None:
             return None
         tokens, grad = found

@@ -16,13 +16,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...kernels.divergence import KINDS
 from ...kernels.keys import FORMATS
+from ...kernels.pages import row_stride
 from ...kernels.state import Plan, Settings, Upstream
 from ..call import Call, Head, Teacher
 from .backward import Backward
 from .forward import Forward, Saved, unit_of
 from .function import scorer_for
 from .listed import Listed
-from .projection import ALIGNMENT
 from .schedule import Schedule, Strategy, choose, even_width, for_shapes, without_ignored_rows
 from .scorer import PerOutput, Scorer
 
@@ -152,8 +152,7 @@ def _new_padded(call: Call, scorer: Scorer, needed: tuple[bool, ...], device: to
 
     logits, products, listed, samples = None, [], None, None
     if strategy.keeps:
-        aligned = (columns + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
-        logits = torch.empty((rows, aligned), dtype=head.dtype, device=device)
+        logits = torch.empty((rows, row_stride(columns)), dtype=head.dtype, device=device)
     if strategy is Strategy.MULTIPLY:
         shape = rows, head.weight.shape[1]
         products = [torch.zeros(shape, dtype=head.weight.dtype, device=device) for _ in range(terms)]

@@ -13,10 +13,9 @@ from torch import Tensor
 from ...kernels.contract import Kernels
 from ...kernels.indexing import unravel
 from ...kernels.keys import FORMATS
-from ...kernels.pages import prefer_huge_pages
+from ...kernels.pages import prefer_huge_pages, row_stride
 from ..call import Head
 
-ALIGNMENT = 8  # of a row of logits, in elements. cuBLAS's fast kernels need it
 CPU_PIECE, DEVICE_PIECE = 1 << 20, 1 << 24  # the most elements that are copied to float32 at a time
 
 MIXED_MM = torch.version.cuda is not None and torch.__version__ >= "2.8"
@@ -32,7 +31,7 @@ class Scratch:
         self.memory = torch.empty(0, dtype=dtype, device=device)
 
     def take(self, rows: int, columns: int) -> Tensor:
-        stride = -(-columns // ALIGNMENT) * ALIGNMENT
+        stride = row_stride(columns)
         if rows * stride > len(self.memory):
             self.release()  # so that the old and the new don't coexist
             self.memory = prefer_huge_pages(self.memory.new_empty(rows * stride))

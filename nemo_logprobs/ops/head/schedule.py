@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from ...kernels.keys import FORMATS
+from ...kernels.pages import ALIGNMENT
 from ...kernels.state import BLOCK
 from ...sampling import IGNORE_INDEX
 from ..call import Call, Head
-from .projection import ALIGNMENT
 from .scorer import Scorer
 
 CHUNKS, FEWEST_ROWS = 32, 512  # by default, a chunk is a 32nd of the scored rows, or 512 of them
