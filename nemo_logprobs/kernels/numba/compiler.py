@@ -27,13 +27,6 @@ LOGITS_PER_TASK = 1 << 18  # less work than this isn't worth waking a thread for
 
 _BAD_CACHES: set[str] = set()
 
-# Only kernels call these, so they need no entry point for Python or C. Nor do they count references to their
-# arrays, and so they can't allocate one. That leaves a third less to compile.
-_CALLED_BY_KERNELS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-inline = numba.njit(forceinline=True, _nrt=False, **_CALLED_BY_KERNELS)
-function = numba.njit(_nrt=False, **_CALLED_BY_KERNELS)  # too large to copy into each caller
-allocates = numba.njit(forceinline=True, **_CALLED_BY_KERNELS)
-
 
 def converts_float16() -> bool:
     """Without F16C, x86 code would call a library routine that Numba doesn't link."""

@@ -10,8 +10,9 @@ from ...kept import NO_TOKEN
 from ...sampling import IGNORE_INDEX
 from .. import state as s
 from ..state import BLOCK, RowState
-from .compiler import Kernel, function, inline
+from .compiler import Kernel
 from .floats import LN2, Span, clear, doubles, keys, load, round_like, store, values
+from .helpers import function, inline
 from .lanes import bits, lane, lowest_one, ramp, repeat, save, where
 from .passes import (
     Grid,

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ..divergence import FORWARD_KL, JSD, NEAR, REVERSE_KL, Pair, Row
 from ..state import BLOCK
-from .compiler import Kernel, inline
+from .compiler import Kernel
 from .floats import LN2, Span, doubles, load, logarithm, power, store, values
+from .helpers import inline
 from .lanes import bits, fma, ramp, repeat, save, where
 from .passes import Grid, Vector, grid_of, row_of
 from .row_ops import Array

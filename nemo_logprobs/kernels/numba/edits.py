@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ..edits import END, FIRST, LAST, OUTPUT, SPANS, USED, Processors
 from ..state import BLOCK
-from .compiler import Kernel, inline
+from .compiler import Kernel
 from .floats import Span, load, store, values
+from .helpers import inline
 from .lanes import lane, repeat, where
 from .passes import Grid, grid_of, row_of, visit
 from .row_ops import Array

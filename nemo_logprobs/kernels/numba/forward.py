@@ -8,8 +8,9 @@ import numpy as np
 
 from .. import state as s
 from ..state import Bracket, Cutoff, Round, Stats
-from .compiler import Kernel, allocates, function, inline
+from .compiler import Kernel
 from .floats import Span, keys, load
+from .helpers import allocates, function, inline
 from .lanes import lane
 from .passes import (
     Grid,

@@ -12,7 +12,6 @@ from ...sampling import IGNORE_INDEX
 from .. import state as s
 from ..keys import FORMATS
 from ..state import BLOCK, Bracket, Cutoff, RowState, Stats
-from .compiler import allocates, function, inline
 from .floats import (
     HALF,
     LIGHT,
@@ -31,6 +30,7 @@ from .floats import (
     values,
     widen,
 )
+from .helpers import allocates, function, inline
 from .lanes import bits, count_ones, greatest, lane, lane_sum, lowest_one, ramp, repeat, save, truncate, where
 from .row_ops import Array, Request, Task, bin_shift, compress, key_below, measured, settings_of, terms_of
 

@@ -11,8 +11,8 @@ import numpy as np
 from ...sampling import IGNORE_INDEX, MAX_TEMPERATURE, MIN_TEMPERATURE
 from .. import state as s
 from ..state import ALL, Bracket, Cutoff, Plan, RowState, Stats
-from .compiler import function, inline
 from .floats import LN2, Span, fixed_sum, nearest_key, power, raw_of, values
+from .helpers import function, inline
 from .lanes import lane, repeat
 
 Array = Any  # of NumPy's
@@ -284,17 +284,26 @@ def finish_row(
     out.num_kept[r] = sums[0, s.COUNT] + taken if scored else 0
     if plan.token_rank:
         out.token_rank[r] = sums[0, s.ABOVE_TARGET] + 1 if scored else 0
-    integers, doubles = out.state[r], out.state[r].view(np.float64)
+    state = out.state[r]
     for i, integer in enumerate((task.status, cutoff.key, quota, column if target_tied else -1, column)):
-        integers[i] = integer
+        state[i] = integer
     for i, double in enumerate((task.peak, task.temperature, *kept, *every)):
-        doubles[s.STATE_INTEGERS + i] = double
+        state[s.STATE_INTEGERS + i] = np.float64(double).view(np.int64)
+
+
+@inline
+def _double(row: Array, column: int) -> float:
+    """Viewing the whole row as float64 would take Numba far longer to compile."""
+    return np.int64(row[np.uint64(column)]).view(np.float64)
 
 
 @inline
 def load_state(table: Array, r: int) -> RowState:
-    i, d = table[r], table[r].view(np.float64)
-    return RowState(i[0], i[1], i[2], i[3], i[4], d[5], d[6], d[7], d[8], d[9], d[10], d[11], d[12])
+    row = table[r]
+    doubles = _double(row, 5), _double(row, 6)
+    kept = _double(row, 7), _double(row, 8), _double(row, 9)
+    every = _double(row, 10), _double(row, 11), _double(row, 12)
+    return RowState(row[0], row[1], row[2], row[3], row[4], *doubles, *kept, *every)
 
 
 @inline

@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from ..state import BLOCK, LEAST_STEP, ONE
-from .compiler import Kernel, inline
+from .compiler import Kernel
 from .floats import doubles, fixed, fixed_sum, load, values
+from .helpers import inline
 from .lanes import ramp, repeat, save, where
 from .passes import Grid, Vector, row_of
 from .row_ops import Array
