@@ -18,7 +18,6 @@ from .passes import (
     Grid,
     Source,
     Vector,
-    fetch_next_row,
     list_blocks,
     locate_stop,
     mass_of,
@@ -37,6 +36,12 @@ def _is_kept(x: Vector, start: int, edge: Vector, stop: int, target: int) -> Vec
         column = ramp(BLOCK) + start
         return (x > edge) | ((x == edge) & ((column < stop) | (column == target)))
     return x >= edge if start < stop else x > edge
+
+
+@inline
+def _keeps_every_token(row: Span, state: RowState) -> bool:
+    """Every finite one, that is. A loop with no list of blocks and no ties to cut is twice as fast."""
+    return state.status == s.SCORED and state.key == lane(keys(repeat(row.fill, 1)), 0)
 
 
 @inline
@@ -69,7 +74,7 @@ def _write_gradient(
 ) -> None:
     """Each token gets exp(z) (c + d z), and a kept one exp(z) (a + b z) too. `out` may be the row."""
     a, b, c, d = coeffs
-    if state.status == s.SCORED and state.key == lane(keys(repeat(row.fill, 1)), 0):  # every token is kept
+    if _keeps_every_token(row, state):
         c, d, live = a + c, b + d, 0
     edge, scale, done = value_at(row, state.key), 1 / (LN2 * state.temperature), 0
     for i in range(live + 1):
@@ -148,9 +153,14 @@ def _sum_kept(
     row: Span, state: RowState, starts: Array, live: int, stop: int, dense: Span, parts: Array
 ) -> float:
     edge, lanes = value_at(row, state.key), repeat(0.0, BLOCK)
-    for i in range(live):
-        x, terms = values(visit(row, starts, i, live)), values(visit(dense, starts, i, live))
-        lanes = lanes + doubles(where(_is_kept(x, starts[i], edge, stop, state.tied_target), terms, 0.0))
+    if _keeps_every_token(row, state):
+        for start in range(0, row.width, BLOCK):
+            x, terms = values(load(row, start, BLOCK)), values(load(dense, start, BLOCK))
+            lanes = lanes + doubles(where(x > -math.inf, terms, 0.0))
+    else:
+        for i in range(live):
+            x, terms = values(visit(row, starts, i, live)), values(visit(dense, starts, i, live))
+            lanes = lanes + doubles(where(_is_kept(x, starts[i], edge, stop, state.tied_target), terms, 0.0))
     save(parts, lanes)
     return parts.sum()
 
@@ -163,6 +173,11 @@ def sum_kept(first: int, last: int, source: Source, states: Array, dense: Grid, 
         out[r] = _sum_kept(row, state, starts, live, stop, row_of(dense, r), parts)
 
 
+@inline
+def _dense_gradient_of(x: Vector, upstream: Vector, peak: float, scale: float, per_mass: float) -> Vector:
+    return mass_of(x, peak, scale)[1] * per_mass + values(upstream) * (scale * LN2)
+
+
 @Kernel
 def dense_gradient(
     first: int, last: int, source: Source, states: Array, dense: Grid, totals: Array, output: Grid
@@ -170,25 +185,30 @@ def dense_gradient(
     """`totals` is empty if there is no other rank."""
     starts, parts = np.empty(source.block_max.width, np.int64), np.empty(BLOCK, np.float64)
     for r in range(first, last):
-        (row, state, live, stop), out, upstream = (
-            _open(source, states, r, starts),
-            row_of(output, r),
-            row_of(dense, r),
-        )
+        row, state, live, stop = _open(source, states, r, starts)
+        out, upstream = row_of(output, r), row_of(dense, r)
         total = totals[r] if len(totals) else _sum_kept(row, state, starts, live, stop, upstream, parts)
         edge, scale, done = value_at(row, state.key), 1 / (LN2 * state.temperature), 0
         per_mass = -total / (np.exp(state.log_mass) * state.temperature)
-        for i in range(live):
-            start, x = starts[i], values(visit(row, starts, i, live))
-            grad = mass_of(x, state.peak, scale)[1] * per_mass + values(load(upstream, start, BLOCK)) * (
-                scale * LN2
-            )
-            fetch_next_row(row, start)
-            fetch_next_row(upstream, start)
-            _fill(out, done, start, 0.0)
-            store(out, start, where(_is_kept(x, start, edge, stop, state.tied_target), grad, 0.0))
-            done = start + BLOCK
+        if _keeps_every_token(row, state):
+            for start in range(0, row.width, BLOCK):
+                x = values(load(row, start, BLOCK))
+                grad = _dense_gradient_of(x, load(upstream, start, BLOCK), state.peak, scale, per_mass)
+                store(out, start, where(x > -math.inf, grad, 0.0))
+            done = row.width
+        else:
+            for i in range(live):
+                start, x = starts[i], values(visit(row, starts, i, live))
+                grad = _dense_gradient_of(x, load(upstream, start, BLOCK), state.peak, scale, per_mass)
+                _fill(out, done, start, 0.0)
+                store(out, start, where(_is_kept(x, start, edge, stop, state.tied_target), grad, 0.0))
+                done = start + BLOCK
         _fill(out, done, out.width, _rest(state, 0.0))
+
+
+@inline
+def _logprobs_of(x: Vector, state: RowState) -> Vector:
+    return round_like((doubles(x) - state.peak) * (1 / state.temperature) - state.log_mass, x)
 
 
 @Kernel
@@ -196,13 +216,19 @@ def log_softmax(first: int, last: int, source: Source, states: Array, output: Gr
     starts = np.empty(source.block_max.width, np.int64)
     for r in range(first, last):
         (row, state, live, stop), out = _open(source, states, r, starts), row_of(output, r)
-        edge, scale, done = value_at(row, state.key), 1 / state.temperature, 0
-        for i in range(live):
-            start, x = starts[i], values(visit(row, starts, i, live))
-            logprobs = round_like((doubles(x) - state.peak) * scale - state.log_mass, x)
-            _fill(out, done, start, -math.inf)
-            store(out, start, where(_is_kept(x, start, edge, stop, state.tied_target), logprobs, -math.inf))
-            done = start + BLOCK
+        edge, done = value_at(row, state.key), 0
+        if _keeps_every_token(row, state):
+            for start in range(0, row.width, BLOCK):
+                x = values(load(row, start, BLOCK))
+                store(out, start, where(x > -math.inf, _logprobs_of(x, state), -math.inf))
+            done = row.width
+        else:
+            for i in range(live):
+                start, x = starts[i], values(visit(row, starts, i, live))
+                is_kept = _is_kept(x, start, edge, stop, state.tied_target)
+                _fill(out, done, start, -math.inf)
+                store(out, start, where(is_kept, _logprobs_of(x, state), -math.inf))
+                done = start + BLOCK
         _fill(out, done, out.width, _rest(state, -math.inf))
 
 
