@@ -14,6 +14,8 @@ from ..kept import KeptSets
 from ..kernels.contract import Kernels
 from ..kernels.state import Plan, Query, Results, Scores, Settings
 
+SMALL_BYTES = 128 << 20  # In a smaller chunk of logits, a GPU's kernels take less time than their launches.
+
 
 class Head(NamedTuple):
     """The fused head's arguments: as the user gave them, or in a `Call` as this rank's plain tensors."""
@@ -103,6 +105,15 @@ class Call:
         width = self.logits.shape[-1]
         columns = width if self.vocab_size is None else min(max(self.vocab_size - self.vocab_start, 0), width)
         return Shard(self.vocab_start, columns, self.group)
+
+    @property
+    def even_width(self) -> int:
+        """The widest shard's columns, for when the ranks can't be asked but must choose the same chunks."""
+        if self.group is None:
+            return self.shard.columns
+        if self.vocab_size is None:
+            raise ValueError("In a CUDA graph the fused head sizes its chunks by vocab_size. Pass it.")
+        return -(-self.vocab_size // self.group.size())
 
     def with_plan(self, plan: Plan) -> Call:
         return dataclasses.replace(self, plan=plan)

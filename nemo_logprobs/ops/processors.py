@@ -19,7 +19,7 @@ from ..kernels.state import Results, Upstream
 from ..result import shaped
 from ..sampling import IGNORE_INDEX
 from .autograd import readable
-from .call import Call
+from .call import SMALL_BYTES, Call
 from .operation import Operation, Outputs, ScoreLogits
 from .processor_tables import Place, Prepared
 from .scoring import Searched, TargetLogprobs
@@ -88,11 +88,14 @@ class _EditedLogprobs(Operation):
 
     def __init__(self, call: Call, processors: Processors) -> None:
         super().__init__(call)
-        # The chunks share a buffer of half the logits' bytes. All ranks use the same chunks.
-        count = len(call.targets)
-        size = max(math.ceil(count * call.logits.dtype.itemsize / processors.dtype.itemsize / 2), 1)
-        self.spans = [slice(start, min(start + size, count)) for start in range(0, max(count, 1), size)]
         self.processors, self.of_copy = processors, TargetLogprobs(call)
+        count, itemsize = len(call.targets), processors.dtype.itemsize
+        rows = max(math.ceil(count * call.logits.dtype.itemsize / itemsize / 2), 1)  # half the logits' bytes
+        self.backward_spans = self.spans = _spans(count, rows)
+        # Each chunk has a whole search's launches and collectives, so small logits take just one.
+        has_fixed_cost = call.group is not None or not call.logits.is_cpu
+        if has_fixed_cost and call.kept is None and count * call.even_width * itemsize <= SMALL_BYTES:
+            self.spans = [slice(0, count)]
 
     def forward(self, call: Call) -> tuple[Outputs, list[Searched]]:
         buffer, results, chunks = self.processors.new_rows(self.spans[0].stop), [], []
@@ -110,14 +113,21 @@ class _EditedLogprobs(Operation):
         return joined, chunks
 
     def backward(self, logits: Tensor, saved: list[Searched], upstream: Outputs, out: Tensor) -> None:
-        buffer, flat = self.processors.new_rows(self.spans[0].stop), Upstream.of(upstream).map(torch.flatten)
-        for span, searched in zip(self.spans, saved, strict=True):
+        spans, flat = self.backward_spans, Upstream.of(upstream).map(torch.flatten)
+        if len(saved) < len(spans):  # The gradient is there too now, and a chunk takes no collective.
+            saved = [Searched(saved[0].block_max[span], saved[0].state[span]) for span in spans]
+        buffer = self.processors.new_rows(spans[0].stop)
+        for span, searched in zip(spans, saved, strict=True):
             processors = self.processors.select(span)
             if searched.sets is None:
                 processors = processors.for_gradient(searched.block_max, searched.state, self.shard.columns)
             edited = processors.edit(logits, span.start, buffer)
             self.of_copy.backward(edited, searched, flat.map(operator.itemgetter(span)), out=edited)
             processors.backward(edited, logits, out, span.start)
+
+
+def _spans(count: int, rows: int) -> list[slice]:
+    return [slice(start, min(start + rows, count)) for start in range(0, max(count, 1), rows)]
 
 
 def _parts(call: Call, spans: list[slice]) -> Iterator[Call]:

@@ -23,7 +23,7 @@ from .backward import Backward
 from .forward import Forward, Saved, unit_of
 from .function import scorer_for
 from .listed import Listed
-from .schedule import Schedule, Strategy, choose, even_width, for_shapes, without_ignored_rows
+from .schedule import Schedule, Strategy, choose, for_shapes, without_ignored_rows
 from .scorer import PerOutput, Scorer
 
 # The operators wait for the device where that saves work, so the compiler's CUDA graphs must avoid them.
@@ -143,7 +143,7 @@ class _Padded(NamedTuple):
 
 def _new_padded(call: Call, scorer: Scorer, needed: tuple[bool, ...], device: torch.device) -> _Padded:
     head, rows, columns = call.heads[0], call.targets.shape[0], call.shard.columns
-    schedule = for_shapes(call, scorer, needed, rows, even_width(call), static=True)
+    schedule = for_shapes(call, scorer, needed, rows, call.even_width, static=True)
     strategy, terms = schedule.strategy, len(scorer.terms(is_listed=False))
 
     def new_list(slots: int, dtypes: list[torch.dtype]) -> Listed:

@@ -18,11 +18,10 @@ from ...kernels.keys import FORMATS
 from ...kernels.pages import ALIGNMENT
 from ...kernels.state import BLOCK
 from ...sampling import IGNORE_INDEX
-from ..call import Call, Head
+from ..call import SMALL_BYTES, Call, Head
 from .scorer import Scorer
 
 CHUNKS, FEWEST_ROWS = 32, 512  # by default, a chunk is a 32nd of the scored rows, or 512 of them
-FEWEST_BYTES = 128 << 20  # or on a GPU this much, so that a narrow shard's kernels outlast their launches
 
 # Kept tokens are listed if their rows average at most this share of a shard, or SPARSE_FLOOR. A listed token
 # costs a read of 2H bytes where a dense row costs 2VH operations, and a GPU does about 200 of those a byte.
@@ -94,7 +93,7 @@ def choose(
     if may_wait:
         row_indices, offsets, widest = _scored_rows(call, static)
     elif call.kept is None:
-        row_indices, offsets, widest = torch.arange(total, device=call.targets.device), [0], even_width(call)
+        row_indices, offsets, widest = torch.arange(total, device=call.targets.device), [0], call.even_width
     else:
         raise ValueError(
             "The fused head can't replay kept sets in a CUDA graph. Call it outside the capture."
@@ -184,15 +183,6 @@ def without_ignored_rows(call: Call) -> Call:
     )
 
 
-def even_width(call: Call) -> int:
-    """The widest shard's columns, for when the ranks can't be asked."""
-    if call.group is None:
-        return call.shard.columns
-    if call.vocab_size is None:
-        raise ValueError("In a CUDA graph the fused head sizes its chunks by vocab_size. Pass it.")
-    return -(-call.vocab_size // call.shard.ranks)
-
-
 def _scored_rows(call: Call, static: bool) -> tuple[Tensor, list[int], int]:
     """The scored rows, replayed ones first; the offsets of their sets; and the widest shard's columns."""
     is_ignored = call.targets == IGNORE_INDEX
@@ -206,7 +196,7 @@ def _scored_rows(call: Call, static: bool) -> tuple[Tensor, list[int], int]:
 
     numbers = iter(torch.cat(to_read).tolist())
     scored = len(order) - next(numbers)
-    widest = even_width(call) if call.group is None or static else next(numbers)
+    widest = call.even_width if call.group is None or static else next(numbers)
     replayed = next(numbers, 0)
     return order[:scored], [0, *itertools.islice(numbers, replayed)], widest
 
@@ -263,7 +253,7 @@ def _chunk_rows(call: Call, scorer: Scorer, rows: int, widest: int) -> int:
         by_rows = max(rows // CHUNKS, FEWEST_ROWS)  # An int() here would compile again for each batch size.
         if teacher is not None or head.softcap is not None:  # Either doubles a row's memory.
             by_rows = by_rows * 3 // 4
-        return by_rows if head.weight.is_cpu else max(by_rows, FEWEST_BYTES // scratch)
+        return by_rows if head.weight.is_cpu else max(by_rows, SMALL_BYTES // scratch)
     least = widest * head.dtype.itemsize + of_teacher
     if head.max_scratch_bytes < least:
         raise ValueError(

@@ -13,6 +13,7 @@ from nemo_logprobs import Sampling, kernels, token_logprobs
 from nemo_logprobs.api import tokens
 from nemo_logprobs.compat import nemo_rl
 from nemo_logprobs.distributed import exchange
+from nemo_logprobs.ops import processors
 
 pytestmark = pytest.mark.executor
 
@@ -72,6 +73,29 @@ def test_the_mixin_waits_once(pool, size, packed_ids, dtype):
         assert not plain.waits, plain
         assert (len(counts.waits), len(counts.collectives) - len(plain.collectives)) == (1, 1), counts
         assert len(counts.launches) + 1 <= 30, counts  # A GPU adds the copy that the host waits for.
+
+
+def count_penalties(group, small_bytes):
+    """Uneven shards, which must still agree on the chunks."""
+    logits = shard(group, 1, 8)[..., : WIDTH - 150 * group.rank()].detach().requires_grad_()
+    ids, worker = torch.arange(8)[None] % 3 * 110, V0Worker({"top_p": 0.95, "repetition_penalty": 1.5})
+
+    def call():
+        return worker.compute_logprobs(logits, ids, token_mask=ids >= 0, group=group, backend="triton")
+
+    with mock.patch.object(processors, "SMALL_BYTES", small_bytes):
+        logprobs = call().logprobs
+        (gradient,) = torch.autograd.grad(logprobs.sum(), logits)
+        return len(counted(call, logits).collectives), logprobs.tolist(), gradient.tolist()
+
+
+@pytest.mark.sizes(2)
+def test_penalties_on_small_logits_take_one_search(pool, size):
+    search, copy_bytes = 8, 8 * 125 * 4  # float32 keys take six rounds
+    whole, chunked = (pool.run(size, count_penalties, limit) for limit in (copy_bytes, copy_bytes - 1))
+    for (few, *ours), (many, *theirs) in zip(whole, chunked, strict=True):
+        assert (few, many) == (1 + search, 1 + 4 * search)
+        assert ours == theirs
 
 
 def count_nemo_rl(group):
