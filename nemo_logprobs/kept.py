@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .sampling import MAX_VOCAB, is_integer
+from .sampling import IGNORE_INDEX, MAX_VOCAB, is_integer
 
 FORMAT_VERSION = 1  # of a pickle
 
@@ -171,6 +171,11 @@ def assemble(ids: Tensor, counts: Tensor) -> KeptSets:
 def rows_of(kept: KeptSets) -> Tensor:
     """The row of each of `kept.ids`."""
     return torch.repeat_interleave(kept.counts, output_size=len(kept.ids))
+
+
+def lacks_set(kept: KeptSets, targets: Tensor) -> Tensor:
+    """Which rows are scored but have an empty set, and so need a search."""
+    return (kept.counts == 0) & (targets != IGNORE_INDEX)
 
 
 def abridged(values: Tensor) -> str:

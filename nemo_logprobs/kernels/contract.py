@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import abc
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..distributed.shard import Shard
+from ..kept import KeptSets
 from . import gather, sparse
 from .gather import Gathered
 from .keys import FORMATS, Format
@@ -222,3 +224,22 @@ class FusedKernels(Kernels):
         `row_mass` is each whole row's, and is given if top-p comes first.
         The unfiltered results and the token's rank hold nothing of use, since they depend on dropped tokens.
         """
+
+
+class ListedSets(NamedTuple):
+    """Each row's target, and then the rest of its kept set without repeats."""
+
+    columns: Tensor  # int32, flat
+    bounds: Tensor  # [rows, 2]: where each row's columns start and stop
+
+
+class ReplayKernels(Kernels):
+    """A backend with a shortcut for kept sets in whole rows. It gives the same bits as `ragged.py` does."""
+
+    @abc.abstractmethod
+    def replay(self, query: Query, kept: KeptSets) -> tuple[Scores, ListedSets]:
+        """Every scored row must have a set. The plan has no filter, unfiltered result or token rank."""
+
+    @abc.abstractmethod
+    def replay_gradient(self, state: Tensor, sets: ListedSets, upstream: Upstream, out: Tensor) -> None:
+        """As `gradient`, from what `replay` gave."""

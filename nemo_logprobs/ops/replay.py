@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..distributed.shard import Shard
-from ..kept import KeptSets, rows_of
+from ..kept import KeptSets, lacks_set, rows_of
 from ..kernels import for_logits
 from ..kernels.contract import Kernels
 from ..kernels.indexing import put, take
@@ -40,6 +40,14 @@ class SavedSets(NamedTuple):
     listing: Listing
     values: Tensor  # the listed tokens' logits
     replayed: Tensor  # bool [rows]
+
+
+def needs_only_sets(call: Call) -> bool:
+    """Whether this rank alone can get every result from the listed tokens. It reads tensors on the host."""
+    assert call.kept is not None
+    if call.group is not None or call.plan.unfiltered or call.plan.token_rank:
+        return False
+    return not lacks_set(call.kept, call.targets).any()
 
 
 def list_sets(

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..kernels.state import Results, Upstream
+from ..kernels.contract import ListedSets, ReplayKernels
+from ..kernels.state import Query, Results, Upstream
 from ..search import search
 from . import replay
 from .call import Call
@@ -18,16 +19,20 @@ class Searched(NamedTuple):
 
     block_max: Tensor
     state: Tensor
-    sets: replay.SavedSets | None = None
+    sets: replay.SavedSets | ListedSets | None = None
 
 
 class TargetLogprobs(Operation):
     """Its backward takes no collective."""
 
     def forward(self, call: Call) -> tuple[Results, Searched]:
-        (kernels, first), sets = kernels_for(call), None
+        kernels, first = kernels_for(call)
+        sets: replay.SavedSets | ListedSets | None
         if call.kept is None:
-            scores = search(kernels, call.query, first)
+            scores, sets = search(kernels, call.query, first), None
+        elif isinstance(kernels, ReplayKernels) and replay.needs_only_sets(call):
+            query = Query(call.targets, call.settings, call.plan.without_filters())
+            scores, sets = kernels.replay(query, call.kept)
         else:
             scores, sets = replay.search_with_sets(kernels, call)
         return scores.results, Searched(kernels.block_max, scores.state, sets)
@@ -36,6 +41,9 @@ class TargetLogprobs(Operation):
         kernels = self.backend(logits, self.shard, saved.block_max)
         if saved.sets is None:
             kernels.gradient(saved.state, Upstream.of(upstream), out)
+        elif isinstance(saved.sets, ListedSets):
+            assert isinstance(kernels, ReplayKernels)
+            kernels.replay_gradient(saved.state, saved.sets, Upstream.of(upstream), out)
         else:
             replay.gradient(kernels, saved.state, saved.sets, Upstream.of(upstream), out)
 

@@ -20,7 +20,7 @@ from .. import kernels
 from ..distributed import exchange
 from ..distributed.exchange import MustMatch, Record, Report
 from ..distributed.shard import lay_out, require_supported_size
-from ..kept import NO_TOKEN
+from ..kept import NO_TOKEN, lacks_set
 from ..kernels.state import Settings
 from ..ops.call import Call
 from ..sampling import EXPECTED, IGNORE_INDEX, OFF, in_range
@@ -125,9 +125,7 @@ class Exchange:
             summary["setting_is_invalid"] = _invalid(call).any(1)
         if call.kept is not None:
             listed = call.kept.ids
-            summary["needs_search"] = ((call.kept.counts == 0) & (targets != IGNORE_INDEX)).any(
-                0, keepdim=True
-            )
+            summary["needs_search"] = lacks_set(call.kept, targets).any(0, keepdim=True)
         elif call.ids is not None:
             listed = call.ids.masked_fill((call.ids == IGNORE_INDEX) | (call.ids == NO_TOKEN), 0).flatten()
         if listed is not None and listed.numel():

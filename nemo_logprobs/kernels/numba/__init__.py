@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...kept import KeptSets
 from .. import state as s
-from ..contract import Counted, FusedKernels
+from ..contract import Counted, FusedKernels, ListedSets, ReplayKernels
 from ..gather import Gathered
 from ..keys import FORMATS
 from ..pages import prefer_huge_pages
 from ..state import Query, Round, Scores, Upstream
-from . import dense, forward, sample
+from . import dense, forward, replay, sample
 from .compiler import Kernel, converts_float16
 from .floats import Span
 from .forward import Search
@@ -27,7 +28,7 @@ __all__: list[str] = []
 NO_ROUND, NO_TABLE, NO_DOUBLES = Round(False, 0, 0), np.empty((0, 0), np.int64), np.empty(0)
 
 
-class NumbaKernels(FusedKernels):
+class NumbaKernels(FusedKernels, ReplayKernels):
     dtypes = tuple(dtype for dtype in FORMATS if dtype != torch.float16 or converts_float16())
     _source: Source | None = None
 
@@ -86,8 +87,17 @@ class NumbaKernels(FusedKernels):
         return stats, scores
 
     def gradient(self, state: Tensor, upstream: Upstream, out: Tensor) -> None:
-        flat: list[Any] = [NO_DOUBLES if grad is None else _doubles(grad).ravel() for grad in upstream]
-        self._run(dense.backward, state, Upstream(*flat), grid_of(out))
+        self._run(dense.backward, state, _flat_upstream(upstream), grid_of(out))
+
+    def replay(self, query: Query, kept: KeptSets) -> tuple[Scores, ListedSets]:
+        scores, ids = self.new_scores(query.plan), kept.ids
+        sets = ListedSets(ids.new_empty(ids.numel() + self.row_count), self.new(torch.int64, 2))
+        self._run(replay.forward, self._request(query), ids, kept.offsets, sets, _outputs(scores))
+        return scores, sets
+
+    def replay_gradient(self, state: Tensor, sets: ListedSets, upstream: Upstream, out: Tensor) -> None:
+        flat = _flat_upstream(upstream)
+        self._run(replay.backward, state, sets, flat.logprobs, flat.entropy, grid_of(out))
 
     def locate(self, state: Tensor) -> Tensor:
         stop = self.new(torch.int64)
@@ -157,6 +167,11 @@ def _key_format(dtype: torch.dtype) -> KeyFormat:
 
 def _doubles(tensor: Tensor) -> np.ndarray:
     return np.array(tensor.numpy(force=True), np.float64, order="C")
+
+
+def _flat_upstream(upstream: Upstream) -> Upstream:
+    flat: list[Any] = [NO_DOUBLES if grad is None else _doubles(grad).ravel() for grad in upstream]
+    return Upstream(*flat)
 
 
 def _search(stats: Tensor, table: Tensor | None, last: Counted | None) -> Search:

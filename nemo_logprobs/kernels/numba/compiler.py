@@ -37,7 +37,7 @@ def converts_float16() -> bool:
 @functools.cache
 def _source_digest() -> str:
     here = Path(__file__).parent
-    shared = ("state", "keys", "edits", "divergence")
+    shared = ("state", "contract", "keys", "edits", "divergence")
     files = [*sorted(here.glob("*.py")), *(here.parent / f"{name}.py" for name in shared)]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 

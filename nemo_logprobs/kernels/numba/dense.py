@@ -45,7 +45,7 @@ def _keeps_every_token(row: Span, state: RowState) -> bool:
 
 
 @inline
-def _fill(row: Span, start: int, stop: int, value: float) -> None:
+def fill(row: Span, start: int, stop: int, value: float) -> None:
     if value == 0 and row.stride == 1 and start < stop:
         clear(row, start, stop)
         return
@@ -63,13 +63,13 @@ def _open(source: Source, states: Array, r: int, starts: Array) -> tuple[Span, R
 
 
 @inline
-def _rest(state: RowState, dropped: float) -> float:
+def rest(state: RowState, dropped: float) -> float:
     """What a column gets if it has no value of its own."""
     return dropped if state.status == s.SCORED else math.nan if state.status == s.BROKEN else 0.0
 
 
 @inline
-def _write_gradient(
+def write_gradient(
     row: Span, state: RowState, starts: Array, live: int, stop: int, coeffs: tuple[float, ...], out: Span
 ) -> None:
     """Each token gets exp(z) (c + d z), and a kept one exp(z) (a + b z) too. `out` may be the row."""
@@ -85,18 +85,18 @@ def _write_gradient(
                 t, mass = mass_of(where(x < state.peak, x, state.peak), state.peak, scale)
                 store(out, dropped, mass * (t * (d * LN2) + c))
         else:
-            _fill(out, done, start, _rest(state, 0.0))
+            fill(out, done, start, rest(state, 0.0))
         if i < live:
             x = values(visit(row, starts, i, live))
             t, mass = mass_of(where(x < state.peak, x, state.peak), state.peak, scale)
             grad = where(_is_kept(x, start, edge, stop, -1), mass * (t * (b * LN2) + a), 0.0)
             store(out, start, grad + mass * (t * (d * LN2) + c))
             done = start + BLOCK
-    _fill(out, row.width, out.width, _rest(state, 0.0))
+    fill(out, row.width, out.width, rest(state, 0.0))
 
 
 @inline
-def _upstream(given: Array, r: int, state: RowState) -> float:
+def upstream_of(given: Array, r: int, state: RowState) -> float:
     return given[r] / state.temperature if len(given) else 0.0
 
 
@@ -109,18 +109,18 @@ def backward(
     unfiltered = len(upstream[2]) + len(upstream[3]) + len(upstream[4]) > 0
     for r in range(first, last):
         (row, state, live, stop), out = _open(source, states, r, starts), row_of(output, r)
-        g, h = _upstream(upstream[0], r, state), _upstream(upstream[1], r, state)
+        g, h = upstream_of(upstream[0], r, state), upstream_of(upstream[1], r, state)
         a, b, at_target = grad_coeffs(state.logprob, state.log_mass, state.entropy, g, h)
         c, d = 0.0, 0.0
         if unfiltered and state.status == s.SCORED:
-            g, h = _upstream(upstream[2], r, state), _upstream(upstream[3], r, state)
+            g, h = upstream_of(upstream[2], r, state), upstream_of(upstream[3], r, state)
             c, d, more = grad_coeffs(state.all_logprob, state.all_log_mass, state.all_entropy, g, h)
-            of_logsumexp = _upstream(upstream[4], r, state)
+            of_logsumexp = upstream_of(upstream[4], r, state)
             c += of_logsumexp * np.exp(-state.all_log_mass)
             at_target += more + of_logsumexp * np.exp(state.all_logprob)
-        _write_gradient(row, state, starts, live, stop, (a, b, c, d), out)
+        write_gradient(row, state, starts, live, stop, (a, b, c, d), out)
         if state.status == s.SCORED and state.target >= 0:
-            _fill(out, state.target, state.target + 1, at_target)
+            fill(out, state.target, state.target + 1, at_target)
 
 
 @Kernel
@@ -136,11 +136,11 @@ def gather_gradient(
             if column >= 0:
                 sums[column] = 0.0
         a = -total / state.temperature * np.exp(-state.log_mass)
-        _write_gradient(row, state, starts, live, stop, (a, 0.0, 0.0, 0.0), out)
+        write_gradient(row, state, starts, live, stop, (a, 0.0, 0.0, 0.0), out)
         for i, column in enumerate(columns[r]):  # A repeated token's last write has the sum of its gradients.
             if column >= 0:
                 sums[column] += upstream[r, i]
-                _fill(
+                fill(
                     out,
                     column,
                     column + 1,
@@ -200,10 +200,10 @@ def dense_gradient(
             for i in range(live):
                 start, x = starts[i], values(visit(row, starts, i, live))
                 grad = _dense_gradient_of(x, load(upstream, start, BLOCK), state.peak, scale, per_mass)
-                _fill(out, done, start, 0.0)
+                fill(out, done, start, 0.0)
                 store(out, start, where(_is_kept(x, start, edge, stop, state.tied_target), grad, 0.0))
                 done = start + BLOCK
-        _fill(out, done, out.width, _rest(state, 0.0))
+        fill(out, done, out.width, rest(state, 0.0))
 
 
 @inline
@@ -226,10 +226,10 @@ def log_softmax(first: int, last: int, source: Source, states: Array, output: Gr
             for i in range(live):
                 start, x = starts[i], values(visit(row, starts, i, live))
                 is_kept = _is_kept(x, start, edge, stop, state.tied_target)
-                _fill(out, done, start, -math.inf)
+                fill(out, done, start, -math.inf)
                 store(out, start, where(is_kept, _logprobs_of(x, state), -math.inf))
                 done = start + BLOCK
-        _fill(out, done, out.width, _rest(state, -math.inf))
+        fill(out, done, out.width, rest(state, -math.inf))
 
 
 @Kernel

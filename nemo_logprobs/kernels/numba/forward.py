@@ -74,7 +74,7 @@ def _close_bracket(
 
 
 @allocates
-def _new_sums(request: Request, ranks: int) -> Array:
+def new_sums(request: Request, ranks: int) -> Array:
     return np.zeros((2 if request.format.bits == 64 else 1, s.TIES + ranks), np.int64)
 
 
@@ -98,7 +98,7 @@ def _score_row(
 @Kernel
 def forward(first: int, last: int, source: Source, request: Request, out: Outputs) -> None:
     """A row stays in the cache from its first pass to its last."""
-    scratch, sums, plan = new_scratch(source), _new_sums(request, 1), request.plan
+    scratch, sums, plan = new_scratch(source), new_sums(request, 1), request.plan
     for r in range(first, last):
         row, block_max = row_of(source.logits, r), row_of(source.block_max, r)
         task = start(request, r, local_stats(row, block_max, request, r, source.first_id))
@@ -115,7 +115,7 @@ def forward(first: int, last: int, source: Source, request: Request, out: Output
 @Kernel
 def forward_no_search(first: int, last: int, source: Source, request: Request, out: Outputs) -> None:
     """The same without top-k and top-p, which are most of the code to compile."""
-    starts, sums = np.empty(source.block_max.width, np.int64), _new_sums(request, 1)
+    starts, sums = np.empty(source.block_max.width, np.int64), new_sums(request, 1)
     for r in range(first, last):
         row, block_max = row_of(source.logits, r), row_of(source.block_max, r)
         task = start(request, r, local_stats(row, block_max, request, r, source.first_id))
@@ -191,7 +191,7 @@ def histogram(
 def sums(
     first: int, last: int, source: Source, request: Request, search: Search, rank: int, out: Array
 ) -> None:
-    starts, own = np.empty(source.block_max.width, np.int64), _new_sums(request, out.shape[2] - s.TIES)
+    starts, own = np.empty(source.block_max.width, np.int64), new_sums(request, out.shape[2] - s.TIES)
     for r in range(first, last):
         task, bracket, cutoff = _resume(request, search, r)
         if search.begun:
@@ -275,7 +275,7 @@ def merge(
     table, histogram, sums = (
         np.empty((4, ranks * k), np.int64),
         np.empty(s.MAX_BINS, np.int64),
-        _new_sums(request, ranks),
+        new_sums(request, ranks),
     )
     listed, counts, owners, weights = table[0], table[1], table[2], table[3]
     for r in range(first, last):

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import pickle
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from nemo_logprobs import KeptSets, gather_logprobs, kept_sets, reference, token
 from nemo_logprobs.conformance import CASES, DTYPES, SHARDINGS
 from nemo_logprobs.conformance.compare import _expect_values, _Rows, compare_token_logprobs, expect
 from nemo_logprobs.conformance.shards import LAYOUTS, Shards
+from nemo_logprobs.ops import replay
 
 FLOATS = ("logprobs", "entropy", "unfiltered_logprobs", "unfiltered_entropy")
 SHARES = 6
@@ -150,6 +152,35 @@ def run(group, engine, check, share):
 @pytest.mark.sample(2, total=14)
 def test_every_case(pool, size, engine, check, share):
     pool.run(size, run, engine, check, share)
+
+
+@pytest.mark.parametrize("outside", ["include", "-inf"])
+@pytest.mark.parametrize("share", range(SHARES))
+@pytest.mark.sample(2, total=12)
+def test_the_one_kernel_for_whole_rows_gives_the_tiles_bits(share, outside):
+    """With repeats, outside targets, sets of nothing but -inf, and unchecked ids beyond the vocabulary."""
+    for turn, case in enumerate(CASES[share::SHARES], share):
+        draw, vocab, lists = random.Random(turn), case.logits.shape[-1], []
+        for target in case.targets.flatten().tolist():
+            ids = draw.choices(range(vocab), k=draw.choice([1, 3, 63, 64, 200]))
+            ids += [target] * (target >= 0 and draw.random() < 0.6)
+            lists.append(ids + [vocab] * (turn % 3 == 0 and draw.random() < 0.2))
+        case, found = dataclasses.replace(case, outside=outside), []
+        for unused in ("search_with_sets", None):
+            bench = Bench(None, {"backend": "numba", "device": "cpu"}, case, turn)
+            patch = (unused, None) if unused else ("needs_only_sets", lambda _: False)
+            with mock.patch.object(replay, *patch):
+                out, gradient, _ = bench.score(KeptSets.from_lists(lists), everything=False)
+            found.append(out | {"gradient": gradient})
+        torch.testing.assert_close(*found, rtol=0, atol=0, equal_nan=True, msg=f"Case {case.name}")
+
+
+def test_sets_made_under_inference_mode_can_be_trained_on():
+    logits = torch.tensor([[0.0, 1.0, 0.0]], requires_grad=True)
+    with torch.inference_mode():
+        kept = KeptSets.from_lists([[0, 2]])
+    token_logprobs(logits, torch.tensor([2]), kept=kept).logprobs.backward()
+    assert logits.grad.tolist() == [[-0.5, 0, 0.5]]
 
 
 GOOD = KeptSets.from_lists([[0, 9], [], [3]])

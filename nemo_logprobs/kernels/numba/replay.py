@@ -1,0 +1,110 @@
+"""The kernels that replay kept sets in whole rows. A copy of the listed logits stands in for the row."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...sampling import IGNORE_INDEX
+from .. import state as s
+from ..contract import ListedSets
+from ..state import Stats
+from .compiler import Kernel
+from .dense import fill, rest, upstream_of, write_gradient
+from .floats import Span, keys, load, store
+from .forward import new_sums
+from .helpers import inline
+from .lanes import lane, repeat
+from .passes import Grid, Source, row_of, span_of, sum_row
+from .row_ops import Array, Outputs, Request, finish_row, first_cutoff, grad_coeffs, load_state, start
+
+
+@inline
+def _list_columns(ids: Array, target: int, is_listed: Array, columns: Array) -> tuple[int, bool]:
+    """Write the target and then the other ids, once each. Gives how many, and whether the set has the target.
+
+    It lists none if an id is outside the row. `is_listed` is False for each column, before and after.
+    """
+    width, count, has_target = len(is_listed), 1, False
+    if not 0 <= target < width:
+        return 0, False
+    columns[0], is_listed[target], is_valid = target, True, True
+    for token in ids:
+        has_target |= token == target
+        if not 0 <= token < width:
+            is_valid = False
+        elif not is_listed[token]:
+            columns[count], is_listed[token] = token, True
+            count += 1
+    for column in columns[:count]:
+        is_listed[column] = False
+    return count if is_valid else 0, has_target
+
+
+@inline
+def _copy_out(row: Span, columns: Array, buffer: Array) -> Span:
+    for i, column in enumerate(columns):
+        buffer[i] = lane(load(row, column, 1), 0)
+    return span_of(buffer[: len(columns)], row.fill)
+
+
+@Kernel
+def forward(
+    first: int,
+    last: int,
+    source: Source,
+    request: Request,
+    ids: Array,
+    offsets: Array,
+    sets: ListedSets,
+    out: Outputs,
+) -> None:
+    form, width = request.format, source.logits.width
+    buffer, is_listed = np.empty(width, type(source.logits.fill)), np.zeros(width, np.bool_)
+    sums, no_blocks = new_sums(request, 1), np.empty(0, np.int64)
+    for r in range(first, last):
+        target, own_ids = request.targets[r], ids[offsets[r] : offsets[r + 1]]
+        begin = offsets[r] + r  # each earlier row has one more slot, for its target
+        count, has_target = _list_columns(own_ids, target, is_listed, sets.columns[begin:])
+        sets.bounds[r, 0], sets.bounds[r, 1] = begin, begin + count
+        listed = _copy_out(row_of(source.logits, r), sets.columns[begin : begin + count], buffer)
+        if not (has_target or request.plan.include_outside):
+            buffer[0] = listed.fill
+
+        top = 1 - form.infinity  # A set of nothing but -inf is empty, and its row is not broken.
+        for i in range(count):
+            top = max(top, np.int64(lane(keys(load(listed, i, 1)), 0)))
+        target_key = np.int64(lane(keys(load(listed, 0, 1)), 0)) if count else form.missing
+        task = start(request, r, Stats(top, target_key, form.missing, width))
+        cutoff = first_cutoff(task)
+        sum_row(listed, row_of(source.block_max, r), task, cutoff.key, 0, no_blocks, sums)
+        finish_row(task, cutoff, sums, 0, width, r, out)
+        if out.in_support[r] and not has_target and target != IGNORE_INDEX:  # it was added to the set
+            out.in_support[r] = False
+            out.num_kept[r] -= 1
+
+
+@Kernel
+def backward(
+    first: int,
+    last: int,
+    source: Source,
+    states: Array,
+    sets: ListedSets,
+    of_logprobs: Array,
+    of_entropy: Array,
+    output: Grid,
+) -> None:
+    """The upstream gradients are flat, and empty where there is none."""
+    buffer, no_blocks = np.empty(source.logits.width, type(source.logits.fill)), np.empty(0, np.int64)
+    for r in range(first, last):
+        state, out = load_state(states, r), row_of(output, r)
+        columns = sets.columns[sets.bounds[r, 0] : sets.bounds[r, 1]]
+        listed = _copy_out(row_of(source.logits, r), columns, buffer)  # before `out` overwrites the logits
+        fill(out, 0, out.width, rest(state, 0.0))
+        if state.status == s.SCORED:
+            g, h = upstream_of(of_logprobs, r, state), upstream_of(of_entropy, r, state)
+            a, b, at_target = grad_coeffs(state.logprob, state.log_mass, state.entropy, g, h)
+            write_gradient(listed, state, no_blocks, 0, 0, (a, b, 0.0, 0.0), listed)
+            fill(listed, 0, 1, at_target)
+            for i, column in enumerate(columns):
+                store(out, column, repeat(buffer[i], 1))
