@@ -230,7 +230,8 @@ class ListedSets(NamedTuple):
     """Each row's target, and then the rest of its kept set without repeats."""
 
     columns: Tensor  # int32, flat
-    bounds: Tensor  # [rows, 2]: where each row's columns start and stop
+    logits: Tensor  # of those columns, as `Format.integer`
+    bounds: Tensor  # [rows, 2]: where each row's start and stop
 
 
 class ReplayKernels(Kernels):

@@ -30,7 +30,6 @@ NO_ROUND, NO_TABLE, NO_DOUBLES = Round(False, 0, 0), np.empty((0, 0), np.int64),
 
 class NumbaKernels(FusedKernels, ReplayKernels):
     dtypes = tuple(dtype for dtype in FORMATS if dtype != torch.float16 or converts_float16())
-    _source: Source | None = None
 
     @classmethod
     def require_device(cls, device_type: str) -> None:
@@ -91,13 +90,19 @@ class NumbaKernels(FusedKernels, ReplayKernels):
 
     def replay(self, query: Query, kept: KeptSets) -> tuple[Scores, ListedSets]:
         scores, ids = self.new_scores(query.plan), kept.ids
-        sets = ListedSets(ids.new_empty(ids.numel() + self.row_count), self.new(torch.int64, 2))
-        self._run(replay.forward, self._request(query), ids, kept.offsets, sets, _outputs(scores))
+        columns = ids.new_empty(ids.numel() + self.row_count)
+        sets = ListedSets(
+            columns, torch.empty_like(columns, dtype=self.format.integer), self.new(torch.int64, 2)
+        )
+        arguments = self._source, self._request(query), ids, kept.offsets, sets, _outputs(scores)
+        replay.forward(self.row_count, self._mean_length(sets), *arguments)
         return scores, sets
 
     def replay_gradient(self, state: Tensor, sets: ListedSets, upstream: Upstream, out: Tensor) -> None:
         flat = _flat_upstream(upstream)
-        self._run(replay.backward, state, sets, flat.logprobs, flat.entropy, grid_of(out))
+        out.zero_()  # Clearing it whole is faster than a row at a time.
+        arguments = state, sets, flat.logprobs, flat.entropy, grid_of(out)
+        replay.backward(self.row_count, self._mean_length(sets), *arguments)
 
     def locate(self, state: Tensor) -> Tensor:
         stop = self.new(torch.int64)
@@ -146,15 +151,20 @@ class NumbaKernels(FusedKernels, ReplayKernels):
         """A search's own copy of the block maxima, from which it drops the blocks that leave its bracket."""
         return torch.empty_like(self.block_max)
 
+    @functools.cached_property
+    def _source(self) -> Source:
+        return Source(grid_of(self.logits, self.shard.columns), grid_of(self.block_max), self.shard.start)
+
+    def _mean_length(self, sets: ListedSets) -> int:
+        """A row's work, by which a kernel chooses how many threads to wake."""
+        return sets.columns.numel() // max(self.row_count, 1)
+
     def _request(self, query: Query) -> Request:
         table = query.settings.table
         settings = np.array([query.settings[:4]], np.float64) if table is None else table
         return Request(query.targets, settings, query.plan, _key_format(self.logits.dtype))
 
     def _run(self, kernel: Kernel, *arguments: Any) -> None:
-        if self._source is None:
-            logits = grid_of(self.logits, self.shard.columns)
-            self._source = Source(logits, grid_of(self.block_max), self.shard.start)
         kernel(self.row_count, self.shard.columns, self._source, *arguments)
 
 

@@ -63,7 +63,7 @@ def _open(source: Source, states: Array, r: int, starts: Array) -> tuple[Span, R
 
 
 @inline
-def rest(state: RowState, dropped: float) -> float:
+def _rest(state: RowState, dropped: float) -> float:
     """What a column gets if it has no value of its own."""
     return dropped if state.status == s.SCORED else math.nan if state.status == s.BROKEN else 0.0
 
@@ -85,14 +85,14 @@ def write_gradient(
                 t, mass = mass_of(where(x < state.peak, x, state.peak), state.peak, scale)
                 store(out, dropped, mass * (t * (d * LN2) + c))
         else:
-            fill(out, done, start, rest(state, 0.0))
+            fill(out, done, start, _rest(state, 0.0))
         if i < live:
             x = values(visit(row, starts, i, live))
             t, mass = mass_of(where(x < state.peak, x, state.peak), state.peak, scale)
             grad = where(_is_kept(x, start, edge, stop, -1), mass * (t * (b * LN2) + a), 0.0)
             store(out, start, grad + mass * (t * (d * LN2) + c))
             done = start + BLOCK
-    fill(out, row.width, out.width, rest(state, 0.0))
+    fill(out, row.width, out.width, _rest(state, 0.0))
 
 
 @inline
@@ -203,7 +203,7 @@ def dense_gradient(
                 fill(out, done, start, 0.0)
                 store(out, start, where(_is_kept(x, start, edge, stop, state.tied_target), grad, 0.0))
                 done = start + BLOCK
-        fill(out, done, out.width, rest(state, 0.0))
+        fill(out, done, out.width, _rest(state, 0.0))
 
 
 @inline
@@ -229,7 +229,7 @@ def log_softmax(first: int, last: int, source: Source, states: Array, output: Gr
                 fill(out, done, start, -math.inf)
                 store(out, start, where(is_kept, _logprobs_of(x, state), -math.inf))
                 done = start + BLOCK
-        fill(out, done, out.width, rest(state, -math.inf))
+        fill(out, done, out.width, _rest(state, -math.inf))
 
 
 @Kernel

@@ -9,8 +9,8 @@ from .. import state as s
 from ..contract import ListedSets
 from ..state import Stats
 from .compiler import Kernel
-from .dense import fill, rest, upstream_of, write_gradient
-from .floats import Span, keys, load, store
+from .dense import fill, upstream_of, write_gradient
+from .floats import keys, load, store
 from .forward import new_sums
 from .helpers import inline
 from .lanes import lane, repeat
@@ -40,13 +40,6 @@ def _list_columns(ids: Array, target: int, is_listed: Array, columns: Array) -> 
     return count if is_valid else 0, has_target
 
 
-@inline
-def _copy_out(row: Span, columns: Array, buffer: Array) -> Span:
-    for i, column in enumerate(columns):
-        buffer[i] = lane(load(row, column, 1), 0)
-    return span_of(buffer[: len(columns)], row.fill)
-
-
 @Kernel
 def forward(
     first: int,
@@ -59,20 +52,22 @@ def forward(
     out: Outputs,
 ) -> None:
     form, width = request.format, source.logits.width
-    buffer, is_listed = np.empty(width, type(source.logits.fill)), np.zeros(width, np.bool_)
-    sums, no_blocks = new_sums(request, 1), np.empty(0, np.int64)
+    is_listed, sums, no_blocks = np.zeros(width, np.bool_), new_sums(request, 1), np.empty(0, np.int64)
     for r in range(first, last):
         target, own_ids = request.targets[r], ids[offsets[r] : offsets[r + 1]]
         begin = offsets[r] + r  # each earlier row has one more slot, for its target
         count, has_target = _list_columns(own_ids, target, is_listed, sets.columns[begin:])
         sets.bounds[r, 0], sets.bounds[r, 1] = begin, begin + count
-        listed = _copy_out(row_of(source.logits, r), sets.columns[begin : begin + count], buffer)
-        if not (has_target or request.plan.include_outside):
-            buffer[0] = listed.fill
 
+        row = row_of(source.logits, r)
+        listed = span_of(sets.logits[begin : begin + count], row.fill)
         top = 1 - form.infinity  # A set of nothing but -inf is empty, and its row is not broken.
         for i in range(count):
-            top = max(top, np.int64(lane(keys(load(listed, i, 1)), 0)))
+            is_dropped = i == 0 and not (has_target or request.plan.include_outside)
+            logit = repeat(row.fill, 1) if is_dropped else load(row, sets.columns[begin + i], 1)
+            store(listed, i, logit)
+            top = max(top, lane(keys(logit), 0))
+
         target_key = np.int64(lane(keys(load(listed, 0, 1)), 0)) if count else form.missing
         task = start(request, r, Stats(top, target_key, form.missing, width))
         cutoff = first_cutoff(task)
@@ -87,24 +82,24 @@ def forward(
 def backward(
     first: int,
     last: int,
-    source: Source,
     states: Array,
     sets: ListedSets,
     of_logprobs: Array,
     of_entropy: Array,
     output: Grid,
 ) -> None:
-    """The upstream gradients are flat, and empty where there is none."""
-    buffer, no_blocks = np.empty(source.logits.width, type(source.logits.fill)), np.empty(0, np.int64)
+    """`output` starts as zeros. The upstream gradients are flat, and empty where there is none."""
+    buffer, no_blocks = np.empty(output.width, type(output.fill)), np.empty(0, np.int64)
     for r in range(first, last):
         state, out = load_state(states, r), row_of(output, r)
-        columns = sets.columns[sets.bounds[r, 0] : sets.bounds[r, 1]]
-        listed = _copy_out(row_of(source.logits, r), columns, buffer)  # before `out` overwrites the logits
-        fill(out, 0, out.width, rest(state, 0.0))
-        if state.status == s.SCORED:
+        if state.status == s.BROKEN:
+            fill(out, 0, out.width, np.nan)
+        elif state.status == s.SCORED:
+            begin, end = sets.bounds[r]
+            listed, grad = span_of(sets.logits[begin:end], out.fill), span_of(buffer[: end - begin], out.fill)
             g, h = upstream_of(of_logprobs, r, state), upstream_of(of_entropy, r, state)
             a, b, at_target = grad_coeffs(state.logprob, state.log_mass, state.entropy, g, h)
-            write_gradient(listed, state, no_blocks, 0, 0, (a, b, 0.0, 0.0), listed)
-            fill(listed, 0, 1, at_target)
-            for i, column in enumerate(columns):
-                store(out, column, repeat(buffer[i], 1))
+            write_gradient(listed, state, no_blocks, 0, 0, (a, b, 0.0, 0.0), grad)
+            fill(grad, 0, 1, at_target)
+            for i, column in enumerate(sets.columns[begin:end]):
+                store(out, column, load(grad, i, 1))
