@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO, TypeVar
 
-from .record import MAX_DEPTH, Rollout, from_json, unique_dict
+from .record import MAX_DEPTH, Rollout, from_stored_json, unique_dict
 from .torn import GZIP_START, LINE_START, Gunzipped, begins_like_ours, split_joined
 
 MAX_CHARACTERS = 2**28
@@ -53,7 +53,7 @@ def numbered(path: str | os.PathLike[str]) -> Iterator[tuple[int, Rollout]]:
         message = f"{path}, line {line}: this rollout was cut off while it was written, and is left out."
         warnings.warn(message, stacklevel=1)
 
-    return read_values(path, from_json, on_torn=warn)
+    return read_values(path, from_stored_json, on_torn=warn)
 
 
 def read_values(

@@ -10,6 +10,7 @@ import math
 import numbers
 import re
 import reprlib
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -107,13 +108,28 @@ class Rollout:
 
 
 _KEYS = ("format_version", *(field.name for field in dataclasses.fields(Rollout) if field.name != "extra"))
-_UNVERSIONED_KEYS = tuple(key for key in _KEYS if key != "trainer_version")
-"""Without `token_versions`, that key is the user's own, such as a release, and goes in `extra`."""
+_UNVERSIONED_KEYS = tuple(key for key in _KEYS if key not in ("token_versions", "trainer_version"))
+"""Without a version for each token, those two keys are the user's own, and go in `extra`."""
 
 
-def from_json(value: object) -> Rollout:
+def from_stored_json(value: object) -> Rollout:
+    """As `from_json`, for a user's file, in which `token_versions` may have a meaning of their own."""
+    try:
+        return from_json(value)
+    except ValueError:
+        rollout = from_json(value, _UNVERSIONED_KEYS)  # If anything else was wrong, this raises it again.
+    warnings.warn(
+        "A rollout's token_versions and trainer_version are kept in its extra, and are not read as versions "
+        "of the weights. For that, token_versions needs an entry for each of token_ids, and each version "
+        "must be a whole number, 0 or more, or null.",
+        stacklevel=2,
+    )
+    return rollout
+
+
+def from_json(value: object, keys: tuple[str, ...] = _KEYS) -> Rollout:
     """Validate a decoded JSON object. Keys may be in any letter case, and numbers may be strings."""
-    given, extra = split_keys("A rollout", value, _KEYS)
+    given, extra = split_keys("A rollout", value, keys)
     if "token_versions" not in given:
         given, extra = split_keys("A rollout", value, _UNVERSIONED_KEYS)
     if (version := given.pop("format_version", None)) is not None and _number(version) != FORMAT_VERSION:
@@ -173,7 +189,7 @@ def require_token_versions(trainer_version: object, token_versions: object) -> N
 
 def validated(rollouts: Iterable[Rollout]) -> list[Rollout]:
     """Validated copies, as if written to a file and read back."""
-    return [from_json(to_json(rollout)) for rollout in rollouts]
+    return [from_stored_json(to_json(rollout)) for rollout in rollouts]
 
 
 def origin_value(name: str, value: object) -> str:

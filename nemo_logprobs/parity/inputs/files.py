@@ -10,7 +10,7 @@ from typing import Any
 
 from ...rollouts.dumps import open_file
 from ...rollouts.dumps.file import RolloutFile
-from ...rollouts.record import Rollout, from_json, to_json
+from ...rollouts.record import Rollout, from_stored_json, to_json
 
 MAX_FILES = 10_000
 _SUFFIXES = (".jsonl", ".jsonl.gz", ".pt")
@@ -38,7 +38,7 @@ def open_inputs(rollouts: Any) -> tuple[str, list[RolloutFile], list[str]]:
 def _validated(items: Iterable[Any]) -> Iterator[tuple[int, Rollout]]:
     for line, item in enumerate(items, 1):
         try:
-            yield line, from_json(to_json(item) if isinstance(item, Rollout) else item)
+            yield line, from_stored_json(to_json(item) if isinstance(item, Rollout) else item)
         except ValueError as error:
             raise ValueError(f"rollouts, line {line}: {error}") from None
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 
 from ..reader import read_values
-from ..record import Rollout, from_json, split_keys
+from ..record import Rollout, from_stored_json, split_keys
 from . import nemo_rl, slime, verl
 from .file import RolloutFile, holds
 
@@ -42,7 +42,7 @@ def _read_json(file: RolloutFile) -> Iterator[tuple[int, Rollout]]:
         if "prompt_token_ids" not in ours and nemo_rl.wrote(value):
             return from_nemo_rl(value)
         try:
-            return from_json(value)
+            return from_stored_json(value)
         except ValueError as error:
             if len(ours) == len(_OURS):
                 raise

@@ -43,6 +43,16 @@ def test_a_trainer_version_without_token_versions_is_the_users_own_key(path):
     assert (one.trainer_version, one.extra) == (None, {"trainer_version": "0.9.1"})
 
 
+@pytest.mark.parametrize("versions", [{"tokenizer": 2}, [1, 2, 3], ["a", "b"], 7], ids=str)
+def test_token_versions_of_another_shape_are_kept_whole(path, versions):
+    own = dataclasses.replace(ROLLOUT, extra={"token_versions": versions, "trainer_version": "0.9.1"})
+    write_rollouts(path, [own])
+    with pytest.warns(UserWarning, match="kept in its extra"):
+        assert list(read_rollouts(path)) == [own]
+    with pytest.raises(ValueError, match="token_versions"):
+        write_rollouts(path, [dataclasses.replace(ROLLOUT, token_versions=versions)], mode="w")
+
+
 @pytest.mark.parametrize("name", ["out.jsonl", "out.jsonl.gz"])
 def test_a_file_that_is_added_to_itself_doubles(tmp_path, name):
     write_rollouts(path := tmp_path / name, [ROLLOUT] * 3)
