@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO, TypeVar
 
-from .record import MAX_DEPTH, Rollout, from_stored_json, unique_dict
+from .record import MAX_DEPTH, Rollout, from_stored_json, unique_dict, unread_version
 from .torn import GZIP_START, LINE_START, Gunzipped, begins_like_ours, split_joined
 
 MAX_CHARACTERS = 2**28
@@ -53,7 +53,12 @@ def numbered(path: str | os.PathLike[str]) -> Iterator[tuple[int, Rollout]]:
         message = f"{path}, line {line}: this rollout was cut off while it was written, and is left out."
         warnings.warn(message, stacklevel=1)
 
-    return read_values(path, from_stored_json, on_torn=warn)
+    said = set()
+    for line, rollout in read_values(path, from_stored_json, on_torn=warn):
+        if (problem := unread_version(rollout)) and problem not in said:
+            said.add(problem)
+            warnings.warn(f"{path}, line {line}: {problem}", stacklevel=1)
+        yield line, rollout
 
 
 def read_values(

@@ -10,7 +10,6 @@ import math
 import numbers
 import re
 import reprlib
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -108,30 +107,33 @@ class Rollout:
 
 
 _KEYS = ("format_version", *(field.name for field in dataclasses.fields(Rollout) if field.name != "extra"))
-_UNVERSIONED_KEYS = tuple(key for key in _KEYS if key not in ("token_versions", "trainer_version"))
-"""Without a version for each token, those two keys are the user's own, and go in `extra`."""
+_WITHOUT_TRAINER_VERSION = tuple(key for key in _KEYS if key != "trainer_version")
+_WITHOUT_VERSIONS = tuple(key for key in _WITHOUT_TRAINER_VERSION if key != "token_versions")
 
 
 def from_stored_json(value: object) -> Rollout:
-    """As `from_json`, for a user's file, in which `token_versions` may have a meaning of their own."""
-    try:
-        return from_json(value)
-    except ValueError:
-        rollout = from_json(value, _UNVERSIONED_KEYS)  # If anything else was wrong, this raises it again.
-    warnings.warn(
-        "A rollout's token_versions and trainer_version are kept in its extra, and are not read as versions "
-        "of the weights. For that, token_versions needs an entry for each of token_ids, and each version "
-        "must be a whole number, 0 or more, or null.",
-        stacklevel=2,
-    )
-    return rollout
+    """As `from_json`, for a user's file: what is no version of the weights stays in `extra`."""
+    for keys in (_KEYS, _WITHOUT_TRAINER_VERSION):
+        with contextlib.suppress(ValueError):
+            return from_json(value, keys)
+    return from_json(value, _WITHOUT_VERSIONS)  # If anything else was wrong, this raises it.
+
+
+def unread_version(rollout: Rollout) -> str | None:
+    """What to tell the user if `from_stored_json` left a key about versions in `extra`."""
+    name, needed = "trainer_version", "a whole number, 0 or more"
+    if rollout.token_versions is None:
+        name, needed = "token_versions", f"{needed}, or null, for each of token_ids"
+    if any(_known_name(key, (name,)) and _is_set(value) for key, value in rollout.extra.items()):
+        return f"{name} is kept in extra, and not read as a version of the weights. For that, give {needed}."
+    return None
 
 
 def from_json(value: object, keys: tuple[str, ...] = _KEYS) -> Rollout:
     """Validate a decoded JSON object. Keys may be in any letter case, and numbers may be strings."""
     given, extra = split_keys("A rollout", value, keys)
-    if "token_versions" not in given:
-        given, extra = split_keys("A rollout", value, _UNVERSIONED_KEYS)
+    if "token_versions" not in given:  # Then trainer_version is the user's own, such as a release.
+        given, extra = split_keys("A rollout", value, _WITHOUT_VERSIONS)
     if (version := given.pop("format_version", None)) is not None and _number(version) != FORMAT_VERSION:
         raise bad("format_version", version, f"{FORMAT_VERSION}. A later format needs a later nemo-logprobs")
     if absent := [name for name in _REQUIRED if name not in given]:
@@ -172,7 +174,8 @@ def to_json(rollout: Rollout) -> dict[str, Any]:
     if not isinstance(rollout, Rollout):
         raise bad("A rollout", rollout, "a Rollout")
     require_token_versions(rollout.trainer_version, rollout.token_versions)
-    keys = _UNVERSIONED_KEYS if rollout.token_versions is None else _KEYS
+    keys = _WITHOUT_TRAINER_VERSION if rollout.trainer_version is None else _KEYS
+    keys = _WITHOUT_VERSIONS if rollout.token_versions is None else keys
     if taken := split_keys("extra", rollout.extra, keys)[0]:
         raise ValueError(f"extra has the key {next(iter(taken))}, which is a rollout's own. Rename it.")
     check_depth("extra", list(rollout.extra.values()))

@@ -16,7 +16,7 @@ from typing import Any
 from ...edits import Edits
 from ...policy import SamplingConfig
 from ...rollouts.dumps.file import RolloutFile
-from ...rollouts.record import Rollout
+from ...rollouts.record import Rollout, unread_version
 from ...sampling import OFF, Sampling
 from ...text import near_miss
 from .engine import TrainerConfig, mode_remedies, read_engine, with_settings, without_grammar
@@ -132,8 +132,12 @@ def _overridden(plan: CheckPlan, rollout: Rollout, overrides: Mapping[str, Any])
         plan.note("The sampler is checked by its logprobs. Its sampling_mask_logprobs are not compared.")
     for key in OFF.keys() & rollout.extra.keys():
         plan.note(f"{key} is ignored outside sampling_params. Move it there.")
+    if unread := unread_version(rollout):
+        plan.note(unread)
     for key in rollout.extra:
-        if (meant := _meant(key)) and getattr(rollout, meant) in (None, {}, [True] * len(rollout.token_ids)):
+        if (meant := _meant(key)) is None or (unread and unread.startswith(meant)):
+            continue
+        if getattr(rollout, meant) in (None, {}, [True] * len(rollout.token_ids)):
             plan.note(f"The key {key} is not read. If it is meant as {meant}, rename it.")
     return dataclasses.replace(rollout, **overrides)
 

@@ -135,6 +135,14 @@ def test_one_fresh_token_among_stale_ones_is_no_match():
     assert report.verdict == "inconclusive" and "all but 1 of the tokens" in str(report)
 
 
+@pytest.mark.filterwarnings("error")
+def test_the_report_says_why_token_versions_are_not_read():
+    row = {"prompt_token_ids": [1], "token_ids": [5] * 9, "logprobs": [-1.0] * 9, "dtype": "float32"}
+    report = check_parity([row | {"trainer_logprobs": [-1.0] * 9, "token_versions": [1, 0]}])
+    (note,) = (note for note in report.to_dict()["notes"] if "token_versions" in note)
+    assert "for each of token_ids" in note
+
+
 def test_dump_batch_takes_the_versions(tmp_path):
     ids, mask = torch.tensor([[5, 6, 7, 8, 9]]), torch.tensor([[1, 0, 1, 0]])
     arguments = tmp_path / "batch.jsonl", ids, mask, -torch.ones(1, 4)

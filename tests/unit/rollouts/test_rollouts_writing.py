@@ -46,11 +46,19 @@ def test_a_trainer_version_without_token_versions_is_the_users_own_key(path):
 @pytest.mark.parametrize("versions", [{"tokenizer": 2}, [1, 2, 3], ["a", "b"], 7], ids=str)
 def test_token_versions_of_another_shape_are_kept_whole(path, versions):
     own = dataclasses.replace(ROLLOUT, extra={"token_versions": versions, "trainer_version": "0.9.1"})
-    write_rollouts(path, [own])
-    with pytest.warns(UserWarning, match="kept in its extra"):
-        assert list(read_rollouts(path)) == [own]
+    write_rollouts(path, [ROLLOUT, own, own])
+    with pytest.warns(UserWarning, match="line 2: token_versions is kept in extra") as caught:
+        assert list(read_rollouts(path)) == [ROLLOUT, own, own]
+    assert len(caught) == 1
     with pytest.raises(ValueError, match="token_versions"):
         write_rollouts(path, [dataclasses.replace(ROLLOUT, token_versions=versions)], mode="w")
+
+
+def test_a_trainer_version_of_another_shape_leaves_the_token_versions(path):
+    own = dataclasses.replace(ROLLOUT, token_versions=[1, 2], extra={"trainer_version": "step-2"})
+    write_rollouts(path, [own])
+    with pytest.warns(UserWarning, match="line 1: trainer_version is kept in extra"):
+        assert list(read_rollouts(path)) == [own]
 
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.jsonl.gz"])
