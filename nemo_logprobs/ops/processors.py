@@ -114,7 +114,8 @@ class _EditedLogprobs(Operation):
 
     def backward(self, logits: Tensor, saved: list[Searched], upstream: Outputs, out: Tensor) -> None:
         spans, flat = self.backward_spans, Upstream.of(upstream).map(torch.flatten)
-        if len(saved) < len(spans):  # The gradient is there too now, and a chunk takes no collective.
+        if self.spans != spans:
+            # Forward took one piece. Here chunks cost no collectives, and leave room for the gradient.
             saved = [Searched(saved[0].block_max[span], saved[0].state[span]) for span in spans]
         buffer = self.processors.new_rows(spans[0].stop)
         for span, searched in zip(spans, saved, strict=True):

@@ -2,6 +2,8 @@
 
 Numba optimises each function and turns it into machine code, and then does both again inside each of its
 callers, and theirs. These are left as LLVM's IR until a kernel links them in, so that is done once.
+
+They have no machine code of their own, so a call from Python does not run one. Test them through a kernel.
 """
 
 from __future__ import annotations

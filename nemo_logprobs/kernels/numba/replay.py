@@ -71,8 +71,9 @@ def forward(
         target_key = np.int64(lane(keys(load(listed, 0, 1)), 0)) if count else form.missing
         task = start(request, r, Stats(top, target_key, form.missing, width))
         cutoff = first_cutoff(task)
+        # With no filter, `block_max` is not read, and so it was never filled.
         sum_row(listed, row_of(source.block_max, r), task, cutoff.key, 0, no_blocks, sums)
-        finish_row(task, cutoff, sums, 0, width, r, out)
+        finish_row(task, cutoff, sums, 0, width, r, out)  # A whole row starts at id 0.
         if out.in_support[r] and not has_target and target != IGNORE_INDEX:  # it was added to the set
             out.in_support[r] = False
             out.num_kept[r] -= 1
