@@ -125,6 +125,8 @@ def staged(
     trial = evidence.stage.run(evidence.subjects if subjects is None else subjects, variants)
     if trial is None or not (trial.confirmed or trial.share_removed > _HALVED):
         return None
+    if not (trial.fell or evidence.beyond_rounding):  # Chance can halve a few tokens' rounding errors.
+        return None
     tried = tuple(trace.place for trace in trial.before)
     basis = (
         f"Scored again {action}, the mean error on {evidence.plan.where(tried)} falls from "

@@ -31,7 +31,8 @@ class Trial(NamedTuple):
 
     before: list[Trace]
     after: list[Trace]
-    confirmed: bool
+    fell: bool  # the errors fell by more than chance gives
+    confirmed: bool  # and what is left is rounding
 
     @property
     def share_removed(self) -> float:
@@ -68,7 +69,7 @@ class Stage:
             before, after = [*before, trace], after + again
             if distance(after) > PROMISING * distance(before):
                 return None
-        return Trial(before, after, self._reproduces(before, after)) if before else None
+        return self._trial(before, after) if before else None
 
     def error_left(self, trace: Trace, variant: Variant) -> float:
         """Its `distance` under the variant, or infinity if it cannot be run."""
@@ -93,18 +94,18 @@ class Stage:
         has_context = variant.dropped < trace.one.compared[0]
         return has_context and length <= (self.rescorer.model.max_length or math.inf)
 
-    def _reproduces(self, before: list[Trace], after: list[Trace]) -> bool:
+    def _trial(self, before: list[Trace], after: list[Trace]) -> Trial:
         noise = self.rescorer.noise
         if noise.is_float32:
             wrong, left = (int((uncertain_sizes(x) > FLOAT32_NOISE).sum()) for x in (before, after))
-            return wrong > 0 and left <= wrong * _LEFT_WRONG
+            return Trial(before, after, fell=True, confirmed=wrong > 0 and left <= wrong * _LEFT_WRONG)
         rounding = measure(rerounded(self.rescorer, self.side, before))
         # A fault that enlarges the logits enlarges the unit of noise too, which is no better fit.
         pairs = zip(before, after, strict=True)
-        before = [dataclasses.replace(old, unit=old.unit.maximum(new.unit)) for old, new in pairs]
+        in_same_units = [dataclasses.replace(old, unit=old.unit.maximum(new.unit)) for old, new in pairs]
         # These rollouts were picked for their errors, so rounding anew would lower them a little.
-        fell = bool(lead(before, after, rounding).max() > Z_CLEAR)
-        return fell and noise.accounts_for(uncertain_sizes(after), rounding)
+        fell = bool(lead(in_same_units, after, rounding).max() > Z_CLEAR)
+        return Trial(before, after, fell, fell and noise.accounts_for(uncertain_sizes(after), rounding))
 
 
 def descend(cost: Callable[[int], float], start: int, step: int, allowed: range) -> int:
