@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import nemo_logprobs as nl
 from nemo_logprobs import Sampling
-from nemo_logprobs.ops.head import schedule
+from nemo_logprobs.ops.head import projection, schedule
 from nemo_logprobs.policy import SamplingLogprobsMixin
 
 VOCAB, HIDDEN = 8192, 64
@@ -81,7 +81,8 @@ def test_dense_products(operation):
 @pytest.mark.parametrize(("rows", "most"), [(2 * HIDDEN, 3.5), (8 * HIDDEN, 2.25)])
 def test_peak_memory_in_units_of_the_weight(rows, most):
     hidden, weight, targets = make_head(rows)
-    with mock.patch("nemo_logprobs.ops.head.projection.CPU_PIECE", VOCAB):
+    # A CPU with no 16-bit products would copy pieces to float32, which are large beside so small a weight.
+    with mock.patch.multiple(projection, CPU_PIECE=VOCAB, product_dtype=lambda dtype, _: dtype):
         peak = peak_allocated(lambda: loss_of("logprobs", hidden, weight, targets).sum().backward())
     assert weight.nbytes < peak < most * weight.nbytes
 
