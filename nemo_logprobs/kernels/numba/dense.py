@@ -18,6 +18,7 @@ from .passes import (
     Grid,
     Source,
     Vector,
+    fetch_next_row,
     list_blocks,
     locate_stop,
     mass_of,
@@ -192,6 +193,8 @@ def dense_gradient(
         per_mass = -total / (np.exp(state.log_mass) * state.temperature)
         if _keeps_every_token(row, state):
             for start in range(0, row.width, BLOCK):
+                fetch_next_row(row, start)
+                fetch_next_row(upstream, start)
                 x = values(load(row, start, BLOCK))
                 grad = _dense_gradient_of(x, load(upstream, start, BLOCK), state.peak, scale, per_mass)
                 store(out, start, where(x > -math.inf, grad, 0.0))
