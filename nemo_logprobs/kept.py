@@ -102,7 +102,7 @@ class KeptSets:
         return from_parts((ids, offsets))
 
     def __len__(self) -> int:
-        return len(self.offsets) - 1
+        return self.offsets.shape[0] - 1
 
     @overload
     def __getitem__(self, rows: int) -> Tensor: ...

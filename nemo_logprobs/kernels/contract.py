@@ -238,8 +238,8 @@ class ReplayKernels(Kernels):
     """A backend with a shortcut for kept sets in whole rows. It gives the same bits as `ragged.py` does."""
 
     @abc.abstractmethod
-    def replay(self, query: Query, kept: KeptSets) -> tuple[Scores, ListedSets]:
-        """Every scored row must have a set. The plan has no filter, unfiltered result or token rank."""
+    def replay(self, query: Query, kept: KeptSets) -> tuple[Scores, ListedSets] | None:
+        """None if a scored row has no set. The plan has no filter, unfiltered result or token rank."""
 
     @abc.abstractmethod
     def replay_gradient(self, state: Tensor, sets: ListedSets, upstream: Upstream, out: Tensor) -> None:

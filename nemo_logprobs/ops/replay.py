@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from ..distributed.shard import Shard
-from ..kept import KeptSets, lacks_set, rows_of
+from ..kept import KeptSets, rows_of
 from ..kernels import for_logits
-from ..kernels.contract import Kernels
+from ..kernels.contract import Kernels, ListedSets, ReplayKernels
 from ..kernels.indexing import put, take
 from ..kernels.ragged import ELSEWHERE, Listing, RaggedKernels, list_columns
 from ..kernels.state import BROKEN, Query, Scores, Upstream, fields
@@ -42,12 +42,13 @@ class SavedSets(NamedTuple):
     replayed: Tensor  # bool [rows]
 
 
-def needs_only_sets(call: Call) -> bool:
-    """Whether this rank alone can get every result from the listed tokens. It reads tensors on the host."""
+def from_sets_alone(kernels: Kernels, call: Call) -> tuple[Scores, ListedSets] | None:
+    """The backend's shortcut, if it has one and this rank can get every result from the listed tokens."""
     assert call.kept is not None
-    if call.group is not None or call.plan.unfiltered or call.plan.token_rank:
-        return False
-    return not lacks_set(call.kept, call.targets).any()
+    needs_more = call.group is not None or call.plan.unfiltered or call.plan.token_rank
+    if needs_more or not isinstance(kernels, ReplayKernels):
+        return None
+    return kernels.replay(Query(call.targets, call.settings, call.plan.without_filters()), call.kept)
 
 
 def list_sets(

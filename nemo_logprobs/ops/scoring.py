@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..kernels.contract import ListedSets, ReplayKernels
-from ..kernels.state import Query, Results, Upstream
+from ..kernels.state import Results, Upstream
 from ..search import search
 from . import replay
 from .call import Call
@@ -30,11 +30,8 @@ class TargetLogprobs(Operation):
         sets: replay.SavedSets | ListedSets | None
         if call.kept is None:
             scores, sets = search(kernels, call.query, first), None
-        elif isinstance(kernels, ReplayKernels) and replay.needs_only_sets(call):
-            query = Query(call.targets, call.settings, call.plan.without_filters())
-            scores, sets = kernels.replay(query, call.kept)
         else:
-            scores, sets = replay.search_with_sets(kernels, call)
+            scores, sets = replay.from_sets_alone(kernels, call) or replay.search_with_sets(kernels, call)
         return scores.results, Searched(kernels.block_max, scores.state, sets)
 
     def backward(self, logits: Tensor, saved: Searched, upstream: Outputs, out: Tensor) -> None:

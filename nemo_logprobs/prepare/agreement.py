@@ -7,8 +7,9 @@ and settings, and all reach the same verdict. So none is left waiting in a colle
 from __future__ import annotations
 
 import functools
+import operator
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -28,6 +29,13 @@ from . import selfcheck
 from .arguments import KIND, Checks
 from .head import describe_head
 from .teacher import describe_teacher, require_aligned
+
+FEW_IDS = 512  # The host reads so many in less time than it takes to launch their reduction.
+PLACEHOLDERS = {"targets": (IGNORE_INDEX,), "kept": (), "ids": (IGNORE_INDEX, NO_TOKEN)}
+"""The arguments that hold ids, and the values that each may hold in place of one."""
+
+Summary = dict[str, Sequence[Tensor]]
+"""Flat tensors for the host to read. Those of one name arrive as one list."""
 
 
 class BatchChecks(NamedTuple):
@@ -70,7 +78,7 @@ class Exchange:
                 self.options = self.checks.must_match | _options(call)
                 packed = self._pack(group)
         if group is not None:
-            summary["records"] = exchange.gather(group, packed).to(logits.device)
+            summary["records"] = [exchange.gather(group, packed).to(logits.device)]
         self.copy = _HostCopy(summary)
 
         if self.self_check_failure is not None:
@@ -102,7 +110,7 @@ class Exchange:
             require_aligned(start, each.width, each.teacher_width, call.vocab_size)
         _require_in_vocabulary(call, summary)
 
-        if call.kept is not None and not any(summary["needs_search"]):
+        if "needs_search" in summary and not any(summary["needs_search"]):
             call.plan = call.plan.without_filters()
         failed = [rank for rank, each in enumerate(records) if each.self_check_failed]
         if failed:
@@ -110,26 +118,24 @@ class Exchange:
             _warn_of_fallback(self.backend, call.logits.dtype, reason)
             call.backend = "torch"
 
-    def _summarise(self) -> dict[str, Tensor]:
-        """All that the host needs from this rank's tensors, each as a flat tensor."""
-        call, batch, targets, listed = self.call, self.batch, self.call.targets, None
-        summary: dict[str, Tensor] = {}
+    def _summarise(self) -> Summary:
+        """All that the host needs from this rank's tensors."""
+        call, batch = self.call, self.batch
+        summary: Summary = {}
         if batch is not None and batch.cu_seqlens is not None:
-            summary["cu_seqlens"] = batch.cu_seqlens
+            summary["cu_seqlens"] = [batch.cu_seqlens]
         if batch is not None and batch.invalid_masks and call.group is None:  # With one, see `_pack`.
-            summary["batch_is_invalid"] = torch.stack([each.any() for each in batch.invalid_masks])
-        if self.checks.has_targets and targets.numel():
-            ids = targets.masked_fill(targets == IGNORE_INDEX, 0)
-            summary["min_target"], summary["max_target"] = ids.aminmax(dim=0, keepdim=True)
+            summary["batch_is_invalid"] = [each.any().view(1) for each in batch.invalid_masks]
+        if self.checks.has_targets:
+            summary["targets"] = _with_extremes(call.targets, PLACEHOLDERS["targets"])
         if call.settings.table is not None:
-            summary["setting_is_invalid"] = _invalid(call).any(1)
+            summary["setting_is_invalid"] = [_invalid(call).any(1)]
+        if call.ids is not None:
+            summary["ids"] = _with_extremes(call.ids.view(-1), PLACEHOLDERS["ids"])
         if call.kept is not None:
-            listed = call.kept.ids
-            summary["needs_search"] = lacks_set(call.kept, targets).any(0, keepdim=True)
-        elif call.ids is not None:
-            listed = call.ids.masked_fill((call.ids == IGNORE_INDEX) | (call.ids == NO_TOKEN), 0).flatten()
-        if listed is not None and listed.numel():
-            summary["min_listed"], summary["max_listed"] = listed.aminmax(dim=0, keepdim=True)
+            summary["kept"] = _with_extremes(call.kept.ids, PLACEHOLDERS["kept"])
+        if call.kept is not None and call.plan.filters:
+            summary["needs_search"] = [lacks_set(call.kept, call.targets).any(0, keepdim=True)]
         return summary
 
     def _pack(self, group: dist.ProcessGroup) -> Tensor:
@@ -181,11 +187,13 @@ class Exchange:
 
 
 class _HostCopy:
-    """One copy of some flat tensors to the host. `wait` waits for it, but not for later kernels."""
+    """One copy of a summary to the host. `wait` waits for it, but not for later kernels."""
 
-    def __init__(self, tensors: dict[str, Tensor]) -> None:
-        self.tensors, self.copied = tensors, None
-        self.flat = torch.cat(list(tensors.values())) if tensors else None
+    def __init__(self, summary: Summary) -> None:
+        self.summary, self.flat, self.copied = summary, None, None
+        tensors = [each for parts in summary.values() for each in parts]
+        if tensors:
+            self.flat = torch.cat(tensors) if len(tensors) > 1 else tensors[0]
         if self.flat is not None and self.flat.is_cuda:
             stream = torch.cuda.current_stream(self.flat.device)
             self.flat = self.flat.to("cpu", non_blocking=True)  # into pinned memory
@@ -195,7 +203,18 @@ class _HostCopy:
         if self.copied is not None:
             self.copied.synchronize()
         numbers = iter(() if self.flat is None else self.flat.tolist())
-        return {name: list(islice(numbers, each.numel())) for name, each in self.tensors.items()}
+        return {
+            name: list(islice(numbers, sum(map(Tensor.numel, parts)))) for name, parts in self.summary.items()
+        }
+
+
+def _with_extremes(ids: Tensor, placeholders: tuple[int, ...]) -> Sequence[Tensor]:
+    """Tensors that hold the least and the greatest of some flat ids, not counting the placeholders."""
+    if ids.numel() <= FEW_IDS:
+        return [ids]
+    if placeholders:
+        ids = ids.masked_fill(functools.reduce(operator.or_, (ids == each for each in placeholders)), 0)
+    return ids.aminmax(dim=0, keepdim=True)
 
 
 def _require_placed(call: Call) -> None:
@@ -266,19 +285,19 @@ def _invalid_setting(call: Call) -> str | None:
 def _require_in_vocabulary(call: Call, summary: dict[str, list[int]]) -> None:
     size = call.vocab_size
     assert size is not None
-    for target in (*summary.get("min_target", ()), *summary.get("max_target", ())):
-        if not 0 <= target < size:
-            raise ValueError(
-                f"targets holds the id {target}, but the vocabulary has the ids 0 to {size - 1}. Use global "
-                f"ids, and {IGNORE_INDEX} for a row to ignore. If the logits are a shard, pass its group."
-            )
-    for listed in (*summary.get("min_listed", ()), *summary.get("max_listed", ())):
-        if not 0 <= listed < size:
-            raise ValueError(
-                f"{'ids' if call.kept is None else 'kept'} holds the id {listed}, but the vocabulary has the "
-                f"ids 0 to {size - 1}. Use global ids, from the same tokenizer. If the logits are a shard, "
-                "pass its group."
-            )
+    for name, placeholders in PLACEHOLDERS.items():
+        ids = set(summary.get(name, ())).difference(placeholders)
+        for extreme in (min(ids), max(ids)) if ids else ():
+            if not 0 <= extreme < size:
+                advice = (
+                    f"and {IGNORE_INDEX} for a row to ignore"
+                    if name == "targets"
+                    else "from the same tokenizer"
+                )
+                raise ValueError(
+                    f"{name} holds the id {extreme}, but the vocabulary has the ids 0 to {size - 1}. Use "
+                    f"global ids, {advice}. If the logits are a shard, pass its group."
+                )
 
 
 @functools.cache

@@ -44,7 +44,9 @@ def checked_kept(kept: KeptSets | None, logits: Tensor, layout: Layout | None) -
     if kept is None:
         return None
     require_sets(kept)
-    kept, rows = kept.to(logits.device, non_blocking=not logits.is_cpu), logits.shape[:-1]
+    if kept.device != logits.device:
+        kept = kept.to(logits.device, non_blocking=not logits.is_cpu)
+    rows = logits.shape[:-1]
     if len(kept) == rows.numel():
         return kept
     if layout is not None and len(kept) == layout.logits.shape[:-1].numel():

@@ -15,7 +15,7 @@ from ..contract import Counted, FusedKernels, ListedSets, ReplayKernels
 from ..gather import Gathered
 from ..keys import FORMATS
 from ..pages import prefer_huge_pages
-from ..state import Query, Round, Scores, Upstream
+from ..state import Query, Round, Scores, Settings, Upstream
 from . import dense, forward, replay, sample
 from .compiler import Kernel, converts_float16
 from .floats import Span
@@ -88,21 +88,19 @@ class NumbaKernels(FusedKernels, ReplayKernels):
     def gradient(self, state: Tensor, upstream: Upstream, out: Tensor) -> None:
         self._run(dense.backward, state, _flat_upstream(upstream), grid_of(out))
 
-    def replay(self, query: Query, kept: KeptSets) -> tuple[Scores, ListedSets]:
-        scores, ids = self.new_scores(query.plan), kept.ids
-        columns = ids.new_empty(ids.numel() + self.row_count)
+    def replay(self, query: Query, kept: KeptSets) -> tuple[Scores, ListedSets] | None:
+        scores, ids, lacks_set = self.new_scores(query.plan), kept.ids, np.zeros(1, np.bool_)
+        slots = ids.numel() + self.row_count
         sets = ListedSets(
-            columns, torch.empty_like(columns, dtype=self.format.integer), self.new(torch.int64, 2)
+            ids.new_empty(slots), ids.new_empty(slots, dtype=self.format.integer), self.new(torch.int64, 2)
         )
-        arguments = self._source, self._request(query), ids, kept.offsets, sets, _outputs(scores)
-        replay.forward(self.row_count, self._mean_length(sets), *arguments)
-        return scores, sets
+        arguments = self._source, self._request(query), ids, kept.offsets, sets, _outputs(scores), lacks_set
+        replay.forward(self.row_count, slots // max(self.row_count, 1), *arguments)
+        return None if lacks_set[0] else (scores, sets)
 
     def replay_gradient(self, state: Tensor, sets: ListedSets, upstream: Upstream, out: Tensor) -> None:
-        flat = _flat_upstream(upstream)
-        out.zero_()  # Clearing it whole is faster than a row at a time.
-        arguments = state, sets, flat.logprobs, flat.entropy, grid_of(out)
-        replay.backward(self.row_count, self._mean_length(sets), *arguments)
+        flat, grid = _flat_upstream(upstream), grid_of(out)
+        replay.backward(self.row_count, grid.width, state, sets, flat.logprobs, flat.entropy, grid)
 
     def locate(self, state: Tensor) -> Tensor:
         stop = self.new(torch.int64)
@@ -155,13 +153,9 @@ class NumbaKernels(FusedKernels, ReplayKernels):
     def _source(self) -> Source:
         return Source(grid_of(self.logits, self.shard.columns), grid_of(self.block_max), self.shard.start)
 
-    def _mean_length(self, sets: ListedSets) -> int:
-        """A row's work, by which a kernel chooses how many threads to wake."""
-        return sets.columns.numel() // max(self.row_count, 1)
-
     def _request(self, query: Query) -> Request:
         table = query.settings.table
-        settings = np.array([query.settings[:4]], np.float64) if table is None else table
+        settings = _table_of(query.settings) if table is None else table
         return Request(query.targets, settings, query.plan, _key_format(self.logits.dtype))
 
     def _run(self, kernel: Kernel, *arguments: Any) -> None:
@@ -173,6 +167,11 @@ def _key_format(dtype: torch.dtype) -> KeyFormat:
     form, span = FORMATS[dtype], Span(0, 1, 0, FILLS[dtype])
     lowest = torch.finfo(form.compute).min
     return KeyFormat(form.bits, form.mantissa, form.compression, form.infinity, form.missing, lowest, span)
+
+
+@functools.lru_cache(maxsize=256)
+def _table_of(settings: Settings) -> np.ndarray:
+    return np.array([settings[:4]], np.float64)
 
 
 def _doubles(tensor: Tensor) -> np.ndarray:

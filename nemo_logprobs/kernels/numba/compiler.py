@@ -22,6 +22,7 @@ from numba.core.registry import cpu_target
 
 from ..notice import while_compiling
 from ..state import Plan, Round
+from .helpers import KernelCompiler
 
 LOGITS_PER_TASK = 1 << 18  # less work than this isn't worth waking a thread for
 
@@ -90,7 +91,10 @@ class Kernel:
         # Numba's cache only notices changes to the function's own file, and is named after the function.
         body.__qualname__ += f"_{_source_digest()}"
         self.cached, self.uncached = (
-            numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(body) for _ in range(2)
+            numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, pipeline_class=KernelCompiler)(
+                body
+            )
+            for _ in range(2)
         )
         self.entry_points: dict[Any, Callable[..., None]] = {}
         with contextlib.suppress(RuntimeError):  # nowhere to write: then each process compiles for itself

@@ -11,9 +11,9 @@ from ...sampling import IGNORE_INDEX
 from .. import state as s
 from ..state import BLOCK, RowState
 from .compiler import Kernel
-from .floats import LN2, Span, clear, doubles, keys, load, round_like, store, values
+from .floats import LN2, Span, clear, doubles, emit, flush, keys, load, next_line, round_like, store, values
 from .helpers import function, inline
-from .lanes import bits, lane, lowest_one, ramp, repeat, save, where
+from .lanes import bits, fma, lane, lowest_one, ramp, repeat, save, where
 from .passes import (
     Grid,
     Source,
@@ -26,7 +26,8 @@ from .passes import (
     value_at,
     visit,
 )
-from .row_ops import LOWEST_DOUBLE, Array, KeyFormat, grad_coeffs, load_state, value_of
+from .row_ops import LOWEST_DOUBLE, Array, KeyFormat, grad_coeffs, load_state, total_of, value_of
+from .scalars import empty, larger, smaller
 
 LOGPROB = RowState._fields.index("logprob")
 
@@ -46,13 +47,26 @@ def _keeps_every_token(row: Span, state: RowState) -> bool:
 
 
 @inline
-def fill(row: Span, start: int, stop: int, value: float) -> None:
+def fill(row: Span, start: int, stop: int, value: float, streams: bool) -> None:
     if value == 0 and row.stride == 1 and start < stop:
-        clear(row, start, stop)
-        return
+        # Only whole blocks that start on a line of the cache can be streamed. The C library clears the rest.
+        low = smaller(next_line(row, start), stop) if streams else stop
+        high = stop - (stop - low) % BLOCK
+        if start < low:
+            clear(row, start, low)
+        if high < stop:
+            clear(row, high, stop)
+        start, stop = low, high
     lanes, part = values(repeat(row.fill, BLOCK)), Span(row.address, row.stride, stop, row.fill)
+    block = where(lanes > lanes, lanes, value)
     for column in range(start, stop, BLOCK):
-        store(part, column, where(lanes > lanes, lanes, value))
+        emit(part, column, block, streams)
+
+
+@inline
+def put(row: Span, column: int, value: float) -> None:
+    lanes = values(repeat(row.fill, 1))
+    store(row, column, where(lanes > lanes, lanes, value))
 
 
 @function
@@ -71,7 +85,14 @@ def _rest(state: RowState, dropped: float) -> float:
 
 @inline
 def write_gradient(
-    row: Span, state: RowState, starts: Array, live: int, stop: int, coeffs: tuple[float, ...], out: Span
+    row: Span,
+    state: RowState,
+    starts: Array,
+    live: int,
+    stop: int,
+    coeffs: tuple[float, ...],
+    out: Span,
+    streams: bool,
 ) -> None:
     """Each token gets exp(z) (c + d z), and a kept one exp(z) (a + b z) too. `out` may be the row."""
     a, b, c, d = coeffs
@@ -84,16 +105,16 @@ def write_gradient(
             for dropped in range(done, start, BLOCK):
                 x = values(load(row, dropped, BLOCK))
                 t, mass = mass_of(where(x < state.peak, x, state.peak), state.peak, scale)
-                store(out, dropped, mass * (t * (d * LN2) + c))
+                emit(out, dropped, mass * fma(t, d * LN2, c), streams)
         else:
-            fill(out, done, start, _rest(state, 0.0))
+            fill(out, done, start, _rest(state, 0.0), streams)
         if i < live:
             x = values(visit(row, starts, i, live))
             t, mass = mass_of(where(x < state.peak, x, state.peak), state.peak, scale)
-            grad = where(_is_kept(x, start, edge, stop, -1), mass * (t * (b * LN2) + a), 0.0)
-            store(out, start, grad + mass * (t * (d * LN2) + c))
+            of_kept = where(_is_kept(x, start, edge, stop, -1), fma(t, b * LN2, a), 0.0)
+            emit(out, start, mass * (of_kept + fma(t, d * LN2, c)), streams)
             done = start + BLOCK
-    fill(out, row.width, out.width, _rest(state, 0.0))
+    fill(out, row.width, out.width, _rest(state, 0.0), streams)
 
 
 @inline
@@ -106,7 +127,7 @@ def backward(
     first: int, last: int, source: Source, states: Array, upstream: tuple[Array, ...], output: Grid
 ) -> None:
     """The upstream gradients are flat, and empty where there is none."""
-    starts = np.empty(source.block_max.width, np.int64)
+    starts = empty(source.block_max.width, np.int64)
     unfiltered = len(upstream[2]) + len(upstream[3]) + len(upstream[4]) > 0
     for r in range(first, last):
         (row, state, live, stop), out = _open(source, states, r, starts), row_of(output, r)
@@ -119,9 +140,10 @@ def backward(
             of_logsumexp = upstream_of(upstream[4], r, state)
             c += of_logsumexp * np.exp(-state.all_log_mass)
             at_target += more + of_logsumexp * np.exp(state.all_logprob)
-        write_gradient(row, state, starts, live, stop, (a, b, c, d), out)
+        write_gradient(row, state, starts, live, stop, (a, b, c, d), out, output.streams)
         if state.status == s.SCORED and state.target >= 0:
-            fill(out, state.target, state.target + 1, at_target)
+            put(out, state.target, at_target)
+    flush()
 
 
 @Kernel
@@ -129,7 +151,7 @@ def gather_gradient(
     first: int, last: int, source: Source, gathered: tuple[Array, ...], upstream: Array, output: Grid
 ) -> None:
     states, columns, logprobs = gathered
-    starts, sums = np.empty(source.block_max.width, np.int64), np.empty(source.logits.width, np.float64)
+    starts, sums = empty(source.block_max.width, np.int64), empty(source.logits.width, np.float64)
     for r in range(first, last):
         (row, state, live, stop), out, total = _open(source, states, r, starts), row_of(output, r), 0.0
         for i, column in enumerate(columns[r]):
@@ -137,16 +159,12 @@ def gather_gradient(
             if column >= 0:
                 sums[column] = 0.0
         a = -total / state.temperature * np.exp(-state.log_mass)
-        write_gradient(row, state, starts, live, stop, (a, 0.0, 0.0, 0.0), out)
+        write_gradient(row, state, starts, live, stop, (a, 0.0, 0.0, 0.0), out, output.streams)
         for i, column in enumerate(columns[r]):  # A repeated token's last write has the sum of its gradients.
             if column >= 0:
                 sums[column] += upstream[r, i]
-                fill(
-                    out,
-                    column,
-                    column + 1,
-                    (sums[column] - total * np.exp(logprobs[r, i])) / state.temperature,
-                )
+                put(out, column, (sums[column] - total * np.exp(logprobs[r, i])) / state.temperature)
+    flush()
 
 
 @inline
@@ -163,12 +181,12 @@ def _sum_kept(
             x, terms = values(visit(row, starts, i, live)), values(visit(dense, starts, i, live))
             lanes = lanes + doubles(where(_is_kept(x, starts[i], edge, stop, state.tied_target), terms, 0.0))
     save(parts, lanes)
-    return parts.sum()
+    return total_of(parts)
 
 
 @Kernel
 def sum_kept(first: int, last: int, source: Source, states: Array, dense: Grid, out: Array) -> None:
-    starts, parts = np.empty(source.block_max.width, np.int64), np.empty(BLOCK, np.float64)
+    starts, parts = empty(source.block_max.width, np.int64), empty(BLOCK, np.float64)
     for r in range(first, last):
         row, state, live, stop = _open(source, states, r, starts)
         out[r] = _sum_kept(row, state, starts, live, stop, row_of(dense, r), parts)
@@ -176,7 +194,7 @@ def sum_kept(first: int, last: int, source: Source, states: Array, dense: Grid, 
 
 @inline
 def _dense_gradient_of(x: Vector, upstream: Vector, peak: float, scale: float, per_mass: float) -> Vector:
-    return mass_of(x, peak, scale)[1] * per_mass + values(upstream) * (scale * LN2)
+    return fma(mass_of(x, peak, scale)[1], per_mass, values(upstream) * (scale * LN2))
 
 
 @Kernel
@@ -184,7 +202,7 @@ def dense_gradient(
     first: int, last: int, source: Source, states: Array, dense: Grid, totals: Array, output: Grid
 ) -> None:
     """`totals` is empty if there is no other rank."""
-    starts, parts = np.empty(source.block_max.width, np.int64), np.empty(BLOCK, np.float64)
+    starts, parts = empty(source.block_max.width, np.int64), empty(BLOCK, np.float64)
     for r in range(first, last):
         row, state, live, stop = _open(source, states, r, starts)
         out, upstream = row_of(output, r), row_of(dense, r)
@@ -197,49 +215,56 @@ def dense_gradient(
                 fetch_next_row(upstream, start)
                 x = values(load(row, start, BLOCK))
                 grad = _dense_gradient_of(x, load(upstream, start, BLOCK), state.peak, scale, per_mass)
-                store(out, start, where(x > -math.inf, grad, 0.0))
+                emit(out, start, where(x > -math.inf, grad, 0.0), output.streams)
             done = row.width
         else:
             for i in range(live):
                 start, x = starts[i], values(visit(row, starts, i, live))
                 grad = _dense_gradient_of(x, load(upstream, start, BLOCK), state.peak, scale, per_mass)
-                fill(out, done, start, 0.0)
-                store(out, start, where(_is_kept(x, start, edge, stop, state.tied_target), grad, 0.0))
+                fill(out, done, start, 0.0, output.streams)
+                emit(
+                    out,
+                    start,
+                    where(_is_kept(x, start, edge, stop, state.tied_target), grad, 0.0),
+                    output.streams,
+                )
                 done = start + BLOCK
-        fill(out, done, out.width, _rest(state, 0.0))
+        fill(out, done, out.width, _rest(state, 0.0), output.streams)
+    flush()
 
 
 @inline
 def _logprobs_of(x: Vector, state: RowState) -> Vector:
-    return round_like((doubles(x) - state.peak) * (1 / state.temperature) - state.log_mass, x)
+    return round_like(fma(doubles(x) - state.peak, 1 / state.temperature, -state.log_mass), x)
 
 
 @Kernel
 def log_softmax(first: int, last: int, source: Source, states: Array, output: Grid) -> None:
-    starts = np.empty(source.block_max.width, np.int64)
+    starts = empty(source.block_max.width, np.int64)
     for r in range(first, last):
         (row, state, live, stop), out = _open(source, states, r, starts), row_of(output, r)
         edge, done = value_at(row, state.key), 0
         if _keeps_every_token(row, state):
             for start in range(0, row.width, BLOCK):
                 x = values(load(row, start, BLOCK))
-                store(out, start, where(x > -math.inf, _logprobs_of(x, state), -math.inf))
+                emit(out, start, where(x > -math.inf, _logprobs_of(x, state), -math.inf), output.streams)
             done = row.width
         else:
             for i in range(live):
                 start, x = starts[i], values(visit(row, starts, i, live))
                 is_kept = _is_kept(x, start, edge, stop, state.tied_target)
-                fill(out, done, start, -math.inf)
-                store(out, start, where(is_kept, _logprobs_of(x, state), -math.inf))
+                fill(out, done, start, -math.inf, output.streams)
+                emit(out, start, where(is_kept, _logprobs_of(x, state), -math.inf), output.streams)
                 done = start + BLOCK
-        fill(out, done, out.width, _rest(state, -math.inf))
+        fill(out, done, out.width, _rest(state, -math.inf), output.streams)
+    flush()
 
 
 @Kernel
 def look_up(
     first: int, last: int, source: Source, states: Array, ids: Array, found: Array, columns: Array
 ) -> None:
-    starts = np.empty(source.block_max.width, np.int64)
+    starts = empty(source.block_max.width, np.int64)
     for r in range(first, last):
         row, state, _, stop = _open(source, states, r, starts)
         for i, token in enumerate(ids[r]):
@@ -260,9 +285,9 @@ def score_found(
             key, result = np.int64(found[0, r, i]), -math.inf
             exact[r, i] = result
             if found[1, r, i]:
-                z = max((value_of(form, key) - state.peak) / state.temperature, LOWEST_DOUBLE)
+                z = larger((value_of(form, key) - state.peak) / state.temperature, LOWEST_DOUBLE)
                 exact[r, i] = z - state.log_mass
-                result = max(exact[r, i], form.lowest)
+                result = larger(exact[r, i], form.lowest)
             if state.status == s.BROKEN or (key == form.missing and token != NO_TOKEN):
                 result = math.nan
             out[r, i] = 0.0 if token == IGNORE_INDEX else result
@@ -271,14 +296,14 @@ def score_found(
 
 @Kernel
 def locate(first: int, last: int, source: Source, states: Array, out: Array) -> None:
-    starts = np.empty(source.block_max.width, np.int64)
+    starts = empty(source.block_max.width, np.int64)
     for r in range(first, last):
         out[r] = _open(source, states, r, starts)[3]
 
 
 @Kernel
 def list_kept(first: int, last: int, source: Source, states: Array, places: Array, out: Array) -> None:
-    starts = np.empty(source.block_max.width, np.int64)
+    starts = empty(source.block_max.width, np.int64)
     for r in range(first, last):
         (row, state, live, stop), place = _open(source, states, r, starts), places[r]
         for i in range(live):

@@ -11,11 +11,12 @@ from torch import Tensor
 from ..divergence import FORWARD_KL, JSD, NEAR, REVERSE_KL, Pair, Row
 from ..state import BLOCK
 from .compiler import Kernel
-from .floats import LN2, Span, doubles, load, logarithm, power, store, values
+from .floats import LN2, Span, doubles, emit, flush, load, logarithm, power, values
 from .helpers import inline
 from .lanes import bits, fma, ramp, repeat, save, where
 from .passes import Grid, Vector, grid_of, row_of
-from .row_ops import Array
+from .row_ops import Array, total_of
+from .scalars import empty, larger, smaller
 
 LOWEST = float(np.finfo(np.float32).min)
 RUN = 16 * BLOCK  # columns that are summed in float32, before that is added to a float64
@@ -50,11 +51,11 @@ def _sides(pair: Pair, table: Tensor) -> Sides:
 @inline
 def _open(sides: Sides, r: int) -> tuple[Row, Span, Span]:
     t, x, y = sides.table[r], sides.student, sides.teacher
-    row = Row(int(t[0]), t[1], int(t[2]), t[3], t[4], t[5], t[6], t[7], t[8], t[9], t[10])
+    row = Row(np.int64(t[0]), t[1], np.int64(t[2]), t[3], t[4], t[5], t[6], t[7], t[8], t[9], t[10])
     return (
         row,
-        Span(x.addresses[r], x.stride, row.columns, x.fill),
-        Span(y.addresses[r], y.stride, row.columns, y.fill),
+        Span(x.address + x.offsets[r], x.stride, row.columns, x.fill),
+        Span(y.address + y.offsets[r], y.stride, row.columns, y.fill),
     )
 
 
@@ -111,13 +112,22 @@ def _term(u: Vector, m: Vector, r: Vector) -> Vector:
 @inline
 def _total(lanes: Vector, scratch: Array) -> float:
     save(scratch, lanes)
-    return scratch.sum()
+    return total_of(scratch)
+
+
+@inline
+def _greatest(lanes: Vector, scratch: Array) -> float:
+    save(scratch, doubles(lanes))
+    greatest = scratch[0]
+    for number in scratch:
+        greatest = larger(greatest, number)
+    return greatest
 
 
 @Kernel
 def normalise_rows(first: int, last: int, sides: Sides, out: Array) -> None:
     """A row stays in the cache from its first pass to its second."""
-    scratch = np.empty(BLOCK, np.float64)
+    scratch = empty(BLOCK, np.float64)
     for r in range(first, last):
         row, student, teacher = _open(sides, r)
         top, teacher_top, sound = _all(LOWEST), _all(LOWEST), -1
@@ -125,15 +135,12 @@ def normalise_rows(first: int, last: int, sides: Sides, out: Array) -> None:
             _, x, y = _read(row, student, teacher, start)
             top, teacher_top = _max(x, top), _max(y, teacher_top)
             sound &= bits((x < math.inf) & (y < math.inf))
-        save(scratch, doubles(top))
-        peak = scratch.max()
-        save(scratch, doubles(teacher_top))
-        teacher_peak, scale = scratch.max(), row.scale / LN2
+        peak, teacher_peak, scale = _greatest(top, scratch), _greatest(teacher_top, scratch), row.scale / LN2
 
         mass = teacher_mass = repeat(0.0 if sound == -1 else math.nan, BLOCK)
         for run in range(0, row.columns, RUN):
             some, teacher_some = _all(0), _all(0)
-            for start in range(run, min(run + RUN, row.columns), BLOCK):
+            for start in range(run, smaller(run + RUN, row.columns), BLOCK):
                 live, x, y = _read(row, student, teacher, start)
                 if live:
                     some = some + power((x - peak) * scale)[1]
@@ -145,13 +152,13 @@ def normalise_rows(first: int, last: int, sides: Sides, out: Array) -> None:
 
 @Kernel
 def sum_terms(first: int, last: int, sides: Sides, out: Array) -> None:
-    scratch, beta, infinite = np.empty(BLOCK, np.float64), sides.beta, _all(math.inf)
+    scratch, beta, infinite = empty(BLOCK, np.float64), sides.beta, _all(math.inf)
     for r in range(first, last):
         row, student, teacher = _open(sides, r)
         total = teacher_total = repeat(0.0, BLOCK)
         for run in range(0, row.columns, RUN):
             some, teacher_some = _all(0), _all(0)
-            for start in range(run, min(run + RUN, row.columns), BLOCK):
+            for start in range(run, smaller(run + RUN, row.columns), BLOCK):
                 live, x, y = _read(row, student, teacher, start)
                 if not live:
                     continue
@@ -185,4 +192,5 @@ def write_gradient(first: int, last: int, sides: Sides, output: Grid) -> None:
                     else:
                         ratio = where(d < 0, d, 0) - _log_mixture(d, sides.beta) if sides.kind == JSD else d
                         grad = fma(q, ratio, q * -row.baseline) * row.factor
-            store(out, start, grad)
+            emit(out, start, grad, output.streams)
+    flush()

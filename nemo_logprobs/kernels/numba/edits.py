@@ -11,11 +11,12 @@ from torch import Tensor
 from ..edits import END, FIRST, LAST, OUTPUT, SPANS, USED, Processors
 from ..state import BLOCK
 from .compiler import Kernel
-from .floats import Span, load, store, values
+from .floats import Span, emit, flush, load, store, values
 from .helpers import inline
 from .lanes import lane, repeat, where
 from .passes import Grid, grid_of, row_of, visit
 from .row_ops import Array
+from .scalars import empty
 
 
 class Tables(NamedTuple):
@@ -96,7 +97,7 @@ def _list_live(live: Array, r: int, width: int, starts: Array) -> int:
 @Kernel
 def edit_rows(first: int, last: int, tables: Tables, logits: Grid, start: int, out: Grid) -> None:
     rows, biases, masked, repetition, lowered, tokens, _, live, bias_last = tables
-    bias, penalty, starts = row_of(biases, 0), repetition[0], np.empty(out.width // BLOCK + 1, np.int64)
+    bias, penalty, starts = row_of(biases, 0), repetition[0], empty(out.width // BLOCK + 1, np.int64)
     for r in range(first, last):
         row, given, edited = rows[r], row_of(logits, start + r), row_of(out, r)
         if not row[USED]:
@@ -126,7 +127,8 @@ def backward_rows(
     first: int, last: int, tables: Tables, logits: Grid, start: int, grad: Grid, out: Grid
 ) -> None:
     bias, penalty, live = row_of(tables.bias, 0), tables.repetition[0], tables.live
-    zeros = repeat(np.zeros_like(tables.repetition)[0], BLOCK)
+    anything = values(repeat(grad.fill, BLOCK))
+    zeros = where(anything > anything, anything, 0)
     for r in range(first, last):
         row, given, edited = tables.rows[r], row_of(logits, start + r), row_of(grad, r)
         for i in range(row[FIRST], row[LAST] if penalty != 1 else 0):
@@ -138,4 +140,6 @@ def backward_rows(
                     store(edited, column, repeat(_repeat(_get(edited, column), logit, penalty), 1))
         result = row_of(out, start + r)
         for block in range(0, result.width, BLOCK):
-            store(result, block, values(load(edited, block, BLOCK)) if _is_live(live, r, block) else zeros)
+            gradient = values(load(edited, block, BLOCK)) if _is_live(live, r, block) else zeros
+            emit(result, block, gradient, out.streams)
+    flush()

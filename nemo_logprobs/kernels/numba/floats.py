@@ -34,6 +34,7 @@ EXP2 = (0.00132647272, 0.00967151281, 0.0555073374, 0.240222421, 0.693146978, 1.
 # Adding this to a double in [-1, 1] rounds it to a multiple of 1 / ONE, and leaves that in the low bits.
 ROUNDER = 1.5 * 2**52 / ONE
 
+LINE = 64  # bytes in a line of the cache
 HALF = math.isqrt(int(ONE))
 LIGHT = 2**21 / ONE  # a mass up to this fits a float32's digits
 
@@ -47,31 +48,54 @@ class Span(NamedTuple):
     fill: Any  # what a load gives past the width. Its type is the elements'
 
 
+def _write(builder: ir.IRBuilder, vector: ir.Value, pointer: ir.Value, streams: ir.Value | None) -> None:
+    """If it `streams`, whole cache lines go straight to memory, which spares reading them first."""
+    if streams is None:
+        builder.store(vector, pointer, align=1)
+        return
+    is_aligned = cgutils.is_null(builder, builder.and_(builder.ptrtoint(pointer, I64), I64(LINE - 1)))
+    with builder.if_else(builder.and_(streams, is_aligned)) as (to_memory, to_cache):
+        with to_memory:
+            hint = builder.module.add_metadata([I32(1)])
+            builder.store(vector, pointer, align=LINE).set_metadata("nontemporal", hint)
+        with to_cache:
+            builder.store(vector, pointer, align=1)
+
+
 def _access(
-    builder: ir.IRBuilder, row: ir.Value, start: ir.Value, vector: ir.Value, writes: bool
+    builder: ir.IRBuilder,
+    row: ir.Value,
+    start: ir.Value,
+    vector: ir.Value,
+    writes: bool,
+    streams: ir.Value | None = None,
 ) -> ir.Value:
     """One vector access where the lanes are adjacent and all in the row, else one access for each."""
-    address, stride, width, _ = cgutils.unpack_tuple(builder, row, 4)
-    element, count = vector.type.element, start.type(vector.type.count)
-    base = builder.inttoptr(address, element.as_pointer())
+    address, stride, width = (builder.extract_value(row, field) for field in range(3))
+    element, count = vector.type.element, I64(vector.type.count)
+    first = builder.gep(builder.inttoptr(address, element.as_pointer()), [builder.mul(start, stride)])
     left = builder.sub(width, start)
-    fits = builder.icmp_signed(">=", left, count)
-    adjacent = builder.and_(fits, builder.icmp_signed("==", stride, stride.type(1)))
-    result, buffer = cgutils.alloca_once(builder, vector.type), cgutils.alloca_once(builder, vector.type)
+    fits = adjacent = builder.icmp_signed(">=", left, count)
+    if vector.type.count > 1:
+        adjacent = builder.and_(fits, builder.icmp_signed("==", stride, I64(1)))
+    result = cgutils.alloca_once_value(builder, vector)
     with builder.if_else(adjacent, likely=True) as (together, apart):
         with together:
-            pointer = builder.bitcast(builder.gep(base, [start]), vector.type.as_pointer())
+            pointer = builder.bitcast(first, vector.type.as_pointer())
             if writes:
-                builder.store(vector, pointer, align=1)
+                _write(builder, vector, pointer, streams)
             else:
                 builder.store(builder.load(pointer, align=1), result)
         with apart:
-            builder.store(vector, buffer)
-            with cgutils.for_range(builder, builder.select(fits, count, left)) as loop:
-                near = builder.gep(builder.bitcast(buffer, element.as_pointer()), [loop.index])
-                far = builder.gep(base, [builder.mul(builder.add(start, loop.index), stride)])
-                builder.store(builder.load(near), far) if writes else builder.store(builder.load(far), near)
-            builder.store(builder.load(buffer), result)
+            if vector.type.count > 1:
+                buffer = cgutils.alloca_once_value(builder, vector)
+                lanes = builder.bitcast(buffer, first.type)
+                with cgutils.for_range(builder, builder.select(fits, count, left)) as loop:
+                    near = builder.gep(lanes, [loop.index])
+                    far = builder.gep(first, [builder.mul(loop.index, stride)])
+                    source, destination = (near, far) if writes else (far, near)
+                    builder.store(builder.load(source), destination)
+                builder.store(builder.load(buffer), result)
     return builder.load(result)
 
 
@@ -88,15 +112,44 @@ def load(typing: Any, row: Any, start: Any, count: Any) -> Lowered:
     return lanes(row, types.int64, count), generate
 
 
+def _generate_store(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+    element, lanes = signature.args[0][3], signature.args[2]
+    vector = args[2] if lanes.dtype == element else _encode(builder, args[2], DTYPES[element])
+    _access(builder, args[0], args[1], vector, True, *args[3:])
+
+
 @intrinsic
 def store(typing: Any, row: Any, start: Any, lanes: Lanes) -> Lowered:
     """Write raw lanes, or float lanes rounded to the row's format. Those past its width are left out."""
+    return types.none(row, types.int64, lanes), _generate_store
 
-    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
-        vector = args[2] if lanes.dtype == row[3] else _encode(builder, args[2], DTYPES[row[3]])
-        _access(builder, args[0], args[1], vector, writes=True)
 
-    return types.none(row, types.int64, lanes), generate
+@intrinsic
+def emit(typing: Any, row: Any, start: Any, block: Lanes, streams: Any) -> Lowered:
+    """`store` for a block of a result. If it `streams`, it bypasses the caches, and `flush` must follow."""
+    return types.none(row, types.int64, block, types.boolean), _generate_store
+
+
+@intrinsic
+def next_line(typing: Any, row: Any, start: Any) -> Lowered:
+    """The first of some adjacent columns, from `start` on, with which a line of the cache begins."""
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        size = I64(row[3].bitwidth // 8)
+        address = builder.add(builder.extract_value(args[0], 0), builder.mul(args[1], size))
+        return builder.add(args[1], builder.udiv(builder.and_(builder.neg(address), I64(LINE - 1)), size))
+
+    return types.int64(row, types.int64), generate
+
+
+@intrinsic
+def flush(typing: Any) -> Lowered:
+    """Lets other threads see what was streamed."""
+
+    def generate(context: Any, builder: ir.IRBuilder, *_: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.none(), generate
 
 
 @intrinsic
@@ -205,10 +258,8 @@ def round_like(typing: Any, lanes: Lanes, model: Lanes) -> Lowered:
     lowest = torch.finfo(torch.float64 if model.dtype == types.float64 else torch.float32).min
 
     def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        floor = constant(args[0].type, lowest)
-        return builder.fptrunc(
-            builder.select(builder.fcmp_ordered(">", args[0], floor), args[0], floor), args[1].type
-        )
+        rounded, floor = builder.fptrunc(args[0], args[1].type), constant(args[1].type, lowest)
+        return builder.select(builder.fcmp_ordered(">", rounded, floor), rounded, floor)
 
     return model(lanes, model), generate
 
@@ -331,7 +382,7 @@ def prefetch(typing: Any, row: Any, start: Any) -> Lowered:
         signature = ir.FunctionType(ir.VoidType(), [pointer, I32, I32, I32])
         function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
         first = builder.add(builder.extract_value(args[0], 0), builder.mul(args[1], I64(size)))
-        for line in range(0, BLOCK * size, 64):
+        for line in range(0, BLOCK * size, LINE):
             builder.call(
                 function, [builder.inttoptr(builder.add(first, I64(line)), pointer), I32(0), I32(2), I32(1)]
             )

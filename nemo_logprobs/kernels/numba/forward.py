@@ -43,6 +43,7 @@ from .row_ops import (
     start,
     terms_of,
 )
+from .scalars import empty, larger
 
 
 class Search(NamedTuple):
@@ -75,7 +76,7 @@ def _close_bracket(
 
 @allocates
 def new_sums(request: Request, ranks: int) -> Array:
-    return np.zeros((2 if request.format.bits == 64 else 1, s.TIES + ranks), np.int64)
+    return empty((2 if request.format.bits == 64 else 1, s.TIES + ranks), np.int64)
 
 
 @inline
@@ -85,12 +86,12 @@ def _score_row(
     cutoff: Cutoff,
     known_mass: int,
     r: int,
-    starts: Array,
+    scratch: Scratch,
     sums: Array,
     out: Outputs,
 ) -> None:
     row = row_of(source.logits, r)
-    tied = sum_row(row, row_of(source.block_max, r), task, cutoff.key, known_mass, starts, sums)
+    tied = sum_row(row, row_of(source.block_max, r), task, cutoff.key, known_mass, scratch, sums)
     sums[0, s.TIES] = (source.first_id << 32) + tied
     finish_row(task, cutoff, sums, source.first_id, row.width, r, out)
 
@@ -102,24 +103,24 @@ def forward(first: int, last: int, source: Source, request: Request, out: Output
     for r in range(first, last):
         row, block_max = row_of(source.logits, r), row_of(source.block_max, r)
         task = start(request, r, local_stats(row, block_max, request, r, source.first_id))
-        cutoff, row_mass = first_cutoff(task), np.int64(0)  # A literal would compile its callees twice.
+        cutoff, row_mass = first_cutoff(task), 0
         for by_mass in (False, True):
             if plan.top_p if by_mass else plan.top_k:
                 bracket = open_search(task, cutoff, by_mass)
                 measures_all = measured(task, cutoff).key == -task.format.infinity
                 cutoff, total = _close_bracket(row, block_max, task, bracket, cutoff, by_mass, scratch)
                 row_mass = total * measures_all
-        _score_row(source, task, cutoff, row_mass, r, scratch.starts, sums, out)
+        _score_row(source, task, cutoff, row_mass, r, scratch, sums, out)
 
 
 @Kernel
 def forward_no_search(first: int, last: int, source: Source, request: Request, out: Outputs) -> None:
     """The same without top-k and top-p, which are most of the code to compile."""
-    starts, sums = np.empty(source.block_max.width, np.int64), new_sums(request, 1)
+    scratch, sums = new_scratch(source), new_sums(request, 1)
     for r in range(first, last):
         row, block_max = row_of(source.logits, r), row_of(source.block_max, r)
         task = start(request, r, local_stats(row, block_max, request, r, source.first_id))
-        _score_row(source, task, first_cutoff(task), 0, r, starts, sums, out)
+        _score_row(source, task, first_cutoff(task), 0, r, scratch, sums, out)
 
 
 @inline
@@ -191,13 +192,13 @@ def histogram(
 def sums(
     first: int, last: int, source: Source, request: Request, search: Search, rank: int, out: Array
 ) -> None:
-    starts, own = np.empty(source.block_max.width, np.int64), new_sums(request, out.shape[2] - s.TIES)
+    scratch, own = new_scratch(source), new_sums(request, out.shape[2] - s.TIES)
     for r in range(first, last):
         task, bracket, cutoff = _resume(request, search, r)
         if search.begun:
             _save(search.table[r], bracket, cutoff)
         tied = sum_row(
-            row_of(source.logits, r), row_of(source.block_max, r), task, cutoff.key, 0, starts, own
+            row_of(source.logits, r), row_of(source.block_max, r), task, cutoff.key, 0, scratch, own
         )
         own[0, s.TIES + rank] = (source.first_id << 32) + tied
         for limb, column in np.ndindex(own.shape):
@@ -223,7 +224,7 @@ def candidates(first: int, last: int, source: Source, request: Request, out: Arr
         task = start(request, r, Stats(top, top, bound, end))  # the target may be on another rank
         cutoff, out[r, :] = first_cutoff(task), form.missing
         if task.filtered:
-            bracket = Bracket(max(bound, 1 - form.infinity), top, 0, k)
+            bracket = Bracket(larger(bound, 1 - form.infinity), top, 0, k)
             cutoff = _close_bracket(row, block_max, task, bracket, cutoff, False, scratch)[0]
             for i in range(collect(row, block_max, cutoff.key + 1, top, scratch)):  # each live block stays
                 out[r, s.CANDIDATES + i] = lane(keys(load(span_of(scratch.tokens, row.fill), i, 1)), 0)
@@ -273,22 +274,22 @@ def merge(
     """Each rank's k-th key stands for all its ties. The keys above that are single tokens."""
     form, ranks, k = request.format, len(gathered), gathered.shape[2] - s.CANDIDATES + 1
     table, histogram, sums = (
-        np.empty((4, ranks * k), np.int64),
-        np.empty(s.MAX_BINS, np.int64),
+        empty((4, ranks * k), np.int64),
+        empty(s.MAX_BINS, np.int64),
         new_sums(request, ranks),
     )
     listed, counts, owners, weights = table[0], table[1], table[2], table[3]
     for r in range(first, last):
         top, target_key, bound, end, n = form.missing, form.missing, form.missing, form.missing, 0
         for theirs in gathered[:, r]:
-            top, target_key = max(top, theirs[s.TOP]), max(target_key, theirs[s.TARGET])
-            bound, end = max(bound, theirs[s.BOUND]), max(end, theirs[s.END])
+            top, target_key = larger(top, theirs[s.TOP]), larger(target_key, theirs[s.TARGET])
+            bound, end = larger(bound, theirs[s.BOUND]), larger(end, theirs[s.END])
         task = start(request, r, Stats(top, target_key, bound, end))
         for rank, place in np.ndindex(ranks if task.filtered else 0, k):
             theirs = gathered[rank, r]
             listed[n], owners[n] = theirs[s.CANDIDATES + place - 1 if place else s.BOUND], rank
             counts[n] = 1 if place else theirs[s.BOUND_TIES]
-            n += listed[n] >= max(bound, 1 - form.infinity)
+            n += listed[n] >= larger(bound, 1 - form.infinity)
         row_mass = row_masses[r] if len(row_masses) else 0
         cutoff, tied = _search_list(task, listed[:n], counts, row_mass, weights, histogram), 0
 

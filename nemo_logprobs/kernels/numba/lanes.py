@@ -8,6 +8,7 @@ its type and broadcast. There is no fast-math: a token's mass has the same bits 
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
@@ -34,6 +36,7 @@ class _Model(models.PrimitiveModel):
         super().__init__(manager, lanes, ir.VectorType(element, lanes.count))
 
 
+@functools.cache  # since writing out each lane's number is slow, and a constant keeps its text
 def constant(vector: ir.VectorType, value: float) -> ir.Constant:
     return ir.Constant(vector, [value] * vector.count)
 
@@ -171,6 +174,52 @@ def count_ones(typing: Any, word: Any) -> Lowered:
 def lowest_one(typing: Any, word: Any) -> Lowered:
     """Its place, or 64 if there is none."""
     return types.int64(word), lambda _, builder, __, args: builder.cttz(args[0], cgutils.false_bit)
+
+
+def host_has(feature: str) -> bool:
+    """Whether the x86 processor that Numba compiles for has an extension, by LLVM's name for it."""
+    return f"+{feature}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+
+
+@intrinsic
+def pack(typing: Any, array: Any, start: Any, lanes: Lanes, mask: Any) -> Lowered:
+    """Write the integer lanes whose `bits` are in the mask side by side, from `array[start]` on.
+
+    It may write anything to the rest of a vector's width.
+    """
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
+        first = builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
+        (_pack_registers if host_has("avx512vbmi2") else _pack_one_by_one)(builder, first, *args[2:])
+
+    return types.none(array, types.int64, lanes, types.int64), generate
+
+
+def _pack_registers(builder: ir.IRBuilder, place: ir.Value, lanes: ir.Value, mask: ir.Value) -> None:
+    """AVX-512 has an instruction for it."""
+    count = 512 // lanes.type.element.width
+    for first in range(0, lanes.type.count, count):
+        places = ir.Constant(ir.VectorType(I32, count), list(range(first, first + count)))
+        part = builder.shuffle_vector(lanes, lanes, places)
+        own = builder.trunc(builder.lshr(mask, I64(first)), ir.IntType(count))
+        chosen = builder.bitcast(own, like(part, ir.IntType(1)))
+        packed = call(builder, "x86.avx512.mask.compress", part.type, part, part, chosen)
+        builder.store(packed, builder.bitcast(place, part.type.as_pointer()), align=1)
+        place = builder.gep(place, [builder.zext(builder.ctpop(own), I64)])
+
+
+def _pack_one_by_one(builder: ir.IRBuilder, place: ir.Value, lanes: ir.Value, mask: ir.Value) -> None:
+    source = builder.bitcast(cgutils.alloca_once_value(builder, lanes), place.type)
+    left, last = cgutils.alloca_once_value(builder, mask), I64(lanes.type.count - 1)
+    builder.store(lanes, builder.bitcast(place, lanes.type.as_pointer()), align=1)
+    count = builder.select(builder.icmp_signed("==", mask, I64(-1)), I64(0), builder.ctpop(mask))
+    with cgutils.for_range_slice(builder, I64(0), count, I64(4)) as (index, _):
+        for offset in range(4):  # a few too many cost less than guessing wrong where the loop ends
+            word = builder.load(left)
+            lowest = builder.and_(builder.cttz(word, cgutils.false_bit), last)
+            value = builder.load(builder.gep(source, [lowest]))
+            builder.store(value, builder.gep(place, [builder.add(index, I64(offset))]))
+            builder.store(builder.and_(word, builder.sub(word, I64(1))), left)
 
 
 @intrinsic

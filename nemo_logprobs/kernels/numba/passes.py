@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,21 +32,39 @@ from .floats import (
     widen,
 )
 from .helpers import allocates, function, inline
-from .lanes import bits, count_ones, greatest, lane, lane_sum, lowest_one, ramp, repeat, save, truncate, where
+from .lanes import (
+    bits,
+    count_ones,
+    greatest,
+    lane,
+    lane_sum,
+    lowest_one,
+    pack,
+    ramp,
+    repeat,
+    save,
+    truncate,
+    where,
+)
 from .row_ops import Array, Request, Task, bin_shift, compress, key_below, measured, settings_of, terms_of
+from .scalars import empty, larger, smaller
 
 Vector = Any  # Lanes, a block wide unless it says otherwise
-AHEAD = 12  # live blocks that are on their way to the cache
+AHEAD = 24  # live blocks that are on their way to the cache
+FAR_AHEAD = 32  # the same for a pass over every block. The CPU looks only as far as the end of a page
+STREAMED_BYTES = 16 << 20
 LIGHT_RUN = 512 * BLOCK  # columns whose light masses, or `fixed_parts`, add up within a block of int32
 
 
 class Grid(NamedTuple):
     """A [..., width] tensor of any strides."""
 
-    addresses: Array  # of each row
+    address: int
+    offsets: Array  # of each row, in bytes
     stride: int
     width: int
     fill: Any  # as in Span
+    streams: bool  # whether it is too large for the caches, so that writing to it should bypass them
 
 
 def _raw_minus_infinity(dtype: torch.dtype) -> Any:
@@ -66,14 +85,16 @@ def grid_of(tensor: Tensor, width: int | None = None) -> Grid:
         first = tensor.data_ptr()
     else:  # A subclass may have no memory of its own, and then NumPy gets that of what it wraps.
         first = tensor.detach().view(FORMATS[tensor.dtype].integer).numpy().ctypes.data
-    addresses = np.array([first])
+    offsets, streams = _row_offsets(shape, strides, fill.itemsize), tensor.nbytes >= STREAMED_BYTES
+    return Grid(first, offsets, strides[-1], shape[-1] if width is None else width, fill, streams)
+
+
+@functools.lru_cache(maxsize=16)
+def _row_offsets(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> Array:
+    offsets = np.zeros(1, np.int64)
     for size, stride in zip(shape[:-1], strides[:-1], strict=True):
-        step = stride * fill.itemsize
-        if len(addresses) == 1 and step:
-            addresses = np.arange(first, first + size * step, step)
-        else:
-            addresses = (addresses[:, None] + np.arange(size) * step).ravel()
-    return Grid(addresses, strides[-1], shape[-1] if width is None else width, fill)
+        offsets = np.add.outer(offsets, np.arange(size) * (stride * itemsize)).ravel()
+    return offsets
 
 
 class Source(NamedTuple):
@@ -98,22 +119,20 @@ class Scratch(NamedTuple):
 
 @allocates
 def new_scratch(source: Source) -> Scratch:
-    tokens = np.full(source.logits.width + 3 * BLOCK, source.logits.fill)
-    starts, bins = np.empty(source.block_max.width, np.int64), np.empty(4 * s.MAX_BINS, np.int64)
-    reach, histogram = np.full(len(starts), source.block_max.fill), np.empty(s.MAX_BINS, np.int64)
-    return Scratch(
-        starts, reach, tokens, np.empty(BLOCK, np.int32), np.empty(BLOCK, np.int64), bins, histogram
-    )
+    tokens = empty(source.logits.width + 2 * BLOCK, source.logits.fill)
+    starts, bins = empty(source.block_max.width, np.int64), empty(4 * s.MAX_BINS, np.int64)
+    reach, histogram = empty(len(starts), source.block_max.fill), empty(s.MAX_BINS, np.int64)
+    return Scratch(starts, reach, tokens, empty(BLOCK, np.int32), empty(BLOCK, np.int64), bins, histogram)
 
 
 @inline
 def row_of(grid: Grid, r: int) -> Span:
-    return Span(grid.addresses[r], grid.stride, grid.width, grid.fill)
+    return Span(grid.address + grid.offsets[r], grid.stride, grid.width, grid.fill)
 
 
 @inline
 def span_of(array: Array, fill: Any) -> Span:
-    return Span(int(np.int64(array.ctypes.data)), 1, len(array), fill)
+    return Span(np.int64(array.ctypes.data), 1, len(array), fill)
 
 
 @inline
@@ -145,7 +164,7 @@ def list_blocks(row: Span, block_max: Span, key: int, starts: Array) -> int:
 def visit(row: Span, starts: Array, i: int, live: int) -> Vector:
     """Load a listed block. Waiting for memory one block at a time would cost more than the arithmetic."""
     if 2 * live * BLOCK < row.width:  # or else the CPU sees a stream, and fetches ahead by itself
-        prefetch(row, starts[np.uint64(min(i + AHEAD, live - 1))])
+        prefetch(row, starts[np.uint64(smaller(i + AHEAD, live - 1))])
     return load(row, starts[np.uint64(i)], BLOCK)
 
 
@@ -160,9 +179,11 @@ def local_stats(row: Span, block_max: Span, request: Request, r: int, first_id: 
     """Fill `block_max` too."""
     form, target, top = request.format, request.targets[r], block_max.fill
     for block in range(block_max.width):
+        if target != IGNORE_INDEX:
+            prefetch(row, (block + FAR_AHEAD) * BLOCK)
         entry = block_max.fill if target == IGNORE_INDEX else greatest(keys(load(row, block * BLOCK, BLOCK)))
         store(block_max, block, repeat(entry, 1))
-        top = max(top, entry)
+        top = larger(top, entry)
     held = first_id <= target < first_id + row.width
     target_key = lane(keys(load(row, target - first_id, 1)), 0) if held else form.missing
 
@@ -185,14 +206,20 @@ def _mass_between(
     light = lane(under, 0) <= peak and lane(mass_of(under, peak, scale)[1], 0) <= LIGHT
     floor_is_massless = lane(mass_of(above, peak, scale)[1], 0) * s.ONE < 0.5
     # Top-p alone spends most of its time here. If most blocks are live, reading all beats following a list.
-    if light and floor_is_massless and row.stride == 1 and 3 * live * BLOCK > 2 * row.width:
+    reads_all = floor_is_massless and row.stride == 1 and 3 * live * BLOCK > 2 * row.width
+    if reads_all:
         for first in range(0, row.width, LIGHT_RUN):
-            lanes = light_fixed(where(under < under, under, 0))
-            for start in range(first, min(first + LIGHT_RUN, row.width), BLOCK):
+            upper, lower = fixed_parts(value_at(row, 0), False)  # zeros
+            for start in range(first, smaller(first + LIGHT_RUN, row.width), BLOCK):
                 fetch_next_row(row, start)
                 x = values(load(Span(row.address, 1, row.width, row.fill), start, BLOCK))
-                lanes = lanes + light_fixed(where(x < under, mass_of(x, peak, scale)[1], 0))
-            total += lane_sum(lanes)
+                mass = where(x < under, mass_of(x, peak, scale)[1], 0)
+                if light:
+                    lower = lower + light_fixed(mass)
+                else:
+                    parts = fixed_parts(mass, False)
+                    upper, lower = upper + parts[0], lower + parts[1]
+            total += lane_sum(upper) * HALF + lane_sum(lower)
     else:
         for i in range(live):
             x = values(visit(row, starts, i, live))
@@ -206,21 +233,15 @@ def collect(row: Span, reach: Span, low: int, high: int, scratch: Scratch) -> in
 
     `reach` starts as a copy of the block maxima. The blocks with no such token leave it.
     """
-    starts, buffer = scratch.starts, scratch.tokens
-    live, found, n = list_blocks(row, reach, low, starts), span_of(buffer, row.fill), 0
+    starts, n = scratch.starts, 0
+    live = list_blocks(row, reach, low, starts)
     for i in range(live):
         raw = visit(row, starts, i, live)
         inside = bits((keys(raw) >= low) & (keys(raw) <= high))
-        source, end = np.uint64(n if inside == -1 else len(buffer) - 2 * BLOCK), n + count_ones(inside)
-        store(found, source, raw)
+        pack(scratch.tokens, n, raw, inside)
+        n += count_ones(inside)
         if inside == 0:
             store(reach, starts[i] // BLOCK, repeat(reach.fill, 1))
-        n = end if inside == -1 else n
-        while n < end:
-            for _ in range(4):  # a few too many cost less than guessing wrong where the loop ends
-                buffer[np.uint64(n)] = buffer[source + np.uint64(lowest_one(inside))]
-                n, inside = n + 1, inside & (inside - 1)
-        n = end
     return n
 
 
@@ -248,7 +269,7 @@ def fill_histogram(
     if remaining == 0:
         return 0
     form, total, slots, weights, sums = task.format, 0, scratch.slots, scratch.weights, scratch.bins
-    floor = max(measured(task, cutoff).key, key_below(form, task.peak, task.temperature * s.MASSLESS))
+    floor = larger(measured(task, cutoff).key, key_below(form, task.peak, task.temperature * s.MASSLESS))
     if with_total and floor < low - 1:
         live = list_blocks(row, reach, floor + 1, scratch.starts)
         total = _mass_between(row, scratch.starts, live, floor, low, task.peak, task.scale)
@@ -265,7 +286,7 @@ def fill_histogram(
         save(slots, truncate((key >> shift) - top_bin) * -4 + (ramp(BLOCK) & 3))
         if by_mass:
             save(weights, fixed(mass_of(values(raw), task.peak, task.scale)[1]))
-        for i in range(min(BLOCK, n - start)):
+        for i in range(smaller(BLOCK, n - start)):
             sums[np.uint32(slots[i])] += weights[i]
     for i in range(len(out)):
         out[i] = sums[4 * i] + sums[4 * i + 1] + sums[4 * i + 2] + sums[4 * i + 3]
@@ -290,7 +311,7 @@ def _sum_every_token(row: Span, task: Task, second_limb: bool) -> tuple[int, int
     for first in range(0, row.width, LIGHT_RUN):
         upper, lower = fixed_parts(value_at(row, 0), False)  # zeros
         upper_moment, lower_moment = upper, lower
-        for start in range(first, min(first + LIGHT_RUN, row.width), BLOCK):
+        for start in range(first, smaller(first + LIGHT_RUN, row.width), BLOCK):
             fetch_next_row(row, start)
             x = values(load(row, start, BLOCK))
             count += count_ones(bits(x > -np.inf))
@@ -307,7 +328,7 @@ def _sum_every_token(row: Span, task: Task, second_limb: bool) -> tuple[int, int
 
 @function
 def sum_row(
-    row: Span, block_max: Span, task: Task, key: int, known_mass: int, starts: Array, out: Array
+    row: Span, block_max: Span, task: Task, key: int, known_mass: int, scratch: Scratch, out: Array
 ) -> int:
     """Fill the row's [limbs, columns] sums for a cutoff at `key`, and give its number of ties.
 
@@ -316,27 +337,26 @@ def sum_row(
     out[:] = 0
     if task.status != s.SCORED:
         return 0
-    edge, has_cutoff, tied = value_at(row, key), key > -task.format.infinity, np.int64(0)
-    live = list_blocks(row, block_max, key, starts) if has_cutoff else 0
-    for limb in range(len(out)):
-        fine, count, tied, mass, moment = limb > 0, 0, np.int64(0), 0, 0
+    has_cutoff, starts, above, tied = key > -task.format.infinity, scratch.starts, row, 0
+    if has_cutoff:  # A live block seldom has many kept tokens, so those are packed before they are summed.
+        live, n = list_blocks(row, block_max, key, starts), 0
         for i in range(live):
             raw = visit(row, starts, i, live)
-            count += count_ones(bits(keys(raw) > key))
+            is_above = bits(keys(raw) > key)
+            pack(scratch.tokens, n, raw, is_above)
+            n += count_ones(is_above)
             tied += count_ones(bits(keys(raw) == key))
-            t, weight = mass_of(values(raw), task.peak, task.scale)
-            weight = where(values(raw) > edge, weight, 0)
-            mass += fixed_sum(weight, fine)
-            moment += fixed_sum(weight * t * -LN2, fine) if task.plan.entropy else 0
+        above = span_of(scratch.tokens[:n], row.fill)
+    for limb in range(len(out)):
+        fine = limb > 0
+        count, mass, moment = _sum_every_token(above, task, fine)
+        out[limb, s.COUNT], out[limb, s.MASS], out[limb, s.MOMENT] = 0 if fine else count, mass, moment
         if known_mass and has_cutoff and not (fine or task.plan.entropy):
             out[limb, s.ALL_MASS] = known_mass
-        elif task.plan.unfiltered or not has_cutoff:
-            every = _sum_every_token(row, task, fine)
-            if task.plan.unfiltered:
-                out[limb, s.ALL_MASS], out[limb, s.ALL_MOMENT] = every[1], every[2]
-            if not has_cutoff:
-                count, mass, moment = every
-        out[limb, s.COUNT], out[limb, s.MASS], out[limb, s.MOMENT] = 0 if fine else count, mass, moment
+        elif task.plan.unfiltered:
+            if has_cutoff:
+                _, mass, moment = _sum_every_token(row, task, fine)
+            out[limb, s.ALL_MASS], out[limb, s.ALL_MOMENT] = mass, moment
     set_ties(task, key, tied, out)
     if task.plan.token_rank:
         live = list_blocks(row, block_max, task.stats.target_key + 1, starts)
@@ -344,7 +364,7 @@ def sum_row(
             out[0, s.ABOVE_TARGET] += count_ones(
                 bits(keys(visit(row, starts, i, live)) > task.stats.target_key)
             )
-    return int(tied)
+    return tied
 
 
 @function

@@ -14,6 +14,7 @@ from ..state import ALL, Bracket, Cutoff, Plan, RowState, Stats
 from .floats import LN2, Span, fixed_sum, nearest_key, power, raw_of, values
 from .helpers import function, inline
 from .lanes import lane, repeat
+from .scalars import as_double, as_word, larger, smaller
 
 Array = Any  # of NumPy's
 LOWEST_DOUBLE = -sys.float_info.max
@@ -84,18 +85,18 @@ def value_of(form: KeyFormat, key: int) -> float:
 @inline
 def key_below(form: KeyFormat, peak: float, gap: float) -> int:
     nearest = nearest_key(form.span, peak + gap)
-    return max(nearest - (value_of(form, nearest) - peak >= gap), -form.infinity)
+    return larger(nearest - (value_of(form, nearest) - peak >= gap), -form.infinity)
 
 
 @inline
 def compress(key: int, zero_band: int, form: KeyFormat) -> int:
-    near = min(max(key, -zero_band), zero_band)
+    near = smaller(larger(key, -zero_band), zero_band)
     return key - near + (near >> form.compression)
 
 
 @inline
 def expand(compressed: int, zero_band: int, form: KeyFormat) -> int:
-    near = min(max(compressed, -zero_band >> form.compression), zero_band >> form.compression)
+    near = smaller(larger(compressed, -zero_band >> form.compression), zero_band >> form.compression)
     return compressed - near + (near << form.compression)
 
 
@@ -108,7 +109,7 @@ def terms_of(task: Task, key: int, second_limb: bool) -> tuple[int, int]:
 
 @inline
 def settings_of(request: Request, r: int) -> tuple[float, float, float, float]:
-    own = request.settings[min(r, len(request.settings) - 1)]
+    own = request.settings[smaller(r, len(request.settings) - 1)]
     return own[0], own[1], own[2], own[3]
 
 
@@ -163,12 +164,12 @@ def open_search(task: Task, cutoff: Cutoff, by_mass: bool) -> Bracket:
     form, (top, _, bound, end) = task.format, task.stats
     if not by_mass:
         on = task.filtered and 0 < task.top_k < end
-        return Bracket(max(bound, cutoff.key + 1), top, 0, int(task.top_k)) if on else closed()
+        return Bracket(larger(bound, cutoff.key + 1), top, 0, np.int64(task.top_k)) if on else closed()
     if not task.filtered or task.top_p >= 1:
         return closed()
     light = key_below(form, task.peak, task.temperature * np.log((1 - task.top_p) / end))
-    low = max(light, cutoff.key, task.late_min_p) + 1
-    return Bracket(low, top, max((max(abs(low), abs(top)) >> form.mantissa) - 7, 0) << form.mantissa, 1)
+    low = larger(light, larger(cutoff.key, task.late_min_p)) + 1
+    return Bracket(low, top, larger((larger(abs(low), abs(top)) >> form.mantissa) - 7, 0) << form.mantissa, 1)
 
 
 @inline
@@ -180,7 +181,7 @@ def measured(task: Task, cutoff: Cutoff) -> Cutoff:
 def set_top_p_target(task: Task, bracket: Bracket, cutoff: Cutoff, above: int) -> tuple[Bracket, Cutoff]:
     key, limit, _ = measured(task, cutoff)
     total = above + terms_of(task, key, False)[0] * limit
-    remaining = max(math.ceil(total * task.top_p), 1) if bracket.remaining > 0 else 0
+    remaining = larger(math.ceil(total * task.top_p), 1) if bracket.remaining > 0 else 0
     raised = cutoff if task.late_min_p < cutoff.key else Cutoff(task.late_min_p, 0, cutoff.need)
     return Bracket(bracket.low, bracket.high, bracket.zero_band, remaining), raised
 
@@ -197,6 +198,14 @@ def bin_shift(bracket: Bracket, bins: int, form: KeyFormat) -> int:
     return shift
 
 
+@inline
+def total_of(numbers: Array) -> Any:
+    total = 0
+    for number in numbers:
+        total += number
+    return total
+
+
 @function
 def select_bin(
     task: Task, bracket: Bracket, cutoff: Cutoff, weights: Array, by_mass: bool
@@ -206,7 +215,7 @@ def select_bin(
     if remaining == 0:
         return closed(), cutoff
     if low > cutoff.key + 1:
-        remaining = min(remaining, weights.sum())
+        remaining = smaller(remaining, total_of(weights))
     while chosen < len(weights) and weights[chosen] < remaining:
         remaining, chosen = remaining - weights[chosen], chosen + 1
 
@@ -214,8 +223,8 @@ def select_bin(
     if chosen < len(weights):
         top, shift = compress(high, zero_band, form), bin_shift(bracket, len(weights), form)
         first = ((top >> shift) - chosen) << shift
-        low = max(low, expand(first, zero_band, form))
-        high = min(high, expand(min(first + ((1 << shift) - 1), top) + 1, zero_band, form) - 1)
+        low = larger(low, expand(first, zero_band, form))
+        high = smaller(high, expand(smaller(first + ((1 << shift) - 1), top) + 1, zero_band, form) - 1)
         if low < high:
             return Bracket(low, high, 0, remaining), cutoff
         key, limit = low, ALL if by_mass else weights[chosen] if plan.keep_top_k_ties else remaining
@@ -228,13 +237,13 @@ def _real(sums: Array, column: int, tied_column: int, tied: int, taken: int) -> 
     total, unit = 0.0, 1.0
     for limb in sums:
         unit /= s.ONE
-        total += (limb[column] + limb[tied_column] // max(tied, 1) * taken) * unit
+        total += (limb[column] + limb[tied_column] // larger(tied, 1) * taken) * unit
     return total
 
 
 @inline
 def _softmax(z: float, member: bool, mass: float, moment: float) -> tuple[float, float, float]:
-    mass = max(mass, 1.0)
+    mass = larger(mass, 1.0)
     log_mass = np.log(mass)
     return z - log_mass if member else -math.inf, log_mass, log_mass + moment / mass
 
@@ -242,7 +251,7 @@ def _softmax(z: float, member: bool, mass: float, moment: float) -> tuple[float,
 @inline
 def _store_result(out: Array, r: int, value: float, task: Task) -> None:
     if len(out):
-        value = max(value, task.format.lowest) if value > -math.inf else value
+        value = larger(value, task.format.lowest) if value > -math.inf else value
         out[r] = value if task.status == s.SCORED else math.nan if task.status == s.BROKEN else 0.0
 
 
@@ -255,17 +264,17 @@ def finish_row(
     for packed in sums[0, s.TIES :]:
         tied += packed & 0xFFFFFFFF
         ahead += packed & 0xFFFFFFFF if packed >> 32 < first_id else 0
-    taken = min(tied, cutoff.limit)
+    taken = smaller(tied, cutoff.limit)
     if cutoff.need != ALL:
-        taken = min(taken, (cutoff.need - 1) // max(sums[0, s.TIED_MASS] // max(tied, 1), 1) + 1)
+        taken = smaller(taken, (cutoff.need - 1) // larger(sums[0, s.TIED_MASS] // larger(tied, 1), 1) + 1)
 
     target_tied = target_key == cutoff.key and taken > 0
     inside = target_key > cutoff.key or target_tied
-    quota = ALL if 0 < taken == tied else max(taken - ahead - (target_tied and task.target >= first_id), 0)
+    quota = ALL if 0 < taken == tied else larger(taken - ahead - (target_tied and task.target >= first_id), 0)
     column = task.target - first_id if scored and first_id <= task.target < first_id + columns else -1
 
     finite = target_key > -task.format.infinity
-    z = max((value_of(task.format, target_key) - task.peak) / task.temperature, LOWEST_DOUBLE)
+    z = larger((value_of(task.format, target_key) - task.peak) / task.temperature, LOWEST_DOUBLE)
     mass, moment = (
         _real(sums, s.MASS, s.TIED_MASS, tied, taken),
         _real(sums, s.MOMENT, s.TIED_MOMENT, tied, taken),
@@ -288,21 +297,15 @@ def finish_row(
     for i, integer in enumerate((task.status, cutoff.key, quota, column if target_tied else -1, column)):
         state[i] = integer
     for i, double in enumerate((task.peak, task.temperature, *kept, *every)):
-        state[s.STATE_INTEGERS + i] = np.float64(double).view(np.int64)
-
-
-@inline
-def _double(row: Array, column: int) -> float:
-    """Viewing the whole row as float64 would take Numba far longer to compile."""
-    return np.int64(row[np.uint64(column)]).view(np.float64)
+        state[s.STATE_INTEGERS + i] = as_word(double)
 
 
 @inline
 def load_state(table: Array, r: int) -> RowState:
     row = table[r]
-    doubles = _double(row, 5), _double(row, 6)
-    kept = _double(row, 7), _double(row, 8), _double(row, 9)
-    every = _double(row, 10), _double(row, 11), _double(row, 12)
+    doubles = as_double(row[5]), as_double(row[6])
+    kept = as_double(row[7]), as_double(row[8]), as_double(row[9])
+    every = as_double(row[10]), as_double(row[11]), as_double(row[12])
     return RowState(row[0], row[1], row[2], row[3], row[4], *doubles, *kept, *every)
 
 

@@ -10,7 +10,8 @@ from .floats import doubles, fixed, fixed_sum, load, values
 from .helpers import inline
 from .lanes import ramp, repeat, save, where
 from .passes import Grid, Vector, row_of
-from .row_ops import Array
+from .row_ops import Array, total_of
+from .scalars import empty, larger, smaller
 
 UNIT = int(ONE)  # a probability of 1
 
@@ -33,24 +34,24 @@ def sample(
     out: Array,
 ) -> None:
     """`gradient` must read as 0 past its width."""
-    chances, entries = np.empty(BLOCK, np.int64), np.empty(BLOCK, np.float64)
+    chances, entries = empty(BLOCK, np.int64), empty(BLOCK, np.float64)
     for r in range(first, last):
         row, sizes = row_of(gradient, r), repeat(0.0, BLOCK)
         for run in range(0, row.width, 16 * BLOCK):  # a run is summed in the gradient's own precision
             some = values(repeat(row.fill, BLOCK))
-            for start in range(run, min(run + 16 * BLOCK, row.width), BLOCK):
+            for start in range(run, smaller(run + 16 * BLOCK, row.width), BLOCK):
                 size = _magnitude(values(load(row, start, BLOCK)))
                 if start <= exact[r] < start + BLOCK:
                     size = where(ramp(BLOCK) + start == exact[r], size * 0, size)
                 some = some + size
             sizes = sizes + doubles(some)
         save(entries, sizes)
-        norm = entries.sum()
+        norm = total_of(entries)
         if not norm < np.inf:  # a broken row
             continue
 
-        step = max(below * max(norm, least_norm), LEAST_STEP)
-        running, slot, one = int(noise[r] * ONE), 0, values(repeat(row.fill, BLOCK)) + 1
+        step = larger(below * larger(norm, least_norm), LEAST_STEP)
+        running, slot, one = np.int64(noise[r] * ONE), 0, values(repeat(row.fill, BLOCK)) + 1
         for start in range(0, row.width, BLOCK):
             x = values(load(row, start, BLOCK))
             chance = _magnitude(x) * (1 / step)

@@ -168,7 +168,7 @@ def test_the_one_kernel_for_whole_rows_gives_the_tiles_bits(share, outside):
         case, found = dataclasses.replace(case, outside=outside), []
         for unused in ("search_with_sets", None):
             bench = Bench(None, {"backend": "numba", "device": "cpu"}, case, turn)
-            patch = (unused, None) if unused else ("needs_only_sets", lambda _: False)
+            patch = (unused, None) if unused else ("from_sets_alone", lambda *_: None)
             with mock.patch.object(replay, *patch):
                 out, gradient, _ = bench.score(KeptSets.from_lists(lists), everything=False)
             found.append(out | {"gradient": gradient})
