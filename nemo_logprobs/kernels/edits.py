@@ -37,7 +37,7 @@ class Processors(NamedTuple):
     bias_last: bool  # SGLang's order, in which the repetition penalty also spares the prompt's tokens
 
     def select(self, rows: Tensor | slice) -> Processors:
-        return self._replace(rows=self.rows[rows])
+        return self._replace(rows=self.rows[rows], live=self.live[rows] if self.live.numel() else self.live)
 
     def for_gradient(self, block_max: Tensor, state: Tensor, columns: int) -> Processors:
         """With only those blocks live in which a filtered gradient may be other than 0.

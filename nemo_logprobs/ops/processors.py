@@ -24,6 +24,8 @@ from .operation import Operation, Outputs, ScoreLogits
 from .processor_tables import Place, Prepared
 from .scoring import Searched, TargetLogprobs
 
+CACHED_BYTES = 8 << 20
+
 
 def edited_rows(logits: Tensor, rows: Index, edits: Edits, history: History, vocab_start: int = 0) -> Tensor:
     """An edited copy of `logits[rows]`, with no gradient. `history` is that of those rows."""
@@ -91,11 +93,18 @@ class _EditedLogprobs(Operation):
         self.processors, self.of_copy = processors, TargetLogprobs(call)
         count, itemsize = len(call.targets), processors.dtype.itemsize
         rows = max(math.ceil(count * call.logits.dtype.itemsize / itemsize / 2), 1)  # half the logits' bytes
-        self.backward_spans = self.spans = _spans(count, rows)
-        # Each chunk has a whole search's launches and collectives, so small logits take just one.
+        # On a CPU, a chunk that fits in the cache never has to go to memory.
+        row_bytes = max(call.logits.shape[-1] * itemsize, 1)
+        self.piece_rows = min(rows, max(CACHED_BYTES // row_bytes, 1)) if call.logits.is_cpu else rows
+        # Forward has a whole search's launches and collectives for each chunk, so small logits take just one.
         has_fixed_cost = call.group is not None or not call.logits.is_cpu
-        if has_fixed_cost and call.kept is None and count * call.even_width * itemsize <= SMALL_BYTES:
-            self.spans = [slice(0, count)]
+        if not has_fixed_cost and call.kept is None:
+            rows = self.piece_rows
+        elif call.kept is None and count * call.even_width * itemsize <= SMALL_BYTES:
+            rows = max(count, 1)
+        self.spans = _spans(count, rows)
+        if call.kept is not None:  # A chunk's sets can't be split.
+            self.piece_rows = rows
 
     def forward(self, call: Call) -> tuple[Outputs, list[Searched]]:
         buffer, results, chunks = self.processors.new_rows(self.spans[0].stop), [], []
@@ -113,18 +122,20 @@ class _EditedLogprobs(Operation):
         return joined, chunks
 
     def backward(self, logits: Tensor, saved: list[Searched], upstream: Outputs, out: Tensor) -> None:
-        spans, flat = self.backward_spans, Upstream.of(upstream).map(torch.flatten)
-        if self.spans != spans:
-            # Forward took one piece. Here chunks cost no collectives, and leave room for the gradient.
-            saved = [Searched(saved[0].block_max[span], saved[0].state[span]) for span in spans]
-        buffer = self.processors.new_rows(spans[0].stop)
-        for span, searched in zip(spans, saved, strict=True):
-            processors = self.processors.select(span)
-            if searched.sets is None:
-                processors = processors.for_gradient(searched.block_max, searched.state, self.shard.columns)
-            edited = processors.edit(logits, span.start, buffer)
-            self.of_copy.backward(edited, searched, flat.map(operator.itemgetter(span)), out=edited)
-            processors.backward(edited, logits, out, span.start)
+        """In pieces, which here cost no collectives, and leave room for the gradient."""
+        flat, buffer = Upstream.of(upstream).map(torch.flatten), self.processors.new_rows(self.piece_rows)
+        for span, (block_max, state, sets) in zip(self.spans, saved, strict=True):
+            of_chunk, grads = self.processors.select(span), flat.map(operator.itemgetter(span))
+            if sets is None:
+                of_chunk = of_chunk.for_gradient(block_max, state, self.shard.columns)
+            for piece in _spans(len(state), self.piece_rows):
+                processors, start = of_chunk.select(piece), span.start + piece.start
+                edited, searched = (
+                    processors.edit(logits, start, buffer),
+                    Searched(block_max[piece], state[piece], sets),
+                )
+                self.of_copy.backward(edited, searched, grads.map(operator.itemgetter(piece)), out=edited)
+                processors.backward(edited, logits, out, start)
 
 
 def _spans(count: int, rows: int) -> list[slice]:

@@ -11,10 +11,11 @@ from torch import Tensor
 from ..edits import END, FIRST, LAST, OUTPUT, SPANS, USED, Processors
 from ..state import BLOCK
 from .compiler import Kernel
+from .dense import fill
 from .floats import Span, emit, flush, load, store, values
 from .helpers import inline
 from .lanes import lane, repeat, where
-from .passes import Grid, grid_of, row_of, visit
+from .passes import Grid, fetch_next_row, grid_of, row_of, span_of, visit
 from .row_ops import Array
 from .scalars import empty
 
@@ -98,10 +99,13 @@ def _list_live(live: Array, r: int, width: int, starts: Array) -> int:
 def edit_rows(first: int, last: int, tables: Tables, logits: Grid, start: int, out: Grid) -> None:
     rows, biases, masked, repetition, lowered, tokens, _, live, bias_last = tables
     bias, penalty, starts = row_of(biases, 0), repetition[0], empty(out.width // BLOCK + 1, np.int64)
+    # A row that is to be streamed can't be read back cheaply, so it is made in a buffer first.
+    streams, buffer = out.streams and not len(live), empty(out.width, out.fill)
     for r in range(first, last):
-        row, given, edited = rows[r], row_of(logits, start + r), row_of(out, r)
+        row, given, result = rows[r], row_of(logits, start + r), row_of(out, r)
         if not row[USED]:
             continue
+        edited = span_of(buffer, out.fill) if streams else result
         blocks = _list_live(live, r, out.width, starts)
         for i in range(blocks):
             shift, x = values(load(bias, starts[i], BLOCK)), values(visit(given, starts, i, blocks))
@@ -120,6 +124,10 @@ def edit_rows(first: int, last: int, tables: Tables, logits: Grid, start: int, o
         for span in range(SPANS, len(row), 2):
             for i in range(row[span], row[span + 1]):
                 store(edited, masked[i], repeat(edited.fill, 1))
+        for block in range(0, out.width if streams else 0, BLOCK):
+            fetch_next_row(given, block)
+            emit(result, block, load(edited, block, BLOCK), True)
+    flush()
 
 
 @Kernel
@@ -127,8 +135,7 @@ def backward_rows(
     first: int, last: int, tables: Tables, logits: Grid, start: int, grad: Grid, out: Grid
 ) -> None:
     bias, penalty, live = row_of(tables.bias, 0), tables.repetition[0], tables.live
-    anything = values(repeat(grad.fill, BLOCK))
-    zeros = where(anything > anything, anything, 0)
+    starts = empty(out.width // BLOCK + 1, np.int64)
     for r in range(first, last):
         row, given, edited = tables.rows[r], row_of(logits, start + r), row_of(grad, r)
         for i in range(row[FIRST], row[LAST] if penalty != 1 else 0):
@@ -138,8 +145,10 @@ def backward_rows(
                 logit = _get(given, column) + (-tables.lowered[count] if count else _get(bias, column))
                 if count or not tables.bias_last:
                     store(edited, column, repeat(_repeat(_get(edited, column), logit, penalty), 1))
-        result = row_of(out, start + r)
-        for block in range(0, result.width, BLOCK):
-            gradient = values(load(edited, block, BLOCK)) if _is_live(live, r, block) else zeros
-            emit(result, block, gradient, out.streams)
+        result, done = row_of(out, start + r), 0
+        for block in starts[: _list_live(live, r, result.width, starts)]:
+            fill(result, done, block, 0.0, out.streams)
+            emit(result, block, values(load(edited, block, BLOCK)), out.streams)
+            done = block + BLOCK
+        fill(result, done, result.width, 0.0, out.streams)
     flush()

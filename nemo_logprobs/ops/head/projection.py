@@ -115,7 +115,8 @@ class Projection:
     def pieces(self, rows: int, columns: int, copies_weight: bool = True) -> Iterator[slice]:
         """Ranges of columns that are narrow enough to copy, of the logits and perhaps of the weight."""
         most = CPU_PIECE if self.weight.is_cpu else DEVICE_PIECE
-        size = max(most // max(rows, self.weight.shape[1] if copies_weight else 1), 128)
+        size = most // max(rows, self.weight.shape[1] if copies_weight else 1)
+        size = max(size - size % 128, 128)  # A product is faster if its tiles are whole.
         return (slice(start, min(start + size, columns)) for start in range(0, columns, size))
 
     def _copies_its_result(self, out: Tensor) -> bool:
