@@ -23,6 +23,8 @@ def prefer_huge_pages(tensor: Tensor) -> Tensor:
 
     glibc maps a large tensor afresh, and faulting it in 4 KB at a time takes longer than all our scans.
     """
+    if tensor.nbytes < HUGE_PAGE:
+        return tensor
     first = -(-tensor.data_ptr() // HUGE_PAGE) * HUGE_PAGE
     size = (tensor.data_ptr() + tensor.nbytes - first) // HUGE_PAGE * HUGE_PAGE
     if _LIBC is not None and tensor.is_cpu and size > 0:

@@ -38,7 +38,7 @@ class _Slot(int):
     """Stands for the saved tensor of this number."""
 
 
-def save(ctx: Any, record: Any) -> None:
+def save(ctx: Any, record: Sequence[Any]) -> None:
     """`save_for_backward` for nested tuples, lists and dicts, so that autograd tracks their tensors."""
     tensors: list[Tensor] = []
 
@@ -57,13 +57,15 @@ def restore(ctx: Any, tensors: Sequence[Tensor]) -> Any:
 
 def _replace(record: Any, kind: type, function: Callable[[Any], Any]) -> Any:
     """torch's `tree_map_only` does this too, but would take a tenth of a small call's time."""
-    if isinstance(record, kind):
-        return function(record)
     if isinstance(record, dict):
-        return {key: _replace(value, kind, function) for key, value in record.items()}
-    if not isinstance(record, (tuple, list)):
-        return record
-    parts = [_replace(part, kind, function) for part in record]
+        return dict(zip(record, _replace(record.values(), kind, function), strict=True))
+    parts = []
+    for part in record:
+        if isinstance(part, kind):
+            part = function(part)
+        elif isinstance(part, (tuple, list, dict)):
+            part = _replace(part, kind, function)
+        parts.append(part)
     return record._make(parts) if hasattr(record, "_make") else parts
 
 
@@ -107,18 +109,18 @@ def first_order(backward: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple
 
     @functools.wraps(backward)
     def wrapper(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
-        saved = ctx.saved_tensors
+        saved, upstream = ctx.saved_tensors, [grad if grad is None else _plain(grad) for grad in grads]
         if not torch.is_grad_enabled():
-            return backward(ctx, saved, *map(_plain, grads))
+            return backward(ctx, saved, *upstream)
         with torch.no_grad():
-            gradients = backward(ctx, saved, *map(_plain, grads))
+            gradients = backward(ctx, saved, *upstream)
         return tuple(g if g is None else _Undifferentiable.apply(g, *saved, *grads) for g in gradients)
 
     untraced = torch._disable_dynamo(wrapper)  # Its first call imports the compiler, which takes a second.
     return lambda ctx, *grads: (untraced if "torch._dynamo" in sys.modules else wrapper)(ctx, *grads)
 
 
-def _plain(tensor: Tensor | None) -> Tensor | None:
+def _plain(tensor: Tensor) -> Tensor:
     """Materialises a lazy tensor, such as a pending collective's result, since kernels read raw memory."""
-    lazy = tensor is not None and (type(tensor) is not Tensor or tensor._is_zerotensor() or tensor.is_neg())
-    return tensor.clone() if tensor is not None and lazy else tensor
+    is_lazy = type(tensor) is not Tensor or tensor._is_zerotensor() or tensor.is_neg()
+    return tensor.clone() if is_lazy else tensor

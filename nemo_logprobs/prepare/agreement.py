@@ -107,7 +107,8 @@ class Exchange:
             starts, call.vocab_size = lay_out(widths, starts if self.has_start else None, call.vocab_size)
             call.vocab_start = starts[call.group.rank()]
         for start, each in zip(starts, records, strict=True):
-            require_aligned(start, each.width, each.teacher_width, call.vocab_size)
+            if call.teacher is not None:
+                require_aligned(start, each.width, each.teacher_width, call.vocab_size)
         _require_in_vocabulary(call, summary)
 
         if "needs_search" in summary and not any(summary["needs_search"]):
@@ -286,7 +287,9 @@ def _require_in_vocabulary(call: Call, summary: dict[str, list[int]]) -> None:
     size = call.vocab_size
     assert size is not None
     for name, placeholders in PLACEHOLDERS.items():
-        ids = set(summary.get(name, ())).difference(placeholders)
+        if name not in summary:
+            continue
+        ids = set(summary[name]).difference(placeholders)
         for extreme in (min(ids), max(ids)) if ids else ():
             if not 0 <= extreme < size:
                 advice = (

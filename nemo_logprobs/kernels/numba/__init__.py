@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...distributed.shard import Shard
 from ...kept import KeptSets
 from .. import state as s
 from ..contract import Counted, FusedKernels, ListedSets, ReplayKernels
@@ -17,7 +18,7 @@ from ..keys import FORMATS
 from ..pages import prefer_huge_pages
 from ..state import Query, Round, Scores, Settings, Upstream
 from . import dense, forward, replay, sample
-from .compiler import Kernel, converts_float16
+from .compiler import Kernel, as_arrays, converts_float16
 from .floats import Span
 from .forward import Search
 from .passes import FILLS, Source, grid_of
@@ -30,6 +31,10 @@ NO_ROUND, NO_TABLE, NO_DOUBLES = Round(False, 0, 0), np.empty((0, 0), np.int64),
 
 class NumbaKernels(FusedKernels, ReplayKernels):
     dtypes = tuple(dtype for dtype in FORMATS if dtype != torch.float16 or converts_float16())
+
+    def __init__(self, logits: Tensor, shard: Shard, block_max: Tensor | None = None) -> None:
+        super().__init__(logits, shard, block_max)
+        self._source = Source(grid_of(self.logits, shard.columns), grid_of(self.block_max), shard.start)
 
     @classmethod
     def require_device(cls, device_type: str) -> None:
@@ -57,9 +62,10 @@ class NumbaKernels(FusedKernels, ReplayKernels):
         self, query: Query, stats: Tensor, search: Tensor, last: Counted | None, step: Round
     ) -> Tensor:
         like, so_far = self.new_histogram(step), _search(stats, search, last)._replace(begun=last is not None)
-        out = torch.empty_like(like, dtype=torch.int64)  # so that counts and masses share one compilation
+        # Counts are made in int64 too, so that they share the masses' compilation.
+        out = like if step.by_mass else torch.empty_like(like, dtype=torch.int64)
         self._run(forward.histogram, self._request(query), so_far, grid_of(self._reach), step, out)
-        return out.to(like.dtype)
+        return out if step.by_mass else like.copy_(out)
 
     def sums(self, query: Query, stats: Tensor, search: Tensor | None, last: Counted | None) -> Tensor:
         out = self.new_sums()
@@ -94,13 +100,21 @@ class NumbaKernels(FusedKernels, ReplayKernels):
         sets = ListedSets(
             ids.new_empty(slots), ids.new_empty(slots, dtype=self.format.integer), self.new(torch.int64, 2)
         )
-        arguments = self._source, self._request(query), ids, kept.offsets, sets, _outputs(scores), lacks_set
+        arguments = (
+            self._source,
+            self._request(query),
+            ids,
+            kept.offsets,
+            _listed(sets),
+            _outputs(scores),
+            lacks_set,
+        )
         replay.forward(self.row_count, slots // max(self.row_count, 1), *arguments)
         return None if lacks_set[0] else (scores, sets)
 
     def replay_gradient(self, state: Tensor, sets: ListedSets, upstream: Upstream, out: Tensor) -> None:
         flat, grid = _flat_upstream(upstream), grid_of(out)
-        replay.backward(self.row_count, grid.width, state, sets, flat.logprobs, flat.entropy, grid)
+        replay.backward(self.row_count, grid.width, state, _listed(sets), flat.logprobs, flat.entropy, grid)
 
     def locate(self, state: Tensor) -> Tensor:
         stop = self.new(torch.int64)
@@ -135,7 +149,7 @@ class NumbaKernels(FusedKernels, ReplayKernels):
         return out, exact
 
     def gather_gradient(self, gathered: Gathered, upstream: Tensor, out: Tensor) -> None:
-        self._run(dense.gather_gradient, gathered, _doubles(upstream), grid_of(out))
+        self._run(dense.gather_gradient, tuple(as_arrays(gathered)), _doubles(upstream), grid_of(out))
 
     def sample(
         self, exact: Tensor, noise: Tensor, below: float, least_norm: float, columns: Tensor, values: Tensor
@@ -149,14 +163,10 @@ class NumbaKernels(FusedKernels, ReplayKernels):
         """A search's own copy of the block maxima, from which it drops the blocks that leave its bracket."""
         return torch.empty_like(self.block_max)
 
-    @functools.cached_property
-    def _source(self) -> Source:
-        return Source(grid_of(self.logits, self.shard.columns), grid_of(self.block_max), self.shard.start)
-
     def _request(self, query: Query) -> Request:
         table = query.settings.table
-        settings = _table_of(query.settings) if table is None else table
-        return Request(query.targets, settings, query.plan, _key_format(self.logits.dtype))
+        settings = _table_of(query.settings) if table is None else table.numpy()
+        return Request(query.targets.numpy(), settings, query.plan, _key_format(self.logits.dtype))
 
     def _run(self, kernel: Kernel, *arguments: Any) -> None:
         kernel(self.row_count, self.shard.columns, self._source, *arguments)
@@ -185,13 +195,26 @@ def _flat_upstream(upstream: Upstream) -> Upstream:
 
 def _search(stats: Tensor, table: Tensor | None, last: Counted | None) -> Search:
     step, histogram = (NO_ROUND, NO_TABLE) if last is None else (last[0], last[1].long())
-    return Search(stats, NO_TABLE if table is None else table, table is not None, step, histogram)
+    return Search(
+        *as_arrays((stats, NO_TABLE if table is None else table, table is not None, step, histogram))
+    )
+
+
+def _listed(sets: ListedSets) -> ListedSets:
+    return ListedSets(*as_arrays(sets))
 
 
 def _outputs(scores: Scores) -> Outputs:
-    results = scores.results
-    flat: list[Any] = [None if each is None else each.numpy().ravel() for each in results]
-    no_floats, no_rank = flat[0][:0], NO_TABLE.ravel()
-    *others, token_rank = flat
-    others = [no_floats if each is None else each for each in others]
-    return Outputs._make([*others, no_rank if token_rank is None else token_rank, scores.state])
+    absent = _absent_results(scores.results.logprobs.dtype)
+    flat = [
+        stand_in if result is None else result.numpy().ravel()
+        for result, stand_in in zip(scores.results, absent, strict=True)
+    ]
+    return Outputs._make([*flat, scores.state.numpy()])
+
+
+@functools.cache
+def _absent_results(real: torch.dtype) -> list[np.ndarray]:
+    """For each field of `Results`, an empty array of its dtype."""
+    dtypes = [real] * len(Upstream._fields) + [torch.bool, torch.int64, torch.int64]
+    return [np.empty(0, str(dtype).removeprefix("torch.")) for dtype in dtypes]

@@ -9,19 +9,19 @@ import gc
 import hashlib
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numba
-import numpy as np
 import torch
 from filelock import FileLock
+from numba._dispatcher import compute_fingerprint
 from numba.core.errors import NumbaError
 from numba.core.registry import cpu_target
+from torch import Tensor
 
 from ..notice import while_compiling
-from ..state import Plan, Round
 from .helpers import KernelCompiler
 
 LOGITS_PER_TASK = 1 << 18  # less work than this isn't worth waking a thread for
@@ -49,23 +49,9 @@ def _pool(process: int, threads: int) -> concurrent.futures.ThreadPoolExecutor:
     return concurrent.futures.ThreadPoolExecutor(threads, "nemo_logprobs")
 
 
-def _unwrap(value: Any, kinds: list[Any]) -> Any:
-    """With arrays for tensors. `kinds` gains what decides its type, which Numba takes 0.4 ms to find."""
-    kind = type(value)
-    if isinstance(value, tuple):
-        if kind in (Plan, Round):
-            return value
-        if not hasattr(value, "fill"):  # which names the format of a record that holds no tensor
-            return tuple.__new__(kind, [_unwrap(part, kinds) for part in value])
-        kinds.append(type(value.fill))
-        return value
-    if isinstance(value, torch.Tensor):
-        value = value.numpy(force=value.requires_grad)
-    elif kind is not np.ndarray:
-        kinds.append(kind)
-        return value
-    kinds.append((value.dtype, value.ndim, value.flags.c_contiguous))
-    return value
+def as_arrays(values: Iterable[Any]) -> list[Any]:
+    """With each tensor as an array that shares its memory. It doesn't look inside records."""
+    return [each.numpy(force=each.requires_grad) if isinstance(each, Tensor) else each for each in values]
 
 
 @contextlib.contextmanager
@@ -83,8 +69,8 @@ def _without_collecting() -> Iterator[None]:
 class Kernel:
     """A function of (first row, last row, ...), compiled on first use and cached on disk.
 
-    It sees tensors as arrays. It releases the GIL and runs on plain threads, since Numba's own thread pools
-    clash with torch's, and with fork.
+    It sees tensors as arrays, except inside a record, which must hold arrays already. It releases the GIL and
+    runs on plain threads, since Numba's own thread pools clash with torch's, and with fork.
     """
 
     def __init__(self, body: Callable[..., None]) -> None:
@@ -96,17 +82,17 @@ class Kernel:
             )
             for _ in range(2)
         )
-        self.entry_points: dict[Any, Callable[..., None]] = {}
+        self.entry_points: dict[bytes, Callable[..., None]] = {}  # by the arguments' types
         with contextlib.suppress(RuntimeError):  # nowhere to write: then each process compiles for itself
             self.cached.enable_caching()
 
     def __call__(self, rows: int, width: int, *arguments: Any) -> None:
-        kinds: list[Any] = []
-        arguments = _unwrap(arguments, kinds)
-        run = self.entry_points.get(tuple(kinds))
+        arguments = tuple(as_arrays(arguments))
+        types = compute_fingerprint(arguments)
+        run = self.entry_points.get(types)
         if run is None:
             with while_compiling("Numba"), _without_collecting():
-                run = self.entry_points[tuple(kinds)] = self._compile(arguments)
+                run = self.entry_points[types] = self._compile(arguments)
 
         threads = torch.get_num_threads()
         tasks = min(rows, rows * width // LOGITS_PER_TASK, 4 * threads)

@@ -45,7 +45,7 @@ def gradient(pair: Pair, table: Tensor, out: Tensor) -> None:
 
 
 def _sides(pair: Pair, table: Tensor) -> Sides:
-    return Sides(pair.kind, pair.beta, grid_of(pair.student), grid_of(pair.teacher), table)
+    return Sides(pair.kind, pair.beta, grid_of(pair.student), grid_of(pair.teacher), table.numpy())
 
 
 @inline

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..edits import END, FIRST, LAST, OUTPUT, SPANS, USED, Processors
 from ..state import BLOCK
-from .compiler import Kernel
+from .compiler import Kernel, as_arrays
 from .dense import fill
 from .floats import Span, emit, flush, load, store, values
 from .helpers import inline
@@ -43,7 +43,7 @@ def backward(processors: Processors, grad: Tensor, logits: Tensor, start: int, o
 
 
 def _tables(processors: Processors) -> Tables:
-    return Tables(processors.rows, grid_of(processors.bias), *processors[4:])
+    return Tables(*as_arrays((processors.rows, grid_of(processors.bias), *processors[4:])))
 
 
 @inline

@@ -161,6 +161,15 @@ def list_blocks(row: Span, block_max: Span, key: int, starts: Array) -> int:
 
 
 @inline
+def count_blocks(block_max: Span, key: int) -> int:
+    """How many reach a key."""
+    count = 0
+    for first in range(0, block_max.width, BLOCK):
+        count += count_ones(bits(load(block_max, first, BLOCK) >= key))
+    return count
+
+
+@inline
 def visit(row: Span, starts: Array, i: int, live: int) -> Vector:
     """Load a listed block. Waiting for memory one block at a time would cost more than the arithmetic."""
     if 2 * live * BLOCK < row.width:  # or else the CPU sees a stream, and fetches ahead by itself
@@ -190,24 +199,21 @@ def local_stats(row: Span, block_max: Span, request: Request, r: int, first_id: 
     k, bound = settings_of(request, r)[1], form.missing
     if request.plan.top_k and 0 < k <= block_max.width:  # bisect for 16 bits of the k-th greatest maximum
         for bit in range(form.bits - 1, form.bits - 17, -1):
-            higher, reach = (0 if bit == form.bits - 1 else bound + (1 << bit)), 0
-            for start in range(0, block_max.width, BLOCK):
-                reach += count_ones(bits(load(block_max, start, BLOCK) >= higher))
-            bound = higher if reach >= k else bound
+            higher = 0 if bit == form.bits - 1 else bound + (1 << bit)
+            bound = higher if count_blocks(block_max, higher) >= k else bound
     return Stats(np.int64(top), target_key, bound, first_id + row.width if row.width else form.missing)
 
 
 @function
 def _mass_between(
-    row: Span, starts: Array, live: int, floor: int, low: int, peak: float, scale: float
+    row: Span, block_max: Span, starts: Array, floor: int, low: int, peak: float, scale: float
 ) -> int:
     """The mass of the tokens above the key `floor` and below the key `low`."""
     above, under, total = value_at(row, floor), value_at(row, low), 0
     light = lane(under, 0) <= peak and lane(mass_of(under, peak, scale)[1], 0) <= LIGHT
     floor_is_massless = lane(mass_of(above, peak, scale)[1], 0) * s.ONE < 0.5
     # Top-p alone spends most of its time here. If most blocks are live, reading all beats following a list.
-    reads_all = floor_is_massless and row.stride == 1 and 3 * live * BLOCK > 2 * row.width
-    if reads_all:
+    if floor_is_massless and row.stride == 1 and 3 * count_blocks(block_max, floor + 1) > 2 * block_max.width:
         for first in range(0, row.width, LIGHT_RUN):
             upper, lower = fixed_parts(value_at(row, 0), False)  # zeros
             for start in range(first, smaller(first + LIGHT_RUN, row.width), BLOCK):
@@ -221,6 +227,7 @@ def _mass_between(
                     upper, lower = upper + parts[0], lower + parts[1]
             total += lane_sum(upper) * HALF + lane_sum(lower)
     else:
+        live = list_blocks(row, block_max, floor + 1, starts)
         for i in range(live):
             x = values(visit(row, starts, i, live))
             total += fixed_sum(where((x > above) & (x < under), mass_of(x, peak, scale)[1], 0), False)
@@ -271,8 +278,7 @@ def fill_histogram(
     form, total, slots, weights, sums = task.format, 0, scratch.slots, scratch.weights, scratch.bins
     floor = larger(measured(task, cutoff).key, key_below(form, task.peak, task.temperature * s.MASSLESS))
     if with_total and floor < low - 1:
-        live = list_blocks(row, reach, floor + 1, scratch.starts)
-        total = _mass_between(row, scratch.starts, live, floor, low, task.peak, task.scale)
+        total = _mass_between(row, reach, scratch.starts, floor, low, task.peak, task.scale)
     n, found = collect(row, reach, low, high, scratch), span_of(scratch.tokens, row.fill)
 
     sums[:], weights[:] = 0, 1

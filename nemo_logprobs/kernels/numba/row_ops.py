@@ -31,10 +31,6 @@ class KeyFormat(NamedTuple):
     lowest: float  # of a result
     span: Span  # an empty one, whose type names the format
 
-    @property
-    def fill(self) -> Any:
-        return self.span.fill
-
 
 class Request(NamedTuple):
     """A Query, as a kernel's argument."""
