@@ -71,9 +71,13 @@ def put(row: Span, column: int, value: float) -> None:
 
 @function
 def _open(source: Source, states: Array, r: int, starts: Array) -> tuple[Span, RowState, int, int]:
-    """The row, its state, how many blocks may hold a kept token, and where its ties stop."""
-    row, state = row_of(source.logits, r), load_state(states, r)
-    live = list_blocks(row, row_of(source.block_max, r), state.key, starts) if state.status == s.SCORED else 0
+    """The row, its state, how many blocks are listed in `starts`, and where its ties stop.
+
+    Those are the blocks that may hold a kept token. A row that keeps every token needs no list.
+    """
+    row, state, live = row_of(source.logits, r), load_state(states, r), 0
+    if state.status == s.SCORED and not _keeps_every_token(row, state):
+        live = list_blocks(row, row_of(source.block_max, r), state.key, starts)
     return row, state, live, locate_stop(row, state, starts, live)
 
 
@@ -97,7 +101,7 @@ def write_gradient(
     """Each token gets exp(z) (c + d z), and a kept one exp(z) (a + b z) too. `out` may be the row."""
     a, b, c, d = coeffs
     if _keeps_every_token(row, state):
-        c, d, live = a + c, b + d, 0
+        c, d = a + c, b + d
     edge, scale, done = value_at(row, state.key), 1 / (LN2 * state.temperature), 0
     for i in range(live + 1):
         start = starts[i] if i < live else row.width
@@ -306,6 +310,8 @@ def list_kept(first: int, last: int, source: Source, states: Array, places: Arra
     starts = empty(source.block_max.width, np.int64)
     for r in range(first, last):
         (row, state, live, stop), place = _open(source, states, r, starts), places[r]
+        if _keeps_every_token(row, state):
+            live = list_blocks(row, row_of(source.block_max, r), state.key, starts)
         for i in range(live):
             x = values(visit(row, starts, i, live))
             kept = bits(_is_kept(x, starts[i], value_at(row, state.key), stop, state.tied_target))
