@@ -17,11 +17,8 @@ from ..ops.operation import ScoreLogits
 from ..prepare.agreement import Exchange
 from ..prepare.arguments import Checks, Options
 from ..prepare.head import meta_logits
-from ..prepare.rows import (
-    checked_kept,
-    checked_mask,
-)
 from ..prepare.teacher import gather_teacher, local_teacher
+from ..prepare.validation import checked_kept, checked_mask
 from ..sampling import IGNORE_INDEX, Sampling
 
 Kind = Literal["reverse_kl", "forward_kl", "jsd"]

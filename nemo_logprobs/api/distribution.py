@@ -9,8 +9,7 @@ from torch.distributed import ProcessGroup
 from ..kept import KeptSets
 from ..ops import compiled
 from ..ops.autograd import eagerly, is_plain
-from ..ops.operation import ScoreLogits, launch_early
-from ..ops.scoring import LogSoftmax
+from ..ops.operation import LogSoftmax, ScoreLogits, launch_early
 from ..ops.selection import find_sets
 from ..prepare.agreement import Exchange
 from ..prepare.arguments import Checks, Options

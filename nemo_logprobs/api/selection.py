@@ -13,11 +13,7 @@ from ..ops.operation import ScoreLogits, launch_early
 from ..ops.selection import GatherLogprobs, find_greatest
 from ..prepare.agreement import Exchange
 from ..prepare.arguments import Checks, Options
-from ..prepare.rows import (
-    checked_ids,
-    checked_top_count,
-    require_enough_tokens,
-)
+from ..prepare.validation import checked_ids, checked_top_count, require_enough_tokens
 from ..result import TopLogprobs, shaped
 from ..sampling import IGNORE_INDEX, Sampling
 

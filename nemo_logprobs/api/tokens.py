@@ -16,16 +16,11 @@ from ..ops import compiled
 from ..ops.autograd import eagerly, is_plain
 from ..ops.call import Head
 from ..ops.head.function import score_head
-from ..ops.operation import Outputs, ScoreLogits, launch_early
+from ..ops.operation import Outputs, ScoreLogits, TargetLogprobs, launch_early
 from ..ops.processors import processors_for, score_edited
-from ..ops.scoring import TargetLogprobs
 from ..prepare.agreement import BatchChecks, Exchange
-from ..prepare.arguments import Checks, Options
-from ..prepare.plan import Asked
-from ..prepare.rows import (
-    checked_inplace,
-    checked_kept,
-)
+from ..prepare.arguments import Asked, Checks, Options
+from ..prepare.validation import checked_inplace, checked_kept
 from ..result import TokenLogprobs
 from ..sampling import Sampling
 

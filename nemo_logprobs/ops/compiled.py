@@ -17,7 +17,7 @@ from ..kernels.contract import NO_PLAN
 from ..kernels.keys import FORMATS
 from ..kernels.state import STATE_COLUMNS, Plan, Settings, Upstream
 from .call import Call
-from .scoring import LogSoftmax, Searched, TargetLogprobs
+from .operation import LogSoftmax, Searched, TargetLogprobs
 
 
 def token_logprobs(call: Call) -> list[Tensor | None]:

@@ -1,19 +1,20 @@
-"""The one autograd Function for operations on logits, and what it needs to know of each."""
+"""The one autograd Function for operations on logits, and the two that score whole rows with it."""
 
 from __future__ import annotations
 
 import abc
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kernels import for_logits
-from ..kernels.contract import Kernels
-from ..kernels.state import Scores
+from ..kernels.contract import Kernels, ListedSets, ReplayKernels
+from ..kernels.state import Results, Scores, Upstream
 from ..sampling import MAX_VOCAB
-from ..search import first_kernel
+from ..search import first_kernel, search
+from . import replay
 from .autograd import first_order, is_plain, readable, restore, save
 from .call import Call, EarlyLaunch
 
@@ -82,3 +83,49 @@ def kernels_for(call: Call) -> tuple[Kernels, Scores | Tensor | None]:
         if is_same_query and type(kernels) is backend and kernels.shard == shard:
             return kernels, first
     return backend(call.logits, shard), None
+
+
+class Searched(NamedTuple):
+    """What a search leaves for backward."""
+
+    block_max: Tensor
+    state: Tensor
+    sets: replay.SavedSets | ListedSets | None = None
+
+
+class TargetLogprobs(Operation):
+    """Its backward takes no collective."""
+
+    def forward(self, call: Call) -> tuple[Results, Searched]:
+        kernels, first = kernels_for(call)
+        sets: replay.SavedSets | ListedSets | None
+        if call.kept is None:
+            scores, sets = search(kernels, call.query, first), None
+        else:
+            scores, sets = replay.from_sets_alone(kernels, call) or replay.search_with_sets(kernels, call)
+        return scores.results, Searched(kernels.block_max, scores.state, sets)
+
+    def backward(self, logits: Tensor, saved: Searched, upstream: Outputs, out: Tensor) -> None:
+        kernels = self.backend(logits, self.shard, saved.block_max)
+        if saved.sets is None:
+            kernels.gradient(saved.state, Upstream.of(upstream), out)
+        elif isinstance(saved.sets, ListedSets):
+            assert isinstance(kernels, ReplayKernels)
+            kernels.replay_gradient(saved.state, saved.sets, Upstream.of(upstream), out)
+        else:
+            replay.gradient(kernels, saved.state, saved.sets, Upstream.of(upstream), out)
+
+
+class LogSoftmax(Operation):
+    """Its backward all-reduces one number for each row."""
+
+    def forward(self, call: Call) -> tuple[Outputs, Searched]:
+        kernels, first = kernels_for(call)
+        state = search(kernels, call.query, first).state
+        return [kernels.log_softmax(state)], Searched(kernels.block_max, state)
+
+    def backward(self, logits: Tensor, saved: Searched, upstream: Outputs, out: Tensor) -> None:
+        kernels, dense = self.backend(logits, self.shard, saved.block_max), upstream[0]
+        assert dense is not None
+        total = None if self.shard.group is None else self.shard.sum(kernels.sum_kept(saved.state, dense))
+        kernels.dense_gradient(saved.state, dense, total, out)

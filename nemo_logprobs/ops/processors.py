@@ -20,9 +20,8 @@ from ..result import shaped
 from ..sampling import IGNORE_INDEX
 from .autograd import readable
 from .call import SMALL_BYTES, Call
-from .operation import Operation, Outputs, ScoreLogits
+from .operation import Operation, Outputs, ScoreLogits, Searched, TargetLogprobs
 from .processor_tables import Place, Prepared
-from .scoring import Searched, TargetLogprobs
 
 CACHED_BYTES = 8 << 20
 

@@ -17,9 +17,8 @@ from ..kept import KeptSets
 from ..kernels.state import Results
 from ..ops.call import Head
 from ..prepare.agreement import BatchChecks
-from ..prepare.arguments import Options, vocabulary_group
+from ..prepare.arguments import Asked, Options, vocabulary_group
 from ..prepare.head import gather_head, meta_logits, validate_head
-from ..prepare.plan import Asked
 from ..result import TokenLogprobs
 from ..sampling import Sampling
 from .distribution import choose_distribution

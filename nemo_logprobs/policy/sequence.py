@@ -26,8 +26,7 @@ from ..distributed.shard import checked_group
 from ..edits import History
 from ..kept import KeptSets, abridged, assemble
 from ..kernels.state import Results
-from ..prepare.rows import require_sets
-from ..prepare.validation import describe
+from ..prepare.validation import describe, require_sets
 from ..result import shaped
 from ..sampling import IGNORE_INDEX, is_integer
 

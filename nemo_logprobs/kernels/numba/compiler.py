@@ -22,7 +22,7 @@ from numba.core.registry import cpu_target
 from torch import Tensor
 
 from ..notice import while_compiling
-from .helpers import KernelCompiler
+from .pipeline import KernelCompiler
 
 LOGITS_PER_TASK = 1 << 18  # less work than this isn't worth waking a thread for
 

@@ -12,7 +12,6 @@ from .. import state as s
 from ..state import BLOCK, RowState
 from .compiler import Kernel
 from .floats import LN2, Span, clear, doubles, emit, flush, keys, load, next_line, round_like, store, values
-from .helpers import function, inline
 from .lanes import bits, fma, lane, lowest_one, ramp, repeat, save, where
 from .passes import (
     Grid,
@@ -26,6 +25,7 @@ from .passes import (
     value_at,
     visit,
 )
+from .pipeline import function, inline
 from .row_ops import LOWEST_DOUBLE, Array, KeyFormat, grad_coeffs, load_state, total_of, value_of
 from .scalars import empty, larger, smaller
 

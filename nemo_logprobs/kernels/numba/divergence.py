@@ -12,9 +12,9 @@ from ..divergence import FORWARD_KL, JSD, NEAR, REVERSE_KL, Pair, Row
 from ..state import BLOCK
 from .compiler import Kernel
 from .floats import LN2, Span, doubles, emit, flush, load, logarithm, power, values
-from .helpers import inline
 from .lanes import bits, fma, ramp, repeat, save, where
 from .passes import Grid, Vector, grid_of, row_of
+from .pipeline import inline
 from .row_ops import Array, total_of
 from .scalars import empty, larger, smaller
 

@@ -13,9 +13,9 @@ from ..state import BLOCK
 from .compiler import Kernel, as_arrays
 from .dense import fill
 from .floats import Span, emit, flush, load, store, values
-from .helpers import inline
 from .lanes import lane, repeat, where
 from .passes import Grid, fetch_next_row, grid_of, row_of, span_of, visit
+from .pipeline import inline
 from .row_ops import Array
 from .scalars import empty
 

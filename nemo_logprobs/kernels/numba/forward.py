@@ -10,7 +10,6 @@ from .. import state as s
 from ..state import Bracket, Cutoff, Round, Stats
 from .compiler import Kernel
 from .floats import Span, keys, load
-from .helpers import allocates, function, inline
 from .lanes import lane
 from .passes import (
     Grid,
@@ -26,6 +25,7 @@ from .passes import (
     span_of,
     sum_row,
 )
+from .pipeline import allocates, function, inline
 from .row_ops import (
     Array,
     Outputs,

@@ -31,7 +31,6 @@ from .floats import (
     values,
     widen,
 )
-from .helpers import allocates, function, inline
 from .lanes import (
     bits,
     count_ones,
@@ -46,6 +45,7 @@ from .lanes import (
     truncate,
     where,
 )
+from .pipeline import allocates, function, inline
 from .row_ops import Array, Request, Task, bin_shift, compress, key_below, measured, settings_of, terms_of
 from .scalars import empty, larger, smaller
 
@@ -132,7 +132,8 @@ def row_of(grid: Grid, r: int) -> Span:
 
 @inline
 def span_of(array: Array, fill: Any) -> Span:
-    return Span(np.int64(array.ctypes.data), 1, len(array), fill)
+    address: Any = np.int64(array.ctypes.data)
+    return Span(address, 1, len(array), fill)
 
 
 @inline

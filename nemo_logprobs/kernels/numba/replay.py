@@ -12,9 +12,9 @@ from .compiler import Kernel
 from .dense import fill, put, upstream_of, write_gradient
 from .floats import flush, keys, load, store
 from .forward import new_sums
-from .helpers import inline
 from .lanes import lane, repeat
 from .passes import Grid, Source, new_scratch, row_of, span_of, sum_row
+from .pipeline import inline
 from .row_ops import Array, Outputs, Request, finish_row, first_cutoff, grad_coeffs, load_state, start
 from .scalars import empty, larger
 

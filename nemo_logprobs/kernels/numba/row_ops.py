@@ -12,8 +12,8 @@ from ...sampling import IGNORE_INDEX, MAX_TEMPERATURE, MIN_TEMPERATURE
 from .. import state as s
 from ..state import ALL, Bracket, Cutoff, Plan, RowState, Stats
 from .floats import LN2, Span, fixed_sum, nearest_key, power, raw_of, values
-from .helpers import function, inline
 from .lanes import lane, repeat
+from .pipeline import function, inline
 from .scalars import as_double, as_word, larger, smaller
 
 Array = Any  # of NumPy's

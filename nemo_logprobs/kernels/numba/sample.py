@@ -7,9 +7,9 @@ import numpy as np
 from ..state import BLOCK, LEAST_STEP, ONE
 from .compiler import Kernel
 from .floats import doubles, fixed, fixed_sum, load, values
-from .helpers import inline
 from .lanes import ramp, repeat, save, where
 from .passes import Grid, Vector, row_of
+from .pipeline import inline
 from .row_ops import Array, total_of
 from .scalars import empty, larger, smaller
 

@@ -14,6 +14,7 @@ from nemo_logprobs.api import tokens
 from nemo_logprobs.compat import nemo_rl
 from nemo_logprobs.distributed import exchange
 from nemo_logprobs.ops import processors
+from nemo_logprobs.prepare import agreement
 
 pytestmark = pytest.mark.executor
 
@@ -38,21 +39,28 @@ def counted(call, logits):
     return counts
 
 
-def count_call(group, settings, check):
+def count_call(group, settings, check, few_ids=agreement.FEW_IDS):
     logits, targets = shard(group, 2, 2), torch.tensor([[0, 1], [2, -100]])
     options = {"group": group, "vocab_start": WIDTH * group.rank(), "check": check, "backend": "triton"}
-    return counted(lambda: token_logprobs(logits, targets, Sampling(**settings), **options), logits)
+    with mock.patch.object(agreement, "FEW_IDS", few_ids):
+        return counted(lambda: token_logprobs(logits, targets, Sampling(**settings), **options), logits)
 
 
 @pytest.mark.sizes(1, 2)
 @pytest.mark.parametrize("name", SETTINGS)
 def test_launches_and_waits(pool, size, name):
-    unchecked, checked = (pool.run(size, count_call, SETTINGS[name], check) for check in (False, True))
+    unchecked, checked = (pool.run(size, count_call, SETTINGS[name], check, 0) for check in (False, True))
     for plain, counts in zip(unchecked, checked, strict=True):
         assert 2 <= len(plain.launches) <= (4 if size == 1 else 10) and not plain.waits, plain
         assert counts.kernels == plain.kernels  # so the pass that was launched early was used
         assert len(counts.launches) - len(plain.launches) <= (4 if size == 1 else 7), counts
         assert (len(counts.waits), len(counts.collectives) - len(plain.collectives)) == (1, size > 1), counts
+
+
+@pytest.mark.sizes(1)
+def test_a_few_ids_are_checked_with_no_launch(pool, size):
+    (plain,), (checked,) = (pool.run(size, count_call, {}, check) for check in (False, True))
+    assert (len(checked.launches), len(checked.waits)) == (len(plain.launches), 1), checked
 
 
 def count_mixin(group, packed_ids, dtype, check):
@@ -61,7 +69,8 @@ def count_mixin(group, packed_ids, dtype, check):
     ids, worker = torch.ones_like(mask, dtype=torch.int64), V0Worker({"top_p": 0.95})
     options = {"token_mask": mask, "cu_seqlens": bounds, "group": group, "check": check, "backend": "triton"}
     options["vocab_start"] = None if check else WIDTH * group.rank()
-    return counted(lambda: worker.compute_logprobs(logits, ids, **options), logits)
+    with mock.patch.object(agreement, "FEW_IDS", 0):
+        return counted(lambda: worker.compute_logprobs(logits, ids, **options), logits)
 
 
 @pytest.mark.sizes(2)

@@ -15,7 +15,7 @@ from nemo_logprobs import Sampling, token_logprobs
 from nemo_logprobs.compat import nemo_rl
 from nemo_logprobs.conformance.shards import Shards
 from nemo_logprobs.distributed import exchange
-from nemo_logprobs.ops import scoring
+from nemo_logprobs.ops import operation
 from nemo_logprobs.policy import mixin
 from nemo_logprobs.prepare import selfcheck
 from nemo_logprobs.rollouts.engines.collective import CollectiveEngine
@@ -24,7 +24,7 @@ IDS = torch.ones(2, 8, dtype=torch.int64)
 STAGES = {
     "aligning": [(mixin, "align")],
     "checking": [(selfcheck, "failure")],
-    "scoring": [(scoring.TargetLogprobs, "forward")],
+    "scoring": [(operation.TargetLogprobs, "forward")],
 }
 
 

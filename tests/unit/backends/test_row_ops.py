@@ -6,8 +6,7 @@ import torch
 from nemo_logprobs.conformance import CASES
 from nemo_logprobs.kernels import for_logits
 from nemo_logprobs.kernels import state as s
-from nemo_logprobs.prepare.arguments import Checks, Options
-from nemo_logprobs.prepare.plan import Asked
+from nemo_logprobs.prepare.arguments import Asked, Checks, Options
 from nemo_logprobs.search import schedule
 
 BY_NAME = {case.name: case for case in CASES if case.logits.numel()}

@@ -167,6 +167,20 @@ def test_backward_needs_only_the_kept_blocks(engine, vocab_size):
     torch.testing.assert_close(found[0, 4:23].float(), expected, rtol=2**-8, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("rows", [1, 5])
+def test_pieces_that_fit_the_cache_change_no_bit(rows):
+    ids, policy = random_ids(2, 23), worker(**PENALTIES)
+    logits = torch.randn(2, 23, VOCAB, generator=torch.Generator().manual_seed(0)).bfloat16().requires_grad_()
+
+    def score():
+        logprobs = policy.compute_logprobs(logits, ids, token_mask=ids >= 0).logprobs
+        return logprobs, *torch.autograd.grad(logprobs, logits, torch.arange(46.0).view(2, 23))
+
+    expected = score()
+    with mock.patch.object(ops.processors, "CACHED_BYTES", rows * VOCAB * 4):
+        torch.testing.assert_close(score(), expected, rtol=0, atol=0)
+
+
 def test_edited_rows_takes_some_rows_of_a_shard():
     given, ids, logits = KINDS["all"](), random_ids(60), torch.randn(2, 3, VOCAB)
     history = History(ids, *torch.tensor([[0, 10, 30], [30, 35, 59]]).T)

@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch.profiler import profile
 
-from nemo_logprobs import Sampling, token_logprobs
+from nemo_logprobs import KeptSets, Sampling, gather_logprobs, token_logprobs
 from nemo_logprobs.conformance import Case, check_case
+from nemo_logprobs.prepare import agreement
 
 SAMPLING = Sampling(temperature=0.8, top_k=40, top_p=0.9)
 
@@ -143,3 +144,22 @@ def test_many_rows_have_the_same_bits_on_any_number_of_threads(backend):
         torch.set_num_threads(threads)
     assert_same(results[1:], results[:1] * 2)
     assert_same([x[-2:] for x in results[0]], run(logits[-2:], targets[-2:], engine))
+
+
+@pytest.mark.parametrize("count", [2, agreement.FEW_IDS, agreement.FEW_IDS + 1])
+@pytest.mark.parametrize(
+    ("name", "bad"), [("targets", 5), ("targets", -1), ("ids", 5), ("ids", -2), ("kept", 5)]
+)
+def test_a_bad_id_is_found_among_few_or_many(count, name, bad):
+    logits, good = torch.zeros(count, 5), torch.full((count,), 4)
+    calls = {
+        "targets": lambda ids: token_logprobs(logits, ids),
+        "ids": lambda ids: gather_logprobs(logits, ids[:, None]),
+        "kept": lambda ids: token_logprobs(logits, good, kept=KeptSets.from_padded(ids[:, None])),
+    }
+    ids = good.clone()
+    ids[0] = 0 if name == "kept" else -100  # A placeholder is no error, and hides none.
+    calls[name](ids)
+    ids[-1] = bad
+    with pytest.raises(ValueError, match=f"{name} holds the id {bad}, but the vocabulary has the ids 0 to 4"):
+        calls[name](ids)

@@ -14,10 +14,12 @@ from typing import Any
 
 import numba
 from llvmlite import binding as llvm
-from numba.core import typed_passes, types, typing, untyped_passes
+from numba import types
+from numba.core import typed_passes, typing, untyped_passes
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import CompilerBase
 from numba.core.compiler_machinery import PassManager
+from numba.core.types.misc import unliteral
 
 # Those of Numba's default pipeline that plain functions need. The rest are for closures, `with` blocks,
 # exceptions, array expressions and the like, which a kernel therefore can't use.
@@ -62,11 +64,12 @@ class _TypingContext(typing.Context):
     """Remembers each call's signature. Numba works out even `int + int` several times for each use."""
 
     def __init__(self, shared: typing.Context) -> None:
-        vars(self).update(vars(shared), signatures={})
+        self.__dict__.update(vars(shared))  # so that it sees whatever is registered later
+        self.signatures: dict[tuple[Any, ...], Any] = {}
 
     def resolve_function_type(self, func: Any, args: Any, kws: Any) -> Any:
         if isinstance(func, types.Dispatcher):  # or a helper would be compiled for each constant argument
-            args = tuple(map(types.unliteral, args))
+            args = tuple(map(unliteral, args))
         if kws or not isinstance(func, types.Function):
             return super().resolve_function_type(func, args, kws)
         key = func, *args
