@@ -184,7 +184,8 @@ class Kernels(BasicKernels):
     def dense_gradient(self, state: Tensor, upstream: Tensor, total: Tensor | None, out: Tensor) -> None:
         """The gradient through `log_softmax` of `upstream`, whose `sum_kept` over all ranks is `total`.
 
-        With no other rank that is None, so that a backend may sum each row while it is in the cache.
+        With no other rank that is None, so that a backend may sum each row while it is in the cache. `out`
+        has memory of its own.
         """
 
     @abc.abstractmethod

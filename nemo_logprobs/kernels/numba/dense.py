@@ -197,6 +197,15 @@ def sum_kept(first: int, last: int, source: Source, states: Array, dense: Grid, 
 
 
 @inline
+def _aligned_blocks(out: Span, columns: int) -> range:
+    """Starts of blocks that can be streamed, whatever the row's address. The first one is below 0.
+
+    Begun at 0 instead, it overlaps the second. So `out` must not be an input too.
+    """
+    return range(next_line(out, 0) - BLOCK, columns, BLOCK)
+
+
+@inline
 def _dense_gradient_of(x: Vector, upstream: Vector, peak: float, scale: float, per_mass: float) -> Vector:
     return fma(mass_of(x, peak, scale)[1], per_mass, values(upstream) * (scale * LN2))
 
@@ -214,7 +223,8 @@ def dense_gradient(
         edge, scale, done = value_at(row, state.key), 1 / (LN2 * state.temperature), 0
         per_mass = -total / (np.exp(state.log_mass) * state.temperature)
         if _keeps_every_token(row, state):
-            for start in range(0, row.width, BLOCK):
+            for aligned in _aligned_blocks(out, row.width):
+                start = larger(aligned, 0)
                 fetch_next_row(row, start)
                 fetch_next_row(upstream, start)
                 x = values(load(row, start, BLOCK))
@@ -249,7 +259,8 @@ def log_softmax(first: int, last: int, source: Source, states: Array, output: Gr
         (row, state, live, stop), out = _open(source, states, r, starts), row_of(output, r)
         edge, done = value_at(row, state.key), 0
         if _keeps_every_token(row, state):
-            for start in range(0, row.width, BLOCK):
+            for aligned in _aligned_blocks(out, row.width):
+                start = larger(aligned, 0)
                 x = values(load(row, start, BLOCK))
                 emit(out, start, where(x > -math.inf, _logprobs_of(x, state), -math.inf), output.streams)
             done = row.width
