@@ -4,6 +4,8 @@
 2. agree with the other ranks (`Exchange`);
 3. apply one autograd Function (`ScoreLogits`, or `score_head` for the fused head),
 4. which launches the kernels.
+
+`kept_sets` has no gradient, and so skips the third.
 """
 
 from ..kept import KeptSets

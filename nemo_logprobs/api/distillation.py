@@ -16,7 +16,7 @@ from ..ops.head.function import score_head
 from ..ops.operation import ScoreLogits
 from ..prepare.agreement import Exchange
 from ..prepare.arguments import Checks, Options
-from ..prepare.head import meta_logits
+from ..prepare.head import stand_in_logits
 from ..prepare.teacher import gather_teacher, local_teacher
 from ..prepare.validation import checked_kept, checked_mask
 from ..sampling import IGNORE_INDEX, Sampling
@@ -112,7 +112,7 @@ def linear_divergence(
         logit_scale=teacher_logit_scale,
         logits_dtype=teacher_logits_dtype,
     )
-    teacher = Teacher(meta_logits(teacher_head), teacher_head, kind, beta)
+    teacher = Teacher(stand_in_logits(teacher_head), teacher_head, kind, beta)
     options = Options(group, vocab_start, vocab_size, check, backend)
     return _divergence(head, teacher, sampling, mask, kept, options)
 

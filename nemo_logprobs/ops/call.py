@@ -12,7 +12,7 @@ from torch import Tensor
 from ..distributed.shard import Shard
 from ..kept import KeptSets
 from ..kernels.contract import Kernels
-from ..kernels.state import Plan, Query, Scores, Settings
+from ..kernels.state import Plan, Query, Results, Scores, Settings
 
 SMALL_BYTES = 128 << 20  # In a smaller chunk of logits, a GPU's kernels take less time than their launches.
 
@@ -80,9 +80,14 @@ class Call:
     @property
     def returned(self) -> list[bool]:
         """For each field of `Results`, whether the caller asked for it."""
-        plan, unfiltered = self.plan, self.returns_unfiltered
-        floats = [True, plan.entropy, unfiltered, unfiltered and plan.entropy, self.returns_logsumexp]
-        return [*floats, True, True, plan.token_rank]
+        optional = {
+            "entropy": self.plan.entropy,
+            "unfiltered_logprobs": self.returns_unfiltered,
+            "unfiltered_entropy": self.returns_unfiltered and self.plan.entropy,
+            "logsumexp": self.returns_logsumexp,
+            "token_rank": self.plan.token_rank,
+        }
+        return [optional.get(name, True) for name in Results._fields]
 
     @property
     def heads(self) -> list[Head]:

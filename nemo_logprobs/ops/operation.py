@@ -1,4 +1,4 @@
-"""The one autograd Function for operations on logits, and the two that score whole rows with it."""
+"""The one autograd Function on logits, and its `Operation`s for `token_logprobs` and `log_softmax`."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ from .call import SMALL_BYTES, Call
 from .operation import Operation, Outputs, ScoreLogits, Searched, TargetLogprobs
 from .processor_tables import Place, Prepared
 
-CACHED_BYTES = 8 << 20
+CACHED_BYTES = 8 << 20  # A copy this small stays in a CPU's last-level cache from one kernel to the next.
 
 
 def edited_rows(logits: Tensor, rows: Index, edits: Edits, history: History, vocab_start: int = 0) -> Tensor:
@@ -91,19 +91,20 @@ class _EditedLogprobs(Operation):
         super().__init__(call)
         self.processors, self.of_copy = processors, TargetLogprobs(call)
         count, itemsize = len(call.targets), processors.dtype.itemsize
-        rows = max(math.ceil(count * call.logits.dtype.itemsize / itemsize / 2), 1)  # half the logits' bytes
-        # On a CPU, a chunk that fits in the cache never has to go to memory.
-        row_bytes = max(call.logits.shape[-1] * itemsize, 1)
-        self.piece_rows = min(rows, max(CACHED_BYTES // row_bytes, 1)) if call.logits.is_cpu else rows
-        # Forward has a whole search's launches and collectives for each chunk, so small logits take just one.
-        has_fixed_cost = call.group is not None or not call.logits.is_cpu
-        if not has_fixed_cost and call.kept is None:
-            rows = self.piece_rows
-        elif call.kept is None and count * call.even_width * itemsize <= SMALL_BYTES:
-            rows = max(count, 1)
-        self.spans = _spans(count, rows)
-        if call.kept is not None:  # A chunk's sets can't be split.
-            self.piece_rows = rows
+        half = max(math.ceil(count * call.logits.dtype.itemsize / itemsize / 2), 1)  # of the logits' bytes
+        cached = max(CACHED_BYTES // max(call.logits.shape[-1] * itemsize, 1), 1)
+        piece_rows = min(half, cached) if call.logits.is_cpu else half
+
+        # Forward searches a chunk at a time, and backward cuts each chunk into pieces.
+        if call.kept is not None:  # A chunk's sets can't be cut.
+            chunk_rows = piece_rows = half
+        elif call.group is None and call.logits.is_cpu:
+            chunk_rows = piece_rows
+        elif count * call.even_width * itemsize <= SMALL_BYTES:  # Each search has launches and collectives.
+            chunk_rows = max(count, 1)
+        else:
+            chunk_rows = half
+        self.spans, self.piece_rows = _spans(count, chunk_rows), piece_rows
 
     def forward(self, call: Call) -> tuple[Outputs, list[Searched]]:
         buffer, results, chunks = self.processors.new_rows(self.spans[0].stop), [], []

@@ -18,7 +18,7 @@ from ..kernels.state import Results
 from ..ops.call import Head
 from ..prepare.agreement import BatchChecks
 from ..prepare.arguments import Asked, Options, vocabulary_group
-from ..prepare.head import gather_head, meta_logits, validate_head
+from ..prepare.head import gather_head, stand_in_logits, validate_head
 from ..result import TokenLogprobs
 from ..sampling import Sampling
 from .distribution import choose_distribution
@@ -118,7 +118,7 @@ class SamplingLogprobsMixin:
         )
         head = None if weight is None else Head(logits, weight, *head_options)
         if head is not None:
-            logits = meta_logits(head)
+            logits = stand_in_logits(head)
         layout = Layout(logits) if is_dtensor(logits) else None
         tp, cp = vocabulary_group(group, layout), context_group(cp_group, logits)
         must_match: MustMatch = {}

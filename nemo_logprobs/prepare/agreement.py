@@ -126,15 +126,15 @@ class Exchange:
         if batch is not None and batch.cu_seqlens is not None:
             summary["cu_seqlens"] = [batch.cu_seqlens]
         if batch is not None and batch.invalid_masks and call.group is None:  # With one, see `_pack`.
-            summary["batch_is_invalid"] = [each.any().view(1) for each in batch.invalid_masks]
+            summary["batch_is_invalid"] = [torch.stack([each.any() for each in batch.invalid_masks])]
         if self.checks.has_targets:
-            summary["targets"] = _with_extremes(call.targets, PLACEHOLDERS["targets"])
+            summary["targets"] = _ids_to_check(call.targets, PLACEHOLDERS["targets"])
         if call.settings.table is not None:
             summary["setting_is_invalid"] = [_invalid(call).any(1)]
         if call.ids is not None:
-            summary["ids"] = _with_extremes(call.ids.view(-1), PLACEHOLDERS["ids"])
+            summary["ids"] = _ids_to_check(call.ids.view(-1), PLACEHOLDERS["ids"])
         if call.kept is not None:
-            summary["kept"] = _with_extremes(call.kept.ids, PLACEHOLDERS["kept"])
+            summary["kept"] = _ids_to_check(call.kept.ids, PLACEHOLDERS["kept"])
         if call.kept is not None and call.plan.filters:
             summary["needs_search"] = [lacks_set(call.kept, call.targets).any(0, keepdim=True)]
         return summary
@@ -209,8 +209,8 @@ class _HostCopy:
         }
 
 
-def _with_extremes(ids: Tensor, placeholders: tuple[int, ...]) -> Sequence[Tensor]:
-    """Tensors that hold the least and the greatest of some flat ids, not counting the placeholders."""
+def _ids_to_check(ids: Tensor, placeholders: tuple[int, ...]) -> Sequence[Tensor]:
+    """All of a few flat ids. Of many, the least and the greatest, not counting the placeholders."""
     if ids.numel() <= FEW_IDS:
         return [ids]
     if placeholders:

@@ -18,7 +18,7 @@ from ..kernels import BACKENDS
 from ..kernels.state import NO_TARGET, Plan, Settings
 from ..ops.call import Call, Head
 from ..sampling import FLAGS, MAX_VOCAB, OFF, Sampling, checked_setting
-from .head import gather_head, local_head, meta_logits, validate_head
+from .head import gather_head, local_head, stand_in_logits, validate_head
 from .validation import (
     checked_ids,
     describe,
@@ -76,7 +76,7 @@ class Checks(report_failure):
             raise ValueError(f"check is {options.check!r}. It must be True or False.")
         self.options, self.has_targets = options, False
         self.head = source if isinstance(source, Head) else None
-        logits: Any = meta_logits(source) if isinstance(source, Head) else source
+        logits: Any = stand_in_logits(source) if isinstance(source, Head) else source
         self.layout = Layout(logits) if is_dtensor(logits) else None
         self.vocabulary_group = vocabulary_group(options.group, self.layout)
         self.must_match: MustMatch = {"operation": operation if self.head is None else f"linear_{operation}"}

@@ -17,7 +17,7 @@ from ..ops.call import Head
 from .validation import describe, is_dense, require_choice, whole_number
 
 
-def meta_logits(head: Head) -> Tensor:
+def stand_in_logits(head: Head) -> Tensor:
     """One element, expanded to the logits' shape, dtype and placements, so that the usual checks apply.
 
     Only unusable placements raise here, as they do on every rank. Other faults wait for `validate_head`.
@@ -30,11 +30,11 @@ def meta_logits(head: Head) -> Tensor:
             return torch.empty(0, device=weight.device if isinstance(weight, Tensor) else None)
         one = torch.empty((), dtype=unrounded or _dtype(hidden), device=hidden.device)
         return one.expand(*hidden.shape[:-1], len(weight))
-    return _distributed_meta_logits(hidden if valid else None, weight, unrounded or _dtype(weight))
+    return _distributed_stand_in_logits(hidden if valid else None, weight, unrounded or _dtype(weight))
 
 
 @torch._disable_dynamo
-def _distributed_meta_logits(hidden: Any, weight: Any, dtype: torch.dtype) -> Tensor:
+def _distributed_stand_in_logits(hidden: Any, weight: Any, dtype: torch.dtype) -> Tensor:
     from torch.distributed.tensor import DTensor
 
     mesh, placements = weight.device_mesh, _placements(hidden, weight)

@@ -52,7 +52,7 @@ from .scalars import empty, larger, smaller
 Vector = Any  # Lanes, a block wide unless it says otherwise
 AHEAD = 24  # live blocks that are on their way to the cache
 FAR_AHEAD = 32  # the same for a pass over every block. The CPU looks only as far as the end of a page
-STREAMED_BYTES = 16 << 20
+STREAMED_BYTES = 16 << 20  # A result this large, with its input, overflows a typical last-level cache.
 LIGHT_RUN = 512 * BLOCK  # columns whose light masses, or `fixed_parts`, add up within a block of int32
 
 
@@ -110,7 +110,7 @@ class Scratch(NamedTuple):
 
     starts: Array  # the first column of each live block
     reach: Array  # the maxima of the blocks that may have a token in the bracket
-    tokens: Array  # those in the bracket
+    tokens: Array  # packed: those in the bracket, or those above the cutoff
     slots: Array  # the bins of a block of those,
     weights: Array  # and their weights
     bins: Array  # four sums for each, so that neighbours don't wait for each other
@@ -119,7 +119,7 @@ class Scratch(NamedTuple):
 
 @allocates
 def new_scratch(source: Source) -> Scratch:
-    tokens = empty(source.logits.width + 2 * BLOCK, source.logits.fill)
+    tokens = empty(source.logits.width + 2 * BLOCK, source.logits.fill)  # `pack` writes past its last token
     starts, bins = empty(source.block_max.width, np.int64), empty(4 * s.MAX_BINS, np.int64)
     reach, histogram = empty(len(starts), source.block_max.fill), empty(s.MAX_BINS, np.int64)
     return Scratch(starts, reach, tokens, empty(BLOCK, np.int32), empty(BLOCK, np.int64), bins, histogram)

@@ -104,7 +104,8 @@ def test_verdicts_follow_the_counts():
 
 
 @pytest.mark.slow
-def test_command(tmp_path, capsys):
+def test_command(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("nemo_logprobs.prepare.agreement.FEW_IDS", 0)  # so that the check launches something
     path = tmp_path / "cost.json"
     flags = f"2 --logits randn --vocab-size {WIDTH} --json {path}"
     assert main(flags.split()) == 0
