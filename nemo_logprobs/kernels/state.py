@@ -120,6 +120,11 @@ class Results(NamedTuple):
         )
 
 
+def result_dtypes(real: torch.dtype) -> list[torch.dtype]:
+    """Of each field of `Results`, given that of the floats."""
+    return [real] * len(Upstream._fields) + [torch.bool, torch.int64, torch.int64]
+
+
 class Upstream(NamedTuple):
     """The loss's gradient for each float result, shaped like it. None stands for zeros."""
 

@@ -130,10 +130,8 @@ class _EditedLogprobs(Operation):
                 of_chunk = of_chunk.for_gradient(block_max, state, self.shard.columns)
             for piece in _spans(len(state), self.piece_rows):
                 processors, start = of_chunk.select(piece), span.start + piece.start
-                edited, searched = (
-                    processors.edit(logits, start, buffer),
-                    Searched(block_max[piece], state[piece], sets),
-                )
+                edited = processors.edit(logits, start, buffer)
+                searched = Searched(block_max[piece], state[piece], sets)
                 self.of_copy.backward(edited, searched, grads.map(operator.itemgetter(piece)), out=edited)
                 processors.backward(edited, logits, out, start)
 

@@ -106,8 +106,8 @@ class Exchange:
             widths = [each.width for each in records]
             starts, call.vocab_size = lay_out(widths, starts if self.has_start else None, call.vocab_size)
             call.vocab_start = starts[call.group.rank()]
-        for start, each in zip(starts, records, strict=True):
-            if call.teacher is not None:
+        if call.teacher is not None:
+            for start, each in zip(starts, records, strict=True):
                 require_aligned(start, each.width, each.teacher_width, call.vocab_size)
         _require_in_vocabulary(call, summary)
 

@@ -65,7 +65,7 @@ class NumbaKernels(FusedKernels, ReplayKernels):
         # Counts are made in int64 too, so that they share the masses' compilation.
         out = like if step.by_mass else torch.empty_like(like, dtype=torch.int64)
         self._run(forward.histogram, self._request(query), so_far, grid_of(self._reach), step, out)
-        return out if step.by_mass else like.copy_(out)
+        return out.to(like.dtype)
 
     def sums(self, query: Query, stats: Tensor, search: Tensor | None, last: Counted | None) -> Tensor:
         out = self.new_sums()
@@ -216,5 +216,4 @@ def _outputs(scores: Scores) -> Outputs:
 @functools.cache
 def _absent_results(real: torch.dtype) -> list[np.ndarray]:
     """For each field of `Results`, an empty array of its dtype."""
-    dtypes = [real] * len(Upstream._fields) + [torch.bool, torch.int64, torch.int64]
-    return [np.empty(0, str(dtype).removeprefix("torch.")) for dtype in dtypes]
+    return [np.empty(0, str(dtype).removeprefix("torch.")) for dtype in s.result_dtypes(real)]

@@ -22,6 +22,7 @@ from numba.core.registry import cpu_target
 from torch import Tensor
 
 from ..notice import while_compiling
+from .lanes import host_has
 from .pipeline import KernelCompiler
 
 LOGITS_PER_TASK = 1 << 18  # less work than this isn't worth waking a thread for
@@ -31,8 +32,8 @@ _BAD_CACHES: set[str] = set()
 
 def converts_float16() -> bool:
     """Without F16C, x86 code would call a library routine that Numba doesn't link."""
-    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
-    return not triple.startswith("x86") or "+f16c" in features
+    triple = cpu_target.target_context.codegen().magic_tuple()[0]
+    return not triple.startswith("x86") or host_has("f16c")
 
 
 @functools.cache

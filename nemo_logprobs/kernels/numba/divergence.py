@@ -50,12 +50,12 @@ def _sides(pair: Pair, table: Tensor) -> Sides:
 
 @inline
 def _open(sides: Sides, r: int) -> tuple[Row, Span, Span]:
-    t, x, y = sides.table[r], sides.student, sides.teacher
+    t, x, y = sides.table[r], row_of(sides.student, r), row_of(sides.teacher, r)
     row = Row(np.int64(t[0]), t[1], np.int64(t[2]), t[3], t[4], t[5], t[6], t[7], t[8], t[9], t[10])
     return (
         row,
-        Span(x.address + x.offsets[r], x.stride, row.columns, x.fill),
-        Span(y.address + y.offsets[r], y.stride, row.columns, y.fill),
+        Span(x.address, x.stride, row.columns, x.fill),
+        Span(y.address, y.stride, row.columns, y.fill),
     )
 
 

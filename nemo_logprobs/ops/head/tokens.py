@@ -12,7 +12,7 @@ from ...distributed.shard import Shard
 from ...kernels.edits import Processors
 from ...kernels.indexing import take
 from ...kernels.keys import FORMATS
-from ...kernels.state import IGNORED, STATE_COLUMNS, Upstream, fields, without_cutoff
+from ...kernels.state import IGNORED, STATE_COLUMNS, Upstream, fields, result_dtypes, without_cutoff
 from ...kernels.torch.row_ops import listed_gradient
 from ...search import search
 from .. import replay
@@ -41,8 +41,7 @@ class TokenScorer(Scorer):
         self.shares_terms = self.keeps_every_token and not self.is_edited
 
     def new_outputs(self, call: Call) -> PerOutput:
-        real, count = FORMATS[call.logits.dtype].compute, call.targets.shape
-        dtypes = [real] * len(Upstream._fields) + [torch.bool, torch.int64, torch.int64]
+        dtypes, count = result_dtypes(FORMATS[call.logits.dtype].compute), call.targets.shape
         return [
             call.targets.new_full(count, dtype == torch.bool, dtype=dtype) if asked else None
             for dtype, asked in zip(dtypes, self.asked, strict=True)
